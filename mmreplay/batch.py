@@ -1,0 +1,136 @@
+"""What sampling returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmreplay import checks, trees
+from mmreplay.errors import AbsentError, ArgumentError, NoFieldError
+
+_WHY_ABSENT = {
+    "discounts": "pass gamma= to sample or get",
+    "valid": "only sequences have it",
+    "is_first": "only sequences have it",
+    "anchors": "only sequences have it",
+}
+
+
+class _Field:
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, batch: Batch | None, owner: type) -> Any:
+        if batch is None:
+            return self
+        if self._name not in batch._fields:
+            raise AbsentError(batch._no_field(self._name))
+        return batch._fields[self._name]
+
+
+class _Fact(_Field):
+    def __get__(self, batch: Batch | None, owner: type) -> Any:
+        if batch is None:
+            return self
+        if self._name not in batch._facts:
+            if self._name != "weights":
+                raise AbsentError(f"this batch has no {self._name}: {_WHY_ABSENT[self._name]}")
+            batch._facts["weights"] = np.ones(np.shape(batch._facts.get("anchors", batch.ids)), np.float32)
+        return batch._facts[self._name]
+
+
+class Batch(Mapping[str, Any]):
+    """A mapping from field names to arrays (or to dicts of arrays), which owns its memory.
+
+    The six standard fields are attributes too. Facts about the draw are attributes only:
+
+    - ``ids``: int64, (B,) or (B, T); -1 where a sequence is padded.
+    - ``weights``: float32 (B,) importance weights, over the batch's largest; ones without priorities.
+    - ``discounts``: float32 (B,), so that ``target = reward + discounts * V(next_obs)``. Needs ``gamma``.
+    - ``valid`` and ``is_first``, bool (B, T), and ``anchors``, int64 (B,): sequences only.
+    """
+
+    __slots__ = ("_facts", "_fields", "_weight_scale")
+
+    obs = _Field()
+    action = _Field()
+    reward = _Field()
+    next_obs = _Field()
+    terminated = _Field()
+    truncated = _Field()
+    ids = _Fact()
+    weights = _Fact()
+    discounts = _Fact()
+    valid = _Fact()
+    is_first = _Fact()
+    anchors = _Fact()
+
+    def __init__(self, fields: dict[str, Any], facts: dict[str, Any]) -> None:
+        self._fields, self._facts = fields, facts
+        self._weight_scale = 0.0  # The log of the largest weight, before it was scaled to 1.
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._fields:
+            raise NoFieldError(self._no_field(name))
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        leaves = trees.walk(self._fields)
+        return f"Batch({', '.join(f'{trees.label(path)}: {v.dtype} {tuple(v.shape)}' for path, v in leaves)})"
+
+    def _no_field(self, name: str) -> str:
+        return f"this batch has no field {name!r}; it has {', '.join(map(repr, self._fields)) or 'none'}"
+
+    def unpack(self, *names: str) -> tuple[Any, ...]:
+        """The named fields, or facts such as ``"weights"``, as a tuple. With no names, every field."""
+        facts = ("ids", "weights", *_WHY_ABSENT)
+        return tuple(getattr(self, n) if n in facts and n not in self._fields else self[n] for n in names or self)
+
+    def to_torch(self, device: Any = "cpu", *, dtypes: Mapping[str, Any] | None = None, float64: bool = False) -> Batch:
+        """A batch of tensors, which on the CPU share this batch's memory.
+
+        float64 becomes float32 unless ``float64=True``. ``dtypes`` maps field names (or nested keys) to torch dtypes,
+        and casts on the device, after the transfer; the entry for ``"obs"`` covers ``"next_obs"`` too.
+        """
+        torch = checks.require("torch", "torch")
+        wanted = dict(dtypes or {})
+        if "next_obs" in self and "obs" in wanted:
+            wanted.setdefault("next_obs", wanted["obs"] if "obs" in self else wanted.pop("obs"))
+
+        def convert(value: Any, dtype: Any = None) -> Any:
+            if isinstance(value, dict):
+                if not isinstance(dtype, Mapping):
+                    return {key: convert(child, dtype) for key, child in value.items()}
+                if unknown := [key for key in dtype if key not in value]:
+                    raise ArgumentError(f"dtypes names {unknown[0]!r}, expected one of {list(value)}")
+                return {key: convert(child, dtype.get(key)) for key, child in value.items()}
+            if not isinstance(dtype, torch.dtype | None):
+                raise ArgumentError(f"dtypes: got {dtype!r}, expected a torch dtype such as torch.float32")
+            tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.asarray(value))
+            if tensor.dtype == torch.float64 and not float64 and dtype is None:
+                tensor = tensor.float()  # Before the transfer: some devices have no float64.
+            tensor = tensor.to(device)
+            return tensor if dtype is None else tensor.to(dtype)
+
+        return Batch(convert(self._fields, wanted), convert({**self._facts, "weights": self.weights}))
+
+
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    """One batch of NumPy arrays from several, with their weights brought to one scale."""
+
+    def join(*parts: np.ndarray) -> np.ndarray:
+        return np.concatenate(parts)
+
+    scale = max(batch._weight_scale for batch in batches)
+    facts = [{**b._facts, "weights": b.weights * np.float32(np.exp(b._weight_scale - scale))} for b in batches]
+    joined = Batch(trees.apply(join, *(batch._fields for batch in batches)), trees.apply(join, *facts))
+    joined._weight_scale = scale
+    return joined

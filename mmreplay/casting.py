@@ -1,0 +1,74 @@
+"""Turning what a caller passes into arrays, without ever losing a value silently."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mmreplay.errors import FieldError
+
+DTYPES = frozenset(
+    ["bool", "float16", "float32", "float64", "complex64", "complex128"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+)
+_NATIVE = frozenset(map(np.dtype, DTYPES))
+_EXPECTED = "expected bool, integers, float16 to float64, or complex"
+
+
+def as_array(value: Any, label: str) -> np.ndarray:
+    """A numeric array in native byte order. It may share memory with ``value``."""
+    if type(value) is np.ndarray and value.dtype in _NATIVE:
+        return value
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise FieldError(f"{label}: got a masked array, whose mask would be lost. Pass value.filled(...)")
+    try:
+        array = np.asarray(value.numpy(force=True) if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise FieldError(
+            f"{label}: got a {type(value).__name__} that is not one array ({error}). Pass separate parts as a dict"
+        ) from error
+    if array.dtype in _NATIVE:
+        return array
+    if array.dtype.name not in DTYPES:
+        raise FieldError(f"{label}: got {type(value).__name__} of dtype {array.dtype}, {_EXPECTED}")
+    return array.astype(array.dtype.name)
+
+
+def as_dtype(value: Any, label: str) -> np.dtype:
+    try:
+        name = np.dtype(value).name if value is not None else None
+    except (TypeError, ValueError):
+        name = None
+    if name not in DTYPES:
+        raise FieldError(f"{label}: got {value!r}, {_EXPECTED}")
+    return np.dtype(name)
+
+
+def _convert(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return (array.real if array.dtype.kind == "c" and dtype.kind != "c" else array).astype(dtype, order="C")
+
+
+def cast(array: np.ndarray, dtype: np.dtype, *, rounds: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """The array as ``dtype``, and the values that this changes, if any. ``rounds`` lets floats round."""
+    source = array.dtype
+    if source == dtype or (np.can_cast(source, dtype) and (source.kind not in "iu" or source.itemsize < 8)):
+        return array.astype(dtype, order="C", copy=False), None
+    with np.errstate(all="ignore"):
+        result = _convert(array, dtype)
+        if rounds and source.kind in "fc" and dtype.kind in "fc":
+            kept = np.isfinite(result) == np.isfinite(array)
+        else:
+            # Each comparison alone has a blind spot: the first promotes to float, the second wraps around.
+            kept = (result == array) & (_convert(result, source) == array)
+            if source.kind in "fc" and dtype.kind in "fc":
+                kept |= np.isnan(result) & np.isnan(array)
+            elif source.kind in "iu" and dtype.kind in "fc":
+                kept &= result.real.astype(np.float64) < float(
+                    np.iinfo(source).max + 1
+                )  # ARM saturates on the way back.
+            elif source.kind in "fc" and dtype.kind in "iu":
+                kept &= array.real.astype(np.float64) < float(np.iinfo(dtype).max + 1)
+    if source.kind == "c" and dtype.kind != "c":
+        kept &= array.imag == 0
+    return result, None if kept.all() else array[~kept]

@@ -1,0 +1,188 @@
+"""The fields of a store: their names, dtypes and shapes, and the check that a step fits them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from mmreplay import casting, limits, trees
+from mmreplay.errors import FieldError
+
+STANDARD = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+FLAGS = ("terminated", "truncated")
+
+# Where a leaf's values are kept.
+COLUMN = "column"  # one row a step, also held in RAM
+ROWS = "rows"  # one row a step, read from the map
+FRAMES = "frames"  # observations: frames stored once, and referred to by the steps
+NOWHERE = "nowhere"  # the shape has a zero in it
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """One array-valued field, or one array inside a dict-valued field."""
+
+    path: trees.Path
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    name: str  # Safe in a file name. A leaf of next_obs has the name of its twin in obs.
+    place: str
+    rounds: bool = False  # The dtype was declared, so floats may be rounded to it.
+    stack: int = 1
+    axis: int = 0
+
+    @cached_property
+    def label(self) -> str:
+        return trees.label(self.path)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @cached_property
+    def column(self) -> str:
+        """The step table's column for this leaf: its values, or its references to frames."""
+        return f"{ {'obs': 'ref', 'next_obs': 'next'}.get(self.path[0], 'field') }_{self.name}"
+
+    @cached_property
+    def heap(self) -> str:
+        """The mapped array that holds this leaf's values."""
+        return f"frames_{self.name}" if self.place == FRAMES else self.column
+
+    @property
+    def links(self) -> str:
+        return f"links_{self.name}"
+
+    @property
+    def frame_shape(self) -> tuple[int, ...]:
+        if self.stack == 1:
+            return self.shape
+        channels = self.shape[self.axis] // self.stack
+        return (*self.shape[: self.axis], *([channels] if channels > 1 else []), *self.shape[self.axis + 1 :])
+
+    @property
+    def outer(self) -> int:
+        """A stack's bytes are shaped (outer, stack, inner)."""
+        return math.prod(self.shape[: self.axis]) if self.stack > 1 else 1
+
+    def frames(self, value: np.ndarray) -> np.ndarray:
+        """The bytes of one contiguous value, as (stack, bytes of a frame)."""
+        woven = value.reshape(-1).view(np.uint8).reshape(self.outer, self.stack, -1)
+        return np.ascontiguousarray(woven.swapaxes(0, 1)).reshape(self.stack, -1)
+
+    def conform(self, value: Any, steps: int | None) -> np.ndarray:
+        """``value`` as a contiguous array of this leaf's dtype and shape, with a leading axis of ``steps`` if given."""
+        array = casting.as_array(value, self.label)
+        shape = self.shape if steps is None else (steps, *self.shape)
+        if array.shape != shape:
+            raise FieldError(
+                f"{self.label}: got {array.dtype} {array.shape}, expected {self.dtype} {shape}. "
+                + _shape_advice(array.shape, shape)
+            )
+        result, lost = casting.cast(array, self.dtype, rounds=self.rounds)
+        if lost is not None:
+            raise FieldError(
+                f"{self.label}: got the {array.dtype} value {lost[0]}, which {self.dtype} cannot hold exactly. "
+                + self._cast_advice(array)
+            )
+        return result
+
+    def _cast_advice(self, array: np.ndarray) -> str:
+        if self.path[0] in FLAGS:
+            return "A flag is true or false"
+        path = ("obs", *self.path[1:]) if self.path[0] == "next_obs" else self.path
+        if casting.cast(array, self.dtype, rounds=True)[1] is None:
+            return f"To round it, open the store with dtypes={trees.build([(path, self.dtype.name)])}"
+        wider = trees.build([(path, array.dtype.name)])
+        return f"A store's dtypes never change: cast the value, or start a new store with dtypes={wider}"
+
+
+def _shape_advice(got: tuple[int, ...], expected: tuple[int, ...]) -> str:
+    if got[1:] == expected and got[0] > 1:
+        return "For many steps at once, use add_batch or extend"
+    if math.prod(got) != math.prod(expected):
+        return "Every step must be shaped like the first"
+    return "Transpose it" if got != expected and sorted(got) == sorted(expected) else "Reshape it"
+
+
+def by_name(values: Sequence[Any], extras: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The arguments of an add as one dict of fields."""
+    fields = {name: value for name, value in zip(STANDARD, values, strict=True) if value is not None}
+    if "obs" not in fields:
+        raise FieldError("obs: got None, expected an observation")
+    if extras is not None:
+        if not isinstance(extras, Mapping):
+            raise FieldError(f"extras: got {type(extras).__name__}, expected a dict of field names to values")
+        for name in extras:
+            if name in STANDARD:
+                raise FieldError(f"extras: {name!r} is a standard field. Pass it as {name}=")
+        fields.update(extras)
+    return fields
+
+
+def leaves_of(fields: Mapping[str, Any]) -> dict[trees.Path, Any]:
+    leaves = dict(islice(trees.walk(fields), 2 * limits.LEAVES + 1))
+    if len(leaves) > 2 * limits.LEAVES or sum(path[0] != "next_obs" for path in leaves) > limits.LEAVES:
+        raise FieldError(f"a step has more than the limit of {limits.LEAVES:,} arrays. Join small ones into one")
+    return leaves
+
+
+class Schema:
+    """The leaves of a store. ``stored`` leaves out those of next_obs, which mirror those of obs."""
+
+    def __init__(self, stored: Sequence[Leaf], has_next: bool) -> None:
+        self.stored, self.has_next = tuple(stored), has_next
+        twins = [replace(leaf, path=("next_obs", *leaf.path[1:])) for leaf in stored if leaf.path[0] == "obs"]
+        rank = {name: position for position, name in enumerate(STANDARD)}
+        self.leaves = tuple(
+            sorted([*stored, *(twins if has_next else [])], key=lambda leaf: rank.get(leaf.path[0], len(rank)))
+        )
+        self.by_path = {leaf.path: leaf for leaf in self.leaves}
+        self.is_standard = tuple(self.by_path) == tuple((name,) for name in STANDARD)
+        self.is_flat = all(len(path) == 1 for path in self.by_path)
+        self._tree = trees.build((path, None) for path in self.by_path)
+        self.fields = tuple(self._tree)
+        # Dicts iterate in tree order, which differs from the leaves' only if a manifest lists siblings apart.
+        self.leaves = tuple(self.by_path[path] for path, _ in trees.walk(self._tree))
+
+    def under(self, *prefix: str) -> list[Leaf]:
+        return [leaf for leaf in self.leaves if leaf.path[: len(prefix)] == prefix]
+
+    def flatten(self, fields: Mapping[str, Any]) -> list[Any]:
+        """The values of a step's fields, one for each leaf, unconverted."""
+        values: list[Any] = []
+        if _collect(self._tree, fields, values):
+            return values
+        given = leaves_of(fields)
+        problems = [f"{leaf.label} is missing" for leaf in self.leaves if leaf.path not in given]
+        problems += [f"{trees.label(path)} is not a field of this store" for path in given if path not in self.by_path]
+        raise FieldError(
+            f"{'; '.join(problems[:8])}. Every step has the fields of the first: "
+            + ", ".join(leaf.label for leaf in self.leaves[:32])
+        )
+
+    def conform(self, fields: Mapping[str, Any], steps: int | None) -> list[np.ndarray]:
+        return [leaf.conform(value, steps) for leaf, value in zip(self.leaves, self.flatten(fields), strict=True)]
+
+
+def _collect(shape: dict[str, Any], node: Any, values: list[Any]) -> bool:
+    if (type(node) is not dict and not isinstance(node, Mapping)) or len(node) != len(shape):
+        return False
+    for key, inner in shape.items():
+        if key not in node:
+            return False
+        value = node[key]
+        if inner is not None:
+            if not _collect(inner, value, values):
+                return False
+        elif isinstance(value, dict):
+            return False
+        else:
+            values.append(value)
+    return True

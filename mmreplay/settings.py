@@ -1,0 +1,155 @@
+"""What the caller declares about a store's fields, and the schema that follows from that and the first step."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from mmreplay import casting, checks, limits, trees
+from mmreplay.errors import ArgumentError, FieldError
+from mmreplay.schema import COLUMN, FLAGS, FRAMES, NOWHERE, ROWS, Leaf, Schema, leaves_of
+
+COLUMN_BYTES = 64  # A wider value is read from the map, not held in RAM,
+RESIDENT_BYTES = 192  # and so is any that would take a step's values in RAM past this.
+
+
+def _lookup(setting: Any, keys: trees.Path, default: Any) -> Any:
+    """The setting for a leaf. One given for a dict applies to every leaf below it."""
+    for key in keys:
+        if not isinstance(setting, dict):
+            break
+        setting = setting.get(key, default)
+    return default if isinstance(setting, dict) else setting
+
+
+def _normalise(name: str, setting: Any, check: Any) -> Any:
+    if not isinstance(setting, Mapping):
+        return check(name, setting)
+    leaves = trees.walk(setting, (name,)) if setting else ()
+    return trees.build((path[1:], check(trees.label(path), value)) for path, value in leaves)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each is one value, or a nested dict of them by key."""
+
+    frame_stack: Any
+    stack_axis: Any
+    dtypes: dict[str, Any]
+
+    @classmethod
+    def checked(cls, frame_stack: Any = 1, stack_axis: Any = 0, dtypes: Any = None) -> Settings:
+        if not isinstance(dtypes, Mapping | None):
+            raise ArgumentError(f"dtypes: got {dtypes!r}, expected a dict such as {{'action': 'float32'}}")
+        dims = limits.DIMENSIONS
+        settings = cls(
+            _normalise("frame_stack", frame_stack, lambda name, k: checks.whole(name, k, 1, limits.STACK)),
+            _normalise("stack_axis", stack_axis, lambda name, axis: checks.whole(name, axis, -dims, dims - 1)),
+            _normalise("dtypes", dtypes or {}, lambda name, dtype: casting.as_dtype(dtype, name).name),
+        )
+        if settings.dtypes.get("next_obs", settings.dtypes.get("obs")) != settings.dtypes.get("obs"):
+            raise ArgumentError("dtypes: next_obs always has the dtype of obs. Declare that of obs")
+        for flag in FLAGS:
+            if settings.dtypes.get(flag, "bool") != "bool":
+                raise ArgumentError(f"dtypes: got {settings.dtypes[flag]} for {flag}, which is always bool")
+        return settings
+
+    def infer(self, fields: Mapping[str, Any], *, batched: bool) -> Schema:
+        """The schema of a store whose first add has these fields."""
+        leaves: list[Leaf] = []
+        names: set[str] = set()
+        resident = 0
+        for path, value in leaves_of(fields).items():
+            if path[0] == "next_obs":
+                continue
+            dtype, shape = self._describe(path, value, batched)
+            size = math.prod(shape) * dtype.itemsize
+            if len(shape) > limits.DIMENSIONS or size > limits.VALUE_BYTES:
+                raise FieldError(
+                    f"{trees.label(path)}: got {size:,} bytes a step in {len(shape)} dimensions, over the limit of "
+                    f"{limits.VALUE_BYTES:,} bytes in {limits.DIMENSIONS}"
+                )
+            narrow = path[0] in FLAGS or (size <= COLUMN_BYTES and resident + size <= RESIDENT_BYTES)
+            place = NOWHERE if not size else FRAMES if path[0] == "obs" else COLUMN if narrow else ROWS
+            resident += size * (place == COLUMN)
+            leaf = Leaf(path, dtype, shape, _unused_name(path, names), place, self._declared(path) is not None)
+            stack, axis = self._stacking(leaf)
+            leaves.append(replace(leaf, stack=stack, axis=axis))
+        schema = Schema(leaves, "next_obs" in fields)
+        self._check_all_apply(schema)
+        return schema
+
+    def reconcile(self, schema: Schema) -> Schema:
+        """A stored schema with any newly declared dtypes marked. Refuses settings that contradict it."""
+        for leaf in schema.stored:
+            try:
+                agrees = self._stacking(leaf) == (leaf.stack, leaf.axis)
+            except FieldError:
+                agrees = False
+            if not agrees:
+                raise ArgumentError(
+                    f"got frame_stack={self.frame_stack}, stack_axis={self.stack_axis}, but the store holds "
+                    f"{leaf.label} with frame_stack={leaf.stack}, stack_axis={leaf.axis}. Pass those, or another path"
+                )
+            if self._declared(leaf.path) not in (None, leaf.dtype.name):
+                raise ArgumentError(
+                    f"dtypes: got {self._declared(leaf.path)} for {leaf.label}, but the store holds {leaf.dtype}, "
+                    "and a store's dtypes never change"
+                )
+        self._check_all_apply(schema)
+        marked = [replace(leaf, rounds=leaf.rounds or bool(self._declared(leaf.path))) for leaf in schema.stored]
+        return Schema(marked, schema.has_next)
+
+    def _declared(self, path: trees.Path) -> str | None:
+        return _lookup(self.dtypes, path, None)
+
+    def _describe(self, path: trees.Path, value: Any, batched: bool) -> tuple[np.dtype, tuple[int, ...]]:
+        array = casting.as_array(value, trees.label(path))
+        if path[0] in FLAGS:
+            if len(path) > 1:
+                raise FieldError(f"{path[0]}: got a dict, expected one flag a step. Keep further flags in extras")
+            return np.dtype(bool), ()
+        dtype = np.dtype(self._declared(path) or array.dtype)
+        if path[0] == "reward" and not self._declared(path) and dtype.kind not in "fc":
+            dtype = np.dtype(np.float64)
+        return dtype, array.shape[batched:]
+
+    def _stacking(self, leaf: Leaf) -> tuple[int, int]:
+        stack = _lookup(self.frame_stack, leaf.path[1:], 1)
+        if leaf.place != FRAMES or stack == 1:
+            return 1, 0
+        axis, shape = _lookup(self.stack_axis, leaf.path[1:], 0), leaf.shape
+        if -len(shape) <= axis < len(shape) and shape[axis] % stack == 0:
+            return stack, axis % len(shape)
+        if len(leaf.path) > 1 and not isinstance(self.frame_stack, dict):
+            return 1, 0  # One number for a whole dict means the leaves that it fits.
+        fitting = [i - len(shape) if i else 0 for i, size in enumerate(shape) if size % stack == 0]
+        advice = f"Pass stack_axis={min(fitting, key=shape.__getitem__)}?" if fitting else "Check frame_stack"
+        raise FieldError(f"{leaf.label}: got shape {shape}, expected a stack of {stack} along axis {axis}. {advice}")
+
+    def _check_all_apply(self, schema: Schema) -> None:
+        for name, prefix in (("frame_stack", ("obs",)), ("stack_axis", ("obs",)), ("dtypes", ())):
+            setting = getattr(self, name)
+            for path, _ in trees.walk(setting) if isinstance(setting, dict) else ():
+                if not schema.under(*prefix, *path):
+                    known = ", ".join(leaf.label for leaf in schema.under(*prefix))
+                    raise ArgumentError(f"{name} names {trees.label((*prefix, *path))}, but the fields are {known}")
+        if isinstance(self.frame_stack, int) and self.frame_stack > max(leaf.stack for leaf in schema.stored):
+            raise ArgumentError(
+                f"frame_stack={self.frame_stack} along stack_axis={self.stack_axis} fits none of "
+                + ", ".join(f"{leaf.label} {leaf.shape}" for leaf in schema.under("obs"))
+            )
+
+
+def _unused_name(path: trees.Path, names: set[str]) -> str:
+    """A lower-case ASCII name, so that no field's text reaches the file system."""
+    stem = re.sub(r"[^a-z0-9]+", "_", "_".join(path).lower())[:40].strip("_") or "x"
+    name = next(name for i in count(1) if (name := stem if i == 1 else f"{stem}_{i}") not in names)
+    names.add(name)
+    return name
