@@ -1,0 +1,238 @@
+/* Reads a batch of stacks from a heap: follows links, checks and decodes chunks, and lays out the result. */
+#include "core.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#define MAX_SLOTS 16
+#define MAX_SLOT_BYTES (32 << 20)
+#define BYTES_PER_THREAD (256 << 10) /* less output than this does not repay waking a thread */
+
+typedef struct {
+    const Request *request;
+    int64_t *rows[MAX_TARGETS]; /* each item's frames, oldest first; -1 stands for zeros */
+    int64_t planes, grab, row_at_fault;
+    atomic_llong next_unit;
+    atomic_int status;
+} Job;
+
+/* One thread's share of a job, with the chunks that it decoded last. */
+typedef struct {
+    Job *job;
+    uint8_t *slot_memory, *frames;
+    size_t chunk_bytes;
+    int slot_count, next_slot;
+    volatile int64_t row;
+    int64_t held[MAX_SLOTS];
+    Decoder slots[MAX_SLOTS];
+} Worker;
+
+static pthread_key_t scratch_key;
+static uintptr_t page_mask;
+static atomic_int reading_from_disk = 1;
+
+void gather_init(void) {
+    pthread_key_create(&scratch_key, free);
+    page_mask = (uintptr_t)sysconf(_SC_PAGESIZE) - 1;
+}
+
+/* The calling thread's scratch memory, kept between calls because fresh pages cost more than decoding. */
+static uint8_t *scratch(size_t size) {
+    size_t *memory = pthread_getspecific(scratch_key);
+    if (!memory || *memory < size) {
+        free(memory);
+        if ((memory = malloc(size + 128))) *memory = size;
+        pthread_setspecific(scratch_key, memory);
+    }
+    return memory ? (uint8_t *)(((uintptr_t)memory + 127) & ~(uintptr_t)63) : NULL;
+}
+
+static void *fail(Job *job, int status, int64_t row) {
+    int expected = DONE;
+    if (atomic_compare_exchange_strong(&job->status, &expected, status)) job->row_at_fault = row;
+    return NULL;
+}
+
+INLINE int intact(const Chunk *chunk) {
+    return chunk->size >= 4 && crc32c(chunk->address, chunk->size - 4) == load32(chunk->address + chunk->size - 4);
+}
+
+INLINE uint32_t kind_of(const Chunk *chunk) { return __atomic_load_n(&chunk->kind, __ATOMIC_RELAXED); }
+
+/* A chunk that is read whole is checked every time. One that is read a row at a time is checked once. */
+INLINE const uint8_t *checked(const Heap *heap, Chunk *chunk, uint32_t kind, const uint8_t *row) {
+    if (heap->chunk_shift) __atomic_store_n(&chunk->kind, kind, __ATOMIC_RELAXED);
+    return row;
+}
+
+/* The bytes of one row, valid until the next call. */
+INLINE const uint8_t *fetch(Worker *worker, int64_t row) {
+    Job *job = worker->job;
+    const Heap *heap = &job->request->heap;
+    Chunk *chunk = chunk_of(heap, row);
+    size_t offset = offset_in_chunk(heap, row);
+    uint32_t kind = kind_of(chunk);
+    worker->row = row;
+    if (kind == PLAIN) return chunk->address + offset;
+    if (kind == PLAIN_IN_BLOSC) return chunk->address + BLOSC_HEADER + offset;
+    if (kind == RAW) {
+        if (chunk->size != worker->chunk_bytes + 4 || !intact(chunk)) return fail(job, BAD_CHECKSUM, row);
+        return checked(heap, chunk, PLAIN, chunk->address + offset);
+    }
+    int slot = 0;
+    while (slot < worker->slot_count && worker->held[slot] != row >> heap->chunk_shift) slot++;
+    if (slot == worker->slot_count) {
+        if (!intact(chunk)) return fail(job, BAD_CHECKSUM, row);
+        slot = worker->next_slot;
+        uint8_t *out = worker->slot_memory + slot * (worker->chunk_bytes + DECODE_SLACK);
+        int form = blosc_start(&worker->slots[slot], chunk->address, chunk->size - 4, out, worker->chunk_bytes);
+        if (form == BLOSC_BAD) return fail(job, BAD_STREAM, row);
+        if (form == BLOSC_PLAIN) return checked(heap, chunk, PLAIN_IN_BLOSC, chunk->address + BLOSC_HEADER + offset);
+        worker->held[slot] = row >> heap->chunk_shift;
+        worker->next_slot = (slot + 1) % worker->slot_count;
+    }
+    if (!blosc_advance(&worker->slots[slot], offset + heap->row_bytes)) return fail(job, BAD_STREAM, row);
+    return worker->slots[slot].out + offset;
+}
+
+INLINE int read_item(Worker *worker, const int64_t *rows, uint8_t *out) {
+    const Request *request = worker->job->request;
+    size_t size = request->heap.row_bytes, planes = worker->job->planes;
+    uint8_t *frames = request->outer > 1 ? worker->frames : out;
+    for (size_t plane = 0; plane < planes; plane++) {
+        if (rows[plane] < 0) {
+            memset(frames + plane * size, 0, size);
+            continue;
+        }
+        const uint8_t *frame = fetch(worker, rows[plane]);
+        if (!frame) return 0;
+        memcpy(frames + plane * size, frame, size);
+    }
+    if (request->outer > 1) interleave(out, frames, request->outer, planes, size / request->outer);
+    return 1;
+}
+
+/* The targets advance together, so that an observation and its successor share their decoded chunks. */
+INLINE int read_unit(Worker *worker, int64_t unit) {
+    const Job *job = worker->job;
+    const Request *request = job->request;
+    for (int64_t step = 0, more = 1; more; step++) {
+        more = 0;
+        for (int t = 0; t < request->target_count; t++) {
+            const Target *target = &request->targets[t];
+            if (step >= target->items) continue;
+            int64_t first = (unit * target->items + step) * job->planes;
+            if (!read_item(worker, job->rows[t] + first, target->out + first * request->heap.row_bytes)) return 0;
+            more |= step + 1 < target->items;
+        }
+    }
+    return 1;
+}
+
+static void read_units(void *argument) {
+    Worker *worker = argument;
+    Job *job = worker->job;
+    while (job->status == DONE) {
+        int64_t unit = atomic_fetch_add(&job->next_unit, job->grab), stop = LEAST(unit + job->grab, job->request->units);
+        if (unit >= stop) return;
+        for (; unit < stop; unit++)
+            if (!read_unit(worker, unit)) return;
+    }
+}
+
+static void work(void *argument) {
+    Job *job = argument;
+    const Heap *heap = &job->request->heap;
+    Worker worker = {.job = job, .chunk_bytes = (size_t)heap->row_bytes << heap->chunk_shift};
+    size_t slot_bytes = worker.chunk_bytes + DECODE_SLACK;
+    int64_t slots = LEAST((job->planes >> heap->chunk_shift) + 2, (int64_t)(MAX_SLOT_BYTES / slot_bytes));
+    worker.slot_count = (int)MOST(1, LEAST(slots, MAX_SLOTS));
+    for (int slot = 0; slot < worker.slot_count; slot++) worker.held[slot] = -1;
+    size_t stack_bytes = job->request->outer > 1 ? job->planes * heap->row_bytes : 0;
+    if (!(worker.slot_memory = scratch(worker.slot_count * slot_bytes + stack_bytes))) {
+        fail(job, NO_MEMORY, 0);
+        return;
+    }
+    worker.frames = worker.slot_memory + worker.slot_count * slot_bytes;
+    if (!guarded(read_units, &worker)) fail(job, BAD_MAP, worker.row);
+}
+
+/* Expands each reference into its stack's rows, a level at a time so that the cache misses overlap. */
+static int follow_links(Job *job, const int64_t *refs, int64_t count, int64_t *rows) {
+    const Heap *heap = &job->request->heap;
+    for (int64_t level = heap->depth - 1; level >= 0; level--)
+        for (int64_t i = 0; i < count; i++) {
+            int64_t row = refs[i];
+            if (row != -1) {
+                if (level < heap->depth - 1) {
+                    row = rows[i * heap->depth + level + 1];
+                    row -= (uint32_t)heap->links[row % heap->link_count];
+                }
+                if (row < heap->floor || row >= heap->head) return fail(job, BAD_ROW, refs[i]), 0;
+                __builtin_prefetch(chunk_of(heap, row));
+            }
+            rows[i * heap->depth + level] = row;
+        }
+    return 1;
+}
+
+/* Checks that every chunk has an address, and asks for its bytes early: from the disk, all at once, when the last
+ * call had to go there, and otherwise from memory. */
+static int announce(Job *job, const int64_t *rows, int64_t count) {
+    const Heap *heap = &job->request->heap;
+    const Chunk *previous = NULL;
+    int cold = reading_from_disk;
+    for (int64_t i = 0; i < count; i++) {
+        if (rows[i] < 0) continue;
+        const Chunk *chunk = chunk_of(heap, rows[i]);
+        uint32_t kind = kind_of(chunk);
+        if (kind == UNBOUND) return fail(job, NEED_CHUNKS, rows[i]), 0;
+        int whole = kind == RAW || kind == BLOSC;
+        const uint8_t *start = chunk->address + (whole ? 0 : offset_in_chunk(heap, rows[i]));
+        size_t size = whole ? chunk->size : (size_t)heap->row_bytes;
+        if (whole && chunk == previous) continue;
+        previous = chunk;
+        if (cold) madvise((void *)((uintptr_t)start & ~page_mask), size + ((uintptr_t)start & page_mask), MADV_WILLNEED);
+        __builtin_prefetch(start);
+        if (size <= 256)
+            for (size_t at = 63; at < size + 63; at += 64) __builtin_prefetch(start + LEAST(at, size - 1));
+    }
+    return 1;
+}
+
+static long disk_reads(void) {
+    struct rusage usage;
+#ifdef RUSAGE_THREAD
+    return getrusage(RUSAGE_THREAD, &usage) ? 0 : usage.ru_inblock;
+#else
+    return getrusage(RUSAGE_SELF, &usage) ? 0 : usage.ru_inblock;
+#endif
+}
+
+int gather(const Request *request, int64_t *row_at_fault) {
+    Job job = {.request = request, .planes = request->history * request->heap.depth};
+    int64_t total = 0, filled = 0;
+    for (int t = 0; t < request->target_count; t++) total += request->units * request->targets[t].items * job.planes;
+    int64_t *rows = malloc(MOST(total, 1) * sizeof *rows);
+    if (!rows) return NO_MEMORY;
+    for (int t = 0; t < request->target_count && job.status == DONE; t++) {
+        int64_t refs = request->units * request->targets[t].items * request->history;
+        follow_links(&job, request->targets[t].refs, refs, job.rows[t] = rows + filled);
+        filled += refs * request->heap.depth;
+    }
+    long reads = disk_reads();
+    if (job.status == DONE && announce(&job, rows, total)) {
+        int64_t threads = LEAST(request->threads, request->units);
+        threads = MOST(1, LEAST(threads, total * request->heap.row_bytes / BYTES_PER_THREAD));
+        job.grab = threads > 1 ? MOST(1, request->units / (threads * 32)) : request->units;
+        pool_run(work, &job, (int)threads);
+        reading_from_disk = disk_reads() != reads;
+    }
+    free(rows);
+    *row_at_fault = job.row_at_fault;
+    return job.status;
+}

@@ -1,0 +1,50 @@
+"""One writer a store, held by a lock that dies with its process."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from mmreplay.errors import LockedError
+from mmreplay.storage import fs, layout
+
+_NOTE_BYTES = 320  # Every note is this long, so that a new one covers the last.
+_held: set[WriterLock] = set()
+
+
+class WriterLock:
+    def __init__(self, root: Path) -> None:
+        file = root / layout.SCRATCH / "lock"
+        fs.make_dir(file.parent)
+        note = f"process {os.getpid()} on {os.uname().nodename}".encode(errors="replace")
+        self._descriptor = fs.lock(file, note.ljust(_NOTE_BYTES)[:_NOTE_BYTES])
+        if self._descriptor is None:
+            holder = fs.read(file, 1 << 20)[:_NOTE_BYTES].strip()
+            name = (
+                "this process" if holder == note else "".join(filter(str.isprintable, holder.decode(errors="replace")))
+            )
+            raise LockedError(
+                f"{root} is held by another writer: {name or 'a process that is starting'}"
+                f"{f' ({os.getpid()})' if holder == note else ''}. Close that one, or read with mmreplay.open(path)"
+            )
+        _held.add(self)
+
+    def release(self, *, inherited: bool = False) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        _held.discard(self)
+        if descriptor is not None:
+            fs.unlock(descriptor, inherited=inherited)
+
+    def __enter__(self) -> WriterLock:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+def _let_go_in_child() -> None:
+    for lock in list(_held):
+        lock.release(inherited=True)
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)

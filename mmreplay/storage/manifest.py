@@ -1,0 +1,285 @@
+"""The manifest: one commit of a store, kept in the attributes of the root group."""
+
+from __future__ import annotations
+
+import json
+import re
+import secrets
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from mmreplay import casting, checks, limits, trees
+from mmreplay.errors import DamageError, MMReplayError, StoreNotFoundError, VersionError
+from mmreplay.schema import COLUMN, FLAGS, FRAMES, NOWHERE, ROWS, Leaf, Schema
+from mmreplay.settings import COLUMN_BYTES, RESIDENT_BYTES, Settings
+from mmreplay.storage import fs, geometry, layout
+from mmreplay.storage.shard import SEALED, Home, Stamp, StoredArray
+
+FORMAT_VERSION = 1
+SPARE = "manifest"  # A copy in the scratch folder, for repair alone.
+
+_MOST_SHARDS = 1 << 20
+_TOKEN = re.compile(r"[0-9a-f]{16}")
+_NAME = re.compile(r"[a-z0-9_]{1,48}")
+
+
+def new_group() -> str:
+    return f"data_{secrets.token_hex(4)}"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    capacity: int
+    settings: Settings
+    generator: dict[str, Any]  # the state of a PCG64
+    alpha: float | None = None
+    store_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    group: str = field(default_factory=new_group)
+    commit: int = 0
+    start: int = 0
+    stop: int = 0
+    schema: Schema | None = None
+    arrays: dict[str, StoredArray] = field(default_factory=dict)
+    priorities: StoredArray | None = None
+    top_priority: float | None = None
+    meta: dict[str, Any] = field(default_factory=dict)
+    meta_id: int | None = None
+
+    def home(self, root: Path) -> Home:
+        return Home(root / self.group, self.store_id)
+
+    def all_arrays(self) -> list[StoredArray]:
+        return [*self.arrays.values(), *([self.priorities] if self.priorities else [])]
+
+    def encode(self) -> bytes:
+        state = self.generator
+        body = {
+            "format_version": FORMAT_VERSION,
+            "required_features": [],
+            "store_id": self.store_id,
+            "commit": self.commit,
+            "group": self.group,
+            "capacity": self.capacity,
+            "steps": [self.start, self.stop],
+            "settings": asdict(self.settings),
+            "fields": [_leaf_json(leaf) for leaf in self.schema.stored] if self.schema else [],
+            "has_next_obs": bool(self.schema and self.schema.has_next),
+            "arrays": {stored.spec.name: _array_json(stored) for stored in self.all_arrays()},
+            "alpha": self.alpha,
+            "priorities": self.priorities and self.priorities.spec.name,
+            "top_priority": self.top_priority,
+            "generator": [
+                *map(str, (state["state"]["state"], state["state"]["inc"], state["has_uint32"], state["uinteger"]))
+            ],
+            "meta": self.meta,
+            "meta_id": self.meta_id,
+        }
+        return document(body)
+
+
+def document(body: dict[str, Any]) -> bytes:
+    """The root zarr.json for a manifest's body, with its checksum."""
+    attributes = {"mmreplay": {**body, "checksum": _checksum(body)}}
+    return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}, allow_nan=False).encode()
+
+
+def _checksum(body: dict[str, Any]) -> int:
+    return google_crc32c.value(json.dumps(body, separators=(",", ":"), sort_keys=True).encode())
+
+
+def _leaf_json(leaf: Leaf) -> dict[str, Any]:
+    return {**asdict(leaf), "dtype": leaf.dtype.name}
+
+
+def _array_json(stored: StoredArray) -> dict[str, Any]:
+    spec, runs = stored.spec, groupby(stored.stamps.values())
+    return {
+        "codec": spec.codec,
+        "chunk_rows": spec.chunk_rows,
+        "shard_rows": spec.shard_rows,
+        "rows": [stored.start, stored.stop],
+        "stamps": [[len(list(shards)), *stamp] for stamp, shards in runs],
+    }
+
+
+def is_store(root: Path) -> bool:
+    """Whether the folder is, or was, a store with a commit: its manifest may be damaged or gone."""
+    if not root.is_dir():
+        return False
+    if (root / layout.SCRATCH).is_dir():
+        return any(name == layout.METADATA or layout.GROUP.fullmatch(name) for name in fs.names(root))
+    try:
+        return b'"mmreplay"' in fs.read(root / layout.METADATA, limits.MANIFEST_BYTES)
+    except DamageError:
+        return False
+
+
+def read(root: Path, *, spare: bool = False) -> Manifest:
+    if not is_store(root):
+        found = "holds no mmreplay store" if root.exists() else "does not exist"
+        raise StoreNotFoundError(f"{root} {found}. ReplayBuffer(path, capacity) creates a store")
+    file = root / layout.SCRATCH / SPARE if spare else root / layout.METADATA
+    return decode(fs.read(file, limits.MANIFEST_BYTES), file)
+
+
+def read_any(root: Path) -> Manifest | None:
+    """The manifest, or else its spare copy, or None if both are damaged."""
+    for spare in (False, True):
+        with suppress(DamageError):
+            return read(root, spare=spare)
+    return None
+
+
+def decode(text: bytes, file: Path) -> Manifest:
+    """Parse a manifest, trusting none of it."""
+    try:
+        body = json.loads(text)["attributes"]["mmreplay"]
+        version, features = checks.whole("format_version", body["format_version"], 1), body.get("required_features")
+        intact = body.pop("checksum", None) == _checksum(body)
+        if version > FORMAT_VERSION or (intact and features):
+            needs = f"format version {version}" if version > FORMAT_VERSION else f"the features {features!r:.200}"
+            raise VersionError(
+                f"{file.parent} needs {needs}, and this mmreplay reads version {FORMAT_VERSION}. Upgrade mmreplay"
+                + ("" if intact else " (or else its manifest is damaged)")
+            )
+        _expect(intact, "it does not match its checksum")
+        return _parse(body)
+    except VersionError:
+        raise
+    except (MMReplayError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise DamageError(file, f"the manifest is not valid: {problem:.300}") from None
+
+
+def _expect(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def _matching(pattern: re.Pattern[str], text: str) -> str:
+    _expect(pattern.fullmatch(text), f"{text!r:.60} is not a name that mmreplay writes")
+    return text
+
+
+def _range(name: str, pair: Any, most: int) -> tuple[int, int]:
+    first, last = pair
+    start = checks.whole(name, first, 0, most)
+    return start, checks.whole(name, last, start, most)
+
+
+def _parse_leaf(entry: dict[str, Any]) -> Leaf:
+    path, place = tuple(entry["path"]), entry["place"]
+    _expect(0 < len(path) <= limits.NESTING and all(map(trees.is_name, path)), "a field has a bad path")
+    _expect(entry["dtype"] in casting.DTYPES and len(entry["shape"]) <= limits.DIMENSIONS, "a field has a bad type")
+    shape = tuple(checks.whole("shape", size, 0, limits.VALUE_BYTES) for size in entry["shape"])
+    stack, axis = checks.whole("stack", entry["stack"], 1, limits.STACK), checks.whole("axis", entry["axis"], 0)
+    name = _matching(_NAME, entry["name"])
+    leaf = Leaf(path, np.dtype(entry["dtype"]), shape, name, place, bool(entry["rounds"]), stack, axis)
+    _expect(leaf.nbytes <= limits.VALUE_BYTES, f"{leaf.label} is over the limit of {limits.VALUE_BYTES:,} bytes")
+    np.empty((0, *shape), leaf.dtype)  # NumPy has a limit of its own, even on shapes with a zero.
+    places = [FRAMES] if path[0] == "obs" else [ROWS, COLUMN] if leaf.nbytes <= COLUMN_BYTES else [ROWS]
+    _expect(path[0] != "next_obs" and place in (places if leaf.nbytes else [NOWHERE]), f"{leaf.label} is misplaced")
+    _expect(stack == 1 or (place == FRAMES and shape[axis] % stack == 0), f"{leaf.label} has a bad stack")
+    is_flag = (len(path), leaf.dtype.kind, shape, place) == (1, "b", (), COLUMN)
+    _expect(path[0] not in FLAGS or is_flag, f"{leaf.label} is not a flag")
+    return leaf
+
+
+def _parse_schema(body: dict[str, Any]) -> Schema | None:
+    if not body["fields"]:
+        return None
+    _expect(len(body["fields"]) <= limits.LEAVES, f"it has more than {limits.LEAVES:,} fields")
+    leaves = [_parse_leaf(entry) for entry in body["fields"]]
+    paths = {leaf.path for leaf in leaves}
+    _expect(len(paths) == len({leaf.name for leaf in leaves}) == len(leaves), "two fields have one name")
+    _expect(not any(path[:n] in paths for path in paths for n in range(len(path))), "a field lies inside another")
+    _expect(any(path[0] == "obs" for path in paths), "it has no obs")
+    resident = sum(leaf.nbytes for leaf in leaves if leaf.place == COLUMN)
+    _expect(resident <= RESIDENT_BYTES + len(FLAGS), "its columns are too wide")
+    return Schema(leaves, bool(body["has_next_obs"]))
+
+
+def _parse_array(wanted: geometry.Wanted, entry: dict[str, Any], shards_left: int) -> StoredArray:
+    name = wanted.name
+    chunk_rows = checks.whole(f"chunk_rows of {name}", entry["chunk_rows"], 1, layout.MAX_CHUNK_BYTES)
+    shard_rows = checks.whole(
+        f"shard_rows of {name}", entry["shard_rows"], chunk_rows, chunk_rows * layout.MAX_SHARD_CHUNKS
+    )
+    spec = layout.Spec(name, wanted.dtype, wanted.shape, entry["codec"], chunk_rows, shard_rows)
+    _expect(spec.codec in geometry.codecs_for(wanted), f"{name} has an unknown codec")
+    _expect(chunk_rows.bit_count() == shard_rows.bit_count() == 1, f"{name} is not chunked in powers of two")
+    _expect(chunk_rows == 1 or spec.chunk_bytes <= layout.MAX_CHUNK_BYTES, f"the chunks of {name} are too large")
+    _expect(shard_rows * spec.row_bytes <= layout.MAX_SHARD_BYTES, f"the shards of {name} are too large")
+    start, stop = _range(f"rows of {name}", entry["rows"], SEALED)
+    shards, stamps = spec.shards(start, stop), list[Stamp]()
+    _expect(len(shards) <= shards_left, f"it lists more than {_MOST_SHARDS:,} shards")
+    for count, opening, serial in entry["stamps"]:
+        stamp = Stamp(_matching(_TOKEN, opening), checks.whole("serial", serial, 1, SEALED))
+        stamps += [stamp] * checks.whole(f"stamps of {name}", count, 1, len(shards) - len(stamps))
+    _expect(len(stamps) == len(shards), f"a shard of {name} has no stamp")
+    return StoredArray(spec, start, stop, dict(zip(shards, stamps, strict=True)))
+
+
+def _parse_arrays(body: dict[str, Any], schema: Schema | None, start: int, stop: int) -> dict[str, StoredArray]:
+    wanted = geometry.arrays(schema) if schema else []
+    if body["priorities"] is not None:
+        wanted.append(geometry.priorities(_matching(layout.PRIORITIES, body["priorities"])))
+    _expect({array.name for array in wanted} == set(body["arrays"]), "its arrays do not match its fields")
+    arrays: dict[str, StoredArray] = {}
+    shards_left = _MOST_SHARDS
+    for array in wanted:
+        stored = arrays[array.name] = _parse_array(array, body["arrays"][array.name], shards_left)
+        shards_left -= len(stored.stamps)
+        like = arrays.get(array.follows, stored)
+        rows = (start, stop) if array.per_step else (like.start, like.stop)
+        if array.name == body["priorities"]:
+            rows = (0, stop - start)
+        _expect((stored.start, stored.stop) == rows and stored.stamps, f"{array.name} has the wrong rows")
+        if array.per_step and array.resident:
+            _expect(stored.spec.chunk_rows == like.spec.chunk_rows, f"{array.name} is chunked unlike the other columns")
+    return arrays
+
+
+def _parse(body: dict[str, Any]) -> Manifest:
+    capacity = checks.whole("capacity", body["capacity"], 1)
+    start, stop = _range("steps", body["steps"], limits.ID)
+    schema = _parse_schema(body)
+    _expect(stop - start <= capacity, "it has more steps than its capacity")
+    _expect(
+        (stop > start) == bool(schema) and (schema or not stop), "it has steps without fields, or fields without steps"
+    )
+    arrays = _parse_arrays(body, schema, start, stop)
+    state, increment, has_spare, spare = (int(text[:40]) for text in body["generator"])
+    _expect(increment % 2 == 1, "its generator is not a PCG64")
+    bits = np.random.PCG64(0)
+    bits.state = {
+        "bit_generator": "PCG64",
+        "state": {"state": state, "inc": increment},
+        "has_uint32": has_spare,
+        "uinteger": spare,
+    }
+    alpha, top, meta_id = body["alpha"], body["top_priority"], body["meta_id"]
+    _expect(alpha is not None or body["priorities"] is None, "it has priorities and no alpha")
+    return Manifest(
+        capacity=capacity,
+        settings=Settings.checked(**body["settings"]),
+        generator=dict(bits.state),
+        alpha=None if alpha is None else checks.real("alpha", alpha, 0, limits.ALPHA),
+        store_id=_matching(_TOKEN, body["store_id"]),
+        group=_matching(layout.GROUP, body["group"]),
+        commit=checks.whole("commit", body["commit"], 0, SEALED),
+        start=start,
+        stop=stop,
+        schema=schema,
+        priorities=arrays.pop(body["priorities"], None),
+        arrays=arrays,
+        top_priority=None if top is None else checks.real("top_priority", top, 0, limits.PRIORITY),
+        meta=checks.meta(body["meta"]),
+        meta_id=None if meta_id is None else checks.whole("meta_id", meta_id, 0, stop),
+    )
