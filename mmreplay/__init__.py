@@ -1,0 +1,66 @@
+"""A memory-mapped, crash-safe, on-disk replay buffer for reinforcement learning.
+
+The names in ``__all__``, and those of ``mmreplay.integrations``, are the public API. Every other module is private.
+"""
+
+from mmreplay.batch import Batch
+from mmreplay.buffer import ReplayBuffer, mix, open, restore
+from mmreplay.errors import (
+    ArgumentError,
+    DamageError,
+    EmptyError,
+    EvictedError,
+    FieldError,
+    IdError,
+    LockedError,
+    MissingExtraError,
+    MMReplayError,
+    MMReplayWarning,
+    StateError,
+    StorageError,
+    StoreExistsError,
+    StoreNotFoundError,
+    VersionError,
+)
+from mmreplay.sampling.episodes import Episode
+from mmreplay.sampling.hindsight import Hindsight
+from mmreplay.sampling.history import History
+from mmreplay.sampling.mixing import Mix
+from mmreplay.sampling.view import View
+from mmreplay.tools.compaction import compact, merge
+from mmreplay.tools.salvage import repair
+from mmreplay.tools.verification import verify
+
+__version__ = "1.0.0"
+
+__all__ = [
+    "ArgumentError",
+    "Batch",
+    "DamageError",
+    "EmptyError",
+    "Episode",
+    "EvictedError",
+    "FieldError",
+    "Hindsight",
+    "History",
+    "IdError",
+    "LockedError",
+    "MMReplayError",
+    "MMReplayWarning",
+    "MissingExtraError",
+    "Mix",
+    "ReplayBuffer",
+    "StateError",
+    "StorageError",
+    "StoreExistsError",
+    "StoreNotFoundError",
+    "VersionError",
+    "View",
+    "compact",
+    "merge",
+    "mix",
+    "open",
+    "repair",
+    "restore",
+    "verify",
+]

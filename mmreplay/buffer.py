@@ -1,0 +1,213 @@
+"""ReplayBuffer, and the functions that open stores."""
+
+from __future__ import annotations
+
+import copy
+import os
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from mmreplay import checks, limits
+from mmreplay.errors import ArgumentError
+from mmreplay.sampling.mixing import Mix
+from mmreplay.sampling.view import View
+from mmreplay.settings import Settings
+from mmreplay.storage.manifest import Manifest
+from mmreplay.store import ingest, opening, snapshots, store
+
+StrPath = str | os.PathLike[str]
+_COMMIT_INTERVAL = 30.0
+
+
+def _interval(seconds: float | None) -> float | None:
+    return None if seconds is None else checks.real("commit_interval", seconds, 1e-3, 1e6)
+
+
+class ReplayBuffer(View):
+    """A replay buffer on disk. Creates the store at ``path``, or resumes it; it never wipes one. Calls are thread-safe.
+
+    Args:
+        capacity: The most steps to keep, over all environments. A store can be resumed with a larger one.
+        frame_stack: Each observation passed in is a stack of this many frames, each of which is then stored once.
+            For dict observations, a dict by key, or one number for every leaf that it fits.
+        stack_axis: The observation's axis of frames, or of frames times channels. May be a dict by key.
+        dtypes: Dtypes by field name, or by nested key. Floats may be rounded to a declared dtype.
+        alpha: Turns on prioritized sampling, with this exponent.
+        seed: For a new store's generator. A resumed store goes on from its stored state.
+        resume: If False, an existing store is refused.
+        commit_interval: Seconds between automatic commits, or None for none. Closing and exiting commit too.
+    """
+
+    def __init__(
+        self,
+        path: StrPath,
+        capacity: int,
+        *,
+        frame_stack: int | Mapping[str, Any] = 1,
+        stack_axis: int | Mapping[str, Any] = 0,
+        dtypes: Mapping[str, Any] | None = None,
+        alpha: float | None = None,
+        seed: int | None = None,
+        resume: bool = True,
+        commit_interval: float | None = _COMMIT_INTERVAL,
+    ) -> None:
+        asked = Manifest(
+            capacity=checks.whole("capacity", capacity, 1),
+            settings=Settings.checked(frame_stack, stack_axis, dtypes),
+            generator=dict(checks.generator(seed).bit_generator.state),
+            alpha=None if alpha is None else checks.real("alpha", alpha, 0, limits.ALPHA),
+        )
+        self._attach(store.writer(opening.as_root(path), asked, _interval(commit_interval), resume=resume))
+
+    def _attach(self, opened: store.Store) -> Self:
+        View.__init__(self, opened, opened.rng)
+        weakref.finalize(self, opened.abandon)  # Also runs when the interpreter exits.
+        return self
+
+    def add(
+        self,
+        obs: Any,
+        action: Any = None,
+        reward: Any = None,
+        next_obs: Any = None,
+        terminated: Any = None,
+        truncated: Any = None,
+        *,
+        extras: Mapping[str, Any] | None = None,
+        env: int = 0,
+        first: bool | None = None,
+        priority: float | None = None,
+    ) -> int:
+        """Copy one step into the store, and return its id.
+
+        Values are numbers, arrays, tensors or nested dicts of them; ``extras`` maps further field names to values. The
+        first add fixes the fields, dtypes and shapes, and a step that does not fit them raises FieldError. An episode
+        ends at either flag, at a reopening, or where ``obs`` is not this ``env``'s last ``next_obs``; ``first`` forces
+        a start (True) or a continuation (False). ``priority`` defaults to the highest so far.
+        """
+        return ingest.add(
+            self._store, [obs, action, reward, next_obs, terminated, truncated], extras, env, first, priority
+        )
+
+    def add_batch(
+        self,
+        obs: Any,
+        action: Any = None,
+        reward: Any = None,
+        next_obs: Any = None,
+        terminated: Any = None,
+        truncated: Any = None,
+        *,
+        extras: Mapping[str, Any] | None = None,
+        envs: Any = None,
+        where: Any = None,
+        first: Any = None,
+        priority: Any = None,
+    ) -> np.ndarray:
+        """Add one step from each of n environments, as arrays shaped (n, ...), and return their ids.
+
+        ``envs`` numbers them, 0 to n - 1 by default. Those for which ``where`` is false are skipped, with an id of -1.
+        ``first`` and ``priority`` are one value, or n.
+        """
+        standard = [obs, action, reward, next_obs, terminated, truncated]
+        return ingest.add_batch(self._store, standard, extras, envs, where, first, priority)
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any = None,
+        reward: Any = None,
+        next_obs: Any = None,
+        terminated: Any = None,
+        truncated: Any = None,
+        *,
+        extras: Mapping[str, Any] | None = None,
+        env: int = 0,
+        first: Any = None,
+        priority: Any = None,
+    ) -> np.ndarray:
+        """Add consecutive steps of one environment, as arrays shaped (T, ...), and return their ids.
+
+        ``first`` is one flag, for the first of the steps, or T of them.
+        """
+        return ingest.extend(
+            self._store, [obs, action, reward, next_obs, terminated, truncated], extras, env, first, priority
+        )
+
+    def commit(self, meta: Mapping[str, Any] | None = None) -> None:
+        """Return once the steps, priorities and generator are durable. ``meta`` replaces the stored JSON dict."""
+        self._store.commit(None if meta is None else checks.meta(meta))
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """A copy of the dict last given to ``commit``."""
+        return copy.deepcopy(self._store.state.meta)
+
+    @property
+    def meta_id(self) -> int | None:
+        """What ``ids.stop`` was when ``meta`` was set, or None. Timed commits may have moved on since."""
+        return self._store.state.meta_id
+
+    @property
+    def path(self) -> Path:
+        """The store's folder."""
+        return self._store.root
+
+    def refresh(self) -> None:
+        """Move a reader on to the newest commit. A writer is always up to date."""
+        self._store.refresh()
+
+    def snapshot(self, path: StrPath) -> None:
+        """Commit, and make a complete store of that commit at ``path``, from hard links. A reader links its commit."""
+        snapshots.take(self._store, opening.as_root(path))
+
+    def close(self) -> None:
+        """Commit, and let go of the store. Closing twice is harmless."""
+        self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._store.closed else "writer" if self._store.writer else "reader"
+        return f"<ReplayBuffer {os.fspath(self.path)!r}: {len(self):,} of {self.capacity:,} steps, {state}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickles as a reader with a fresh seed. A writer commits first, so that the reader sees its steps."""
+        if self._store.writer is not None:
+            self.commit()
+        return _unpickle, (self.path,)
+
+
+def _unpickle(path: Path) -> ReplayBuffer:
+    buffer = open(path)
+    buffer._rng.bit_generator.state = checks.generator(None).bit_generator.state
+    return buffer
+
+
+def open(path: StrPath, mode: str = "r", *, commit_interval: float | None = _COMMIT_INTERVAL) -> ReplayBuffer:
+    """Open an existing store with its own settings: to read its last commit (``"r"``), or to write (``"r+"``)."""
+    checks.one_of("mode", mode, "r", "r+")
+    root, interval = opening.as_root(path), _interval(commit_interval)
+    return object.__new__(ReplayBuffer)._attach(
+        store.reader(root) if mode == "r" else store.writer(root, None, interval)
+    )
+
+
+def restore(snapshot: StrPath, path: StrPath) -> None:
+    """Put the store at ``path`` back to one of its snapshots, or create it from one. Atomic; the snapshot is kept."""
+    snapshots.restore(opening.as_root(snapshot), opening.as_root(path))
+
+
+def mix(stores: Iterable[View | StrPath], shares: Sequence[float] | None = None, *, seed: int | None = None) -> Mix:
+    """Sample buffers, views or paths (opened as readers) as one: by their sizes, or by fixed ``shares``."""
+    if isinstance(stores, str) or not isinstance(stores, Iterable):
+        raise ArgumentError(f"stores: got {stores!r}, expected a list of buffers, views or paths")
+    return Mix([item if isinstance(item, View) else open(item) for item in stores], shares, seed)

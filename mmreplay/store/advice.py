@@ -1,0 +1,72 @@
+"""Warnings about steps that are stored exactly, but suggest a mistake. Each is given once."""
+
+from __future__ import annotations
+
+import warnings
+
+import numpy as np
+
+from mmreplay.errors import MMReplayWarning
+from mmreplay.index.steps import ALARM, RESETS, UNSHIFTED
+from mmreplay.schema import FRAMES
+from mmreplay.store.table import Table
+
+_EVIDENCE = 16  # steps
+
+
+def find_stacking(obs: np.ndarray, next_obs: np.ndarray) -> tuple[int, int] | None:
+    """(frame_stack, stack_axis) if each of the images in ``next_obs`` is that in ``obs``, shifted by a frame."""
+    if obs.ndim < 4 or obs.tobytes() == next_obs.tobytes():
+        return None
+    for axis in (0, -1):
+        before, after = (np.moveaxis(array, 1 if axis == 0 else -1, 0) for array in (obs, next_obs))
+        for channels in range(1, min(len(before) // 2, 4) + 1):
+            shifts = len(before) % channels == 0 and len(before) <= 16 * channels
+            if shifts and before[channels:].tobytes() == after[:-channels].tobytes():
+                return len(before) // channels, axis
+    return None
+
+
+class Adviser:
+    def __init__(self, opened_at: int) -> None:
+        self._opened_at = opened_at
+        self._pending = {"resets", "unshifted", *([] if opened_at else ["unstacked"])}
+
+    def _warn(self, topic: str, message: str) -> None:
+        self._pending.discard(topic)
+        warnings.warn(message, MMReplayWarning, stacklevel=5)
+
+    def review(self, table: Table, envs: int) -> None:
+        counters = table.steps.counters
+        counters[ALARM] = 0
+        added = table.steps.stop - self._opened_at
+        if "resets" in self._pending and counters[RESETS] >= _EVIDENCE + envs:
+            self._warn(
+                "resets",
+                f"{counters[RESETS]} times, obs differed from its environment's last next_obs with no terminated or "
+                "truncated in between, so a new episode began. Pass the flags, env= or first=",
+            )
+        if "unshifted" in self._pending and counters[UNSHIFTED] >= max(_EVIDENCE + envs, added / 2):
+            self._warn(
+                "unshifted",
+                "the observations are not stacks that shift by one frame, so each is stored whole. "
+                "Nothing is lost, but check frame_stack and stack_axis",
+            )
+        if "unstacked" in self._pending and added >= _EVIDENCE:
+            self._pending.discard("unstacked")
+            self._look_for_stacks(table)
+
+    def _look_for_stacks(self, table: Table) -> None:
+        steps, schema = table.steps, table.schema
+        for leaf in schema.under("next_obs") if schema else ():
+            if leaf.place == FRAMES and leaf.stack == 1 and len(leaf.shape) >= 3 and leaf.nbytes <= 1 << 20:
+                ids = np.arange(max(steps.start, steps.stop - 4), steps.stop)
+                pair = np.empty((2, len(ids), *leaf.shape), leaf.dtype)
+                refs = [steps.column(f"{kind}_{leaf.name}", ids) for kind in ("ref", "next")]
+                table.heaps[leaf.heap].read(list(zip(refs, pair, strict=True)), len(ids))
+                if found := find_stacking(*pair):
+                    self._warn(
+                        "unstacked",
+                        f"{leaf.label} looks like a stack of {found[0]} frames, so each frame is stored {found[0]} "
+                        f"times. Create the store with frame_stack={found[0]}, stack_axis={found[1]}",
+                    )

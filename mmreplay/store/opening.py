@@ -1,0 +1,106 @@
+"""Getting from a path to a loaded table: for a reader, for the writer of an existing store, or for a new one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mmreplay.errors import ArgumentError, DamageError, StoreExistsError
+from mmreplay.storage import folder, fs, manifest
+from mmreplay.storage.lock import WriterLock
+from mmreplay.storage.manifest import Manifest
+from mmreplay.store.table import Table
+
+_TRIES = 200
+
+
+def as_root(path: Any) -> Path:
+    """An absolute path, so that a later change of directory does not matter."""
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ArgumentError(f"path: got {path!r}, expected the path of a folder")
+    if "://" in text:
+        raise ArgumentError(f"path: got the URL {text!r}, expected a folder on a mounted file system")
+    with fs.reporting("find", Path(text)):
+        root = Path(os.path.realpath(os.path.expanduser(text)))
+        root.exists()  # Raises for a name that is too long, or a folder that may not be entered.
+    return root
+
+
+@contextmanager
+def within_memory(root: Path, commit: Manifest) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise ArgumentError(
+            f"there is not enough memory for the index of {root}: {commit.stop - commit.start:,} steps, "
+            f"with a capacity of {commit.capacity:,}"
+        ) from None
+
+
+def load(root: Path, commit: Manifest) -> Table:
+    with within_memory(root, commit):
+        table = Table(root, commit)
+        table.load(commit)
+    return table
+
+
+def latest(root: Path, table: Table | None = None) -> Table:
+    """The newest commit, by moving ``table`` on where that can be done. A writer may be at work meanwhile."""
+    commit = manifest.read(root)
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            if table is None or not table.leads_to(commit):
+                return load(root, commit)
+            if commit.commit != table.commit.commit:
+                table.load(commit)
+            return table
+        except DamageError:
+            tried, commit = commit, manifest.read(root)
+            if (tried.group, tried.commit) == (commit.group, commit.commit) or not tries_left:
+                raise
+    raise AssertionError("unreachable")
+
+
+def _reconciled(root: Path, stored: Manifest, asked: Manifest) -> Manifest:
+    """The stored commit with the caller's settings, unless they contradict it."""
+    if stored.schema is None:
+        return replace(stored, capacity=asked.capacity, settings=asked.settings, alpha=asked.alpha)
+    if asked.capacity < stored.capacity:
+        raise ArgumentError(
+            f"capacity: got {asked.capacity:,}, but the store has {stored.capacity:,}, and opening never drops steps. "
+            f"To keep only the newest, run: mmreplay compact {root} --capacity {asked.capacity}"
+        )
+    if asked.alpha is None and stored.alpha is not None:
+        raise ArgumentError(f"alpha: got None, but the store is prioritized. Pass alpha={stored.alpha}")
+    return replace(stored, capacity=asked.capacity, schema=asked.settings.reconcile(stored.schema), alpha=asked.alpha)
+
+
+def claim(root: Path, asked: Manifest | None, *, resume: bool = True) -> tuple[WriterLock, Table]:
+    """Lock a store and recover it. With ``asked``, check its settings, or create it if there is none."""
+    if asked is not None and not manifest.is_store(root):
+        folder.check_vacant(root)
+        folder.create(root)
+    elif not resume:
+        raise StoreExistsError(f"{root} already holds a store, and resume=False. Choose another path, or remove it")
+    else:
+        manifest.read(root)  # Refuse what cannot be opened before leaving a lock file in it.
+    lock = WriterLock(root)
+    try:
+        if asked is not None and not manifest.is_store(root):
+            table = load(root, asked)
+            folder.prepare_scratch(root)
+            folder.switch(root, asked)
+            return lock, table
+        stored = manifest.read(root)
+        table = load(root, stored if asked is None else _reconciled(root, stored, asked))
+        table.check_files()  # Recovery deletes, so it must not run on a manifest that does not fit the files.
+        folder.recover(root, stored)
+        return lock, table
+    except BaseException:
+        lock.release()
+        raise

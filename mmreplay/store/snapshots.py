@@ -1,0 +1,95 @@
+"""Snapshots: hard links to the files of one commit, which never change."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from mmreplay.errors import ArgumentError, DamageError, EvictedError, StoreExistsError
+from mmreplay.storage import audit, folder, fs, layout, manifest
+from mmreplay.storage.lock import WriterLock
+from mmreplay.storage.manifest import Manifest
+from mmreplay.storage.shard import Shard
+from mmreplay.store.store import Store
+
+
+def link_commit(source: Path, commit: Manifest, target: Path, group: str) -> Manifest:
+    """Durably link a commit's files into a group of ``target``. Returns the manifest that would switch to them."""
+    linked = replace(commit, group=group)
+    if commit.schema is None:
+        return linked
+    origin, home = commit.home(source), linked.home(target)
+    folder.make_group(target, group, [stored.spec.name for stored in commit.all_arrays()])
+    for stored in commit.all_arrays():
+        for number, stamp in stored.stamps.items():
+            if not (file := origin.file(stored.spec, number)).exists():
+                raise DamageError(file, "the file is missing")
+            fs.link(file, home.file(stored.spec, number))
+            try:
+                Shard(home, stored.spec, number, stamp).index(stored.stop)
+            except DamageError as error:
+                raise DamageError(file, error.problem) from None
+        fs.write_new(home.group / stored.spec.name / layout.METADATA, [stored.spec.metadata(stored.stop)])
+        fs.sync_dir(home.group / stored.spec.name)
+    return linked
+
+
+def install(source: Path, commit: Manifest, root: Path, current: Manifest | None) -> None:
+    """Atomically make a commit of ``source`` the contents of the store at ``root``, whose lock the caller holds."""
+    group = manifest.new_group()
+    with folder.removed_on_error(root / group):
+        linked = link_commit(source, commit, root, group)
+    linked = replace(linked, commit=max(commit.commit, current.commit if current else 0) + 1)
+    folder.switch(root, linked)
+    folder.recover(root, linked)
+
+
+def _clone(source: Path, commit: Manifest, target: Path) -> None:
+    with folder.building(target) as partial:
+        folder.prepare_scratch(partial)
+        folder.switch(partial, link_commit(source, commit, partial, manifest.new_group()))
+
+
+def take(store: Store, target: Path) -> None:
+    folder.check_outside(target, store.root)
+    folder.check_vacant(target)
+    if store.writer is None:
+        with store.lock:
+            table = store.readable()
+            if table.is_private:
+                raise ArgumentError("a writer's forked child has no commit of its own to link. Call refresh() first")
+            try:
+                _clone(store.root, table.commit, target)
+            except OSError:
+                if manifest.read(store.root).commit == table.commit.commit:
+                    raise
+                raise EvictedError("the writer has moved on from this reader's commit. Call refresh() first") from None
+        return
+    failures: list[Exception] = []
+
+    def clone(commit: Manifest) -> None:
+        try:
+            _clone(store.root, commit, target)
+        except Exception as error:  # Trouble at the target is no reason for the writer to stop.
+            failures.append(error)
+
+    store.commit(then=clone)
+    if failures:
+        raise failures[0]
+
+
+def restore(snapshot: Path, root: Path) -> None:
+    commit = manifest.read(snapshot)
+    folder.check_outside(root, snapshot)
+    for error in audit.damaged_shards(snapshot, commit):
+        raise error
+    if not manifest.is_store(root):
+        _clone(snapshot, commit, root)
+        return
+    with WriterLock(root):
+        current = manifest.read_any(root)  # Restoring is also the way back from a damaged manifest.
+        if current is not None and current.schema is not None and current.store_id != commit.store_id:
+            raise StoreExistsError(
+                f"{snapshot} is not a snapshot of the store at {root}. Remove that, or choose another path"
+            )
+        install(snapshot, commit, root, current)

@@ -1,0 +1,1 @@
+"""Jobs on a whole store: describing, checking and rewriting it."""

@@ -1,0 +1,108 @@
+"""Saving what can still be read from a damaged store."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmreplay.errors import DamageError
+from mmreplay.storage import folder, layout, manifest
+from mmreplay.storage.audit import Progress
+from mmreplay.store import opening
+from mmreplay.store.table import Table
+from mmreplay.tools import copying
+from mmreplay.tools.compaction import StrPath, is_archive
+from mmreplay.tools.verification import Damage
+
+
+@dataclass(frozen=True)
+class Repair:
+    """What ``repair`` did. ``dropped`` has the ids, in the damaged store, of the steps that could not be read."""
+
+    kept: int
+    dropped: list[range]
+    damage: list[Damage]
+
+
+class _Salvage:
+    """A table loaded past its damage, and which of its steps are lost."""
+
+    def __init__(self, table: Table) -> None:
+        self.table, commit = table, table.commit
+        self.lost = np.zeros(commit.stop - commit.start, bool)
+        self.damage: dict[str, str] = {}
+        self._links: list[tuple[str, int, int]] = []
+        self._priorities: list[tuple[int, int]] = []
+        table.load(commit, self._on_damage)
+        for name, start, stop in self._links:  # A link that leads below row 0 fails every stack that uses it.
+            table.links[name].links.write(start, np.full(stop - start, -1, np.int32))
+        for start, stop in self._priorities if table.priorities else ():
+            assert table.priorities is not None
+            table.priorities.update(
+                commit.start + np.arange(start, stop), np.full(stop - start, commit.top_priority or 1.0)
+            )
+
+    def _on_damage(self, error: DamageError, spec: layout.Spec, start: int, stop: int) -> None:
+        self.damage.setdefault(error.file, error.problem)
+        if spec.name in self.table.links:
+            self._links.append((spec.name, start, stop))
+        elif spec.name in self.table.column_names:
+            self.lost[start - self.table.commit.start : stop - self.table.commit.start] = True
+        else:
+            self._priorities.append((start, stop))
+
+    def readable(self, copier: copying.Copier, ids: np.ndarray) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+        """The steps among ``ids`` that can be read, with their values, found by halving."""
+        try:
+            values = copier.read(self.table, ids)
+        except DamageError as error:
+            self.damage.setdefault(error.file, error.problem)
+            if len(ids) == 1:
+                self.lost[ids - self.table.commit.start] = True
+                return
+            for half in np.array_split(ids, 2):
+                yield from self.readable(copier, half)
+        else:
+            yield ids, values
+
+
+def repair(path: StrPath, out: StrPath, *, progress: Progress | None = None) -> Repair:
+    """Write every step of a store that can still be read exactly to the new store ``out``. The original is not changed.
+
+    Steps are numbered anew from the original's first id, and an episode is split where steps are missing. Priorities
+    that cannot be read become the highest so far.
+    """
+    root, target = opening.as_root(path), opening.as_root(out)
+    folder.check_outside(target, root)
+    folder.check_vacant(target)
+    found = []
+    try:
+        commit = manifest.read(root)
+    except DamageError as error:
+        found.append(Damage(error.file, f"{error.problem}; its spare copy was used"))
+        if (spare := manifest.read_any(root)) is None:
+            raise DamageError(
+                error.file, f"{error.problem}, and there is no spare copy", "Restore a snapshot"
+            ) from None
+        commit = spare
+    with opening.within_memory(root, commit):
+        salvage = _Salvage(Table(root, commit))
+    table = salvage.table
+    like, renumber = replace(commit, store_id=secrets.token_hex(8)), copying.Renumbering(table, commit.start)
+    with (
+        folder.building(target) as partial,
+        copying.new_store(partial, like, first_id=commit.start, archive=is_archive(table)) as copier,
+    ):
+        for piece in copying.pieces(table.schema, commit.start, commit.stop) if table.schema else ():
+            intact = piece[~salvage.lost[piece - commit.start]]
+            for ids, values in salvage.readable(copier, intact) if len(intact) else ():
+                copier.write(table, ids, values, renumber(ids))
+            if progress is not None:
+                progress(int(piece[-1]) + 1 - commit.start, commit.stop - commit.start)
+        copier.raise_top_priority(commit.top_priority)
+    edges = (commit.start + np.flatnonzero(np.diff(salvage.lost, prepend=False, append=False))).tolist()
+    dropped = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+    return Repair(int((~salvage.lost).sum()), dropped, found + [Damage(*item) for item in salvage.damage.items()])

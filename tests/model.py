@@ -1,0 +1,211 @@
+"""The oracle: environments whose data identifies itself, and a replay buffer that is a Python list."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmreplay import trees
+
+STANDARD = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+
+
+def frame(env, episode, t, shape=(24, 24), dtype=np.uint8):
+    """A compressible frame that no other (env, episode, t) gives."""
+    values = np.full(int(np.prod(shape)), t % 7, dtype)
+    values[:4] = env % 100, episode % 100, t % 100, t // 100 % 100
+    return values.reshape(shape)
+
+
+@dataclass(frozen=True)
+class Stacking:
+    """How an environment turns frames into observations."""
+
+    k: int = 1
+    axis: int = 0
+    shape: tuple = (24, 24)
+    concat: bool = False
+    zeros: bool = False  # pad an episode's start with zeros, not with its first frame
+    dtype: type = np.uint8
+
+    @property
+    def settings(self):
+        return {"frame_stack": self.k, "stack_axis": self.axis}
+
+    def observe(self, env, episode, t):
+        frames = [frame(env, episode, max(i, 0), self.shape, self.dtype) for i in range(t - self.k + 1, t + 1)]
+        if self.zeros:
+            frames = [np.zeros_like(f) if t - self.k + 1 + i < 0 else f for i, f in enumerate(frames)]
+        if self.k == 1:
+            return frames[0]
+        return (np.concatenate if self.concat else np.stack)(frames, self.axis)
+
+
+class Keys(dict):
+    """A dict observation: a Stacking for each key."""
+
+    @property
+    def settings(self):
+        return {
+            "frame_stack": {key: part.k for key, part in self.items()},
+            "stack_axis": {key: part.axis for key, part in self.items()},
+        }
+
+    def observe(self, env, episode, t):
+        return {key: part.observe(env, episode, t) for key, part in self.items()}
+
+
+VECTOR = Stacking(shape=(5,), dtype=np.float32)
+ATARI = Stacking(4)
+KINDS = {
+    "vector": VECTOR,
+    "image": Stacking(),
+    "channel-first": ATARI,
+    "channel-last": Stacking(4, -1, zeros=True),
+    "time-first": Stacking(3, 0, (3, 14, 14)),
+    "rgb-first": Stacking(3, 0, (3, 14, 14), concat=True, zeros=True),
+    "rgb-last": Stacking(4, -1, (14, 14, 3), concat=True),
+    "middle-axis": Stacking(2, 1, (6, 50), dtype=np.int16),
+    "stacked-vector": Stacking(3, 0, (4,), dtype=np.float64),
+    "dict": Keys(pixels=ATARI, state=VECTOR),
+}
+
+
+class World:
+    """Any number of environments. Each step comes as the keyword arguments of ``add``."""
+
+    def __init__(self, kind=VECTOR, *, next_obs=True, wide=False):
+        self.kind, self.next_obs, self.wide = kind, next_obs, wide
+        self.places = {}
+        self.episodes = 0
+
+    def reset(self, env):
+        self.episodes += 1
+        self.places[env] = self.episodes, 0
+
+    def step(self, env=0, end=None):
+        if env not in self.places:
+            self.reset(env)
+        episode, t = self.places[env]
+        step = {
+            "obs": self.kind.observe(env, episode, t),
+            "action": np.array([env, episode, t]),
+            "reward": float(1 + (episode + t) % 5),
+            "terminated": end == "terminated",
+            "truncated": end == "truncated",
+        }
+        if self.next_obs:
+            step["next_obs"] = self.kind.observe(env, episode, t + 1)
+        if self.wide:
+            step["extras"] = {"mu": np.float32(t / 8), "latent": frame(env, episode, t, (40,), np.float32)}
+        self.places[env] = episode, t + 1
+        if end:
+            self.reset(env)
+        return step
+
+
+def stack(steps):
+    return trees.apply(lambda *values: np.array(values), *steps)
+
+
+def assert_same(actual, expected):
+    """Equal keys, dtypes, shapes and bytes."""
+    actual, expected = dict(trees.walk(actual)), dict(trees.walk(expected))
+    assert actual.keys() == expected.keys()
+    for path in expected:
+        got, wanted = np.asarray(actual[path]), np.asarray(expected[path])
+        assert (path, got.dtype, got.shape) == (path, wanted.dtype, wanted.shape)
+        if got.tobytes() != wanted.tobytes():
+            np.testing.assert_array_equal(got, wanted, err_msg=str(path))
+            raise AssertionError(f"{path} differs in its bits")
+
+
+def same_bytes(one, other):
+    pairs = zip(trees.walk({"": one}), trees.walk({"": other}), strict=True)
+    return all(a.tobytes() == b.tobytes() for (_, a), (_, b) in pairs)
+
+
+@dataclass
+class Step:
+    fields: dict
+    env: int
+    episode: int
+    t: int
+    before: int | None  # the environment's step before, unless a restart lies between
+    after: int | None = None
+
+
+class ListBuffer:
+    def __init__(self, capacity):
+        self.capacity, self.start = capacity, 0
+        self.steps = []
+        self.last, self.restarted = {}, set()
+
+    @property
+    def ids(self):
+        return range(self.start, len(self.steps))
+
+    def add(self, step, env=0, first=None):
+        fields = {**{k: v for k, v in step.items() if k != "extras"}, **step.get("extras", {})}
+        before = self.last.get(env)
+        previous = None if before is None else self.steps[before]
+        if previous is None or first is not None:
+            continues = previous is not None and not first
+        else:
+            ended = previous.fields["terminated"] or previous.fields["truncated"] or env in self.restarted
+            continues = not ended and ("next_obs" not in fields or same_bytes(previous.fields["next_obs"], step["obs"]))
+        if env in self.restarted and not continues:
+            before = None
+        new = len(self.steps)
+        self.steps.append(Step(fields, env, *((previous.episode, previous.t + 1) if continues else (new, 0)), before))
+        if before is not None:
+            previous.after = new
+        self.last[env] = new
+        self.restarted.discard(env)
+        self.start = max(self.start, new + 1 - self.capacity)
+        return new
+
+    def restart(self):
+        self.last = {env: last for env, last in self.last.items() if last >= self.start}
+        self.restarted = set(self.last)
+
+    def following(self, i, cross=False):
+        after = self.steps[i].after
+        return after if after is not None and (cross or self.steps[after].t) else None
+
+    def preceding(self, i, cross=False):
+        before = self.steps[i].before
+        return before if before is not None and before >= self.start and (cross or self.steps[i].t) else None
+
+    def chain(self, i, length, move, cross=False):
+        ids = [i]
+        while len(ids) < length and (i := move(i, cross)) is not None:
+            ids.append(i)
+        return ids
+
+    def get(self, ids):
+        return stack([self.steps[i].fields for i in ids])
+
+    def episodes(self):
+        found = {}
+        for i in self.ids:
+            found.setdefault(self.steps[i].episode, []).append(i)
+        return dict(sorted(found.items()))
+
+    def check(self, buffer):
+        """The buffer holds exactly this list's steps and episodes."""
+        assert buffer.ids == self.ids
+        assert {episode.id: episode.ids.tolist() for episode in buffer.episodes()} == self.episodes()
+        if self.ids:
+            assert_same(buffer.get(self.ids), self.get(self.ids))
+            pairs = buffer.get_sequences(self.ids, min(2, buffer.capacity), cross_episodes=True, fields=[]).ids
+            if buffer.capacity > 1:
+                assert pairs[:, 1].tolist() == [self.following(i, True) or -1 for i in self.ids]
+
+
+def play(buffer, model, world, steps, *, envs=1, seed=0, end_rate=0.1):
+    """Add steps of randomly chosen environments to the buffer and to the list."""
+    rng = np.random.default_rng(seed)
+    for _ in range(steps):
+        env = int(rng.integers(envs))
+        step = world.step(env, ("terminated", "truncated")[rng.integers(2)] if rng.random() < end_rate else None)
+        assert buffer.add(**step, env=env) == model.add(step, env)
