@@ -1,0 +1,1 @@
+"""Speed, disk and memory of mmreplay beside its peers. Run with ``make bench``."""
