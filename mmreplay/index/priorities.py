@@ -49,17 +49,24 @@ class Priorities:
         return mass if stride == 1 else mass * (self._steps.column(T, ids) % stride == 0)
 
     def _write(self, ids: np.ndarray, values: np.ndarray) -> None:
+        try:
+            self._write_slots(ids, values)
+        except BaseException:  # An interrupt must not leave the trees out of step with the raw values.
+            self._write_slots(ids, values)
+            raise
+
+    def _write_slots(self, ids: np.ndarray, values: np.ndarray) -> None:
         slots = ids % self._capacity
         self.changes += 1
         self._raw[slots] = values
         for stride, tree in self._trees.items():
             tree.set(slots, self._mass(ids, values, stride))
+        self.top = max(self.top or 0.0, float(values.max()))
 
     def catch_up(self) -> None:
         if self._known < self._steps.stop:
-            self.top = self.top or 1.0
             for start, stop in self._steps.spans(max(self._known, self._steps.start)):
-                self._write(np.arange(start, stop), np.full(stop - start, self.top))
+                self._write(np.arange(start, stop), np.full(stop - start, self.top or 1.0))
             self._known = self._steps.stop
 
     def load(self, start: int, values: np.ndarray) -> None:
@@ -81,7 +88,6 @@ class Priorities:
             ids, values = ids[live], values[live]
         if len(ids):
             self._write(ids, values)
-            self.top = max(self.top or 0.0, float(values.max()))
 
     def get(self, ids: np.ndarray) -> np.ndarray:
         self.catch_up()

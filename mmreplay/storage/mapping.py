@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import mmap
 import os
+import sys
 import weakref
 from pathlib import Path
 
@@ -19,6 +21,8 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _FAILED = ctypes.c_void_p(-1).value
+_POPULATE_READ = 22  # Since Linux 5.14: faults pages in, and returns an error where a read would get a SIGBUS.
+_UNREADABLE = (errno.EFAULT, errno.EIO, 133)  # the last is EHWPOISON
 _addresses: set[int] = set()
 
 
@@ -64,4 +68,8 @@ class MappedFile:
     def read(self, start: int, stop: int) -> bytes:
         if not 0 <= start <= stop <= self.size:
             raise DamageError(self.path, "the file is cut short")
+        page = start - start % mmap.PAGESIZE
+        failed = sys.platform == "linux" and _libc.madvise(self.address + page, stop - page, _POPULATE_READ)
+        if failed and ctypes.get_errno() in _UNREADABLE:
+            raise DamageError(self.path, "the file cannot be read: it shrank, or the disk failed")
         return ctypes.string_at(self.address + start, stop - start)

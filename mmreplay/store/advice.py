@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 
 import numpy as np
@@ -34,7 +35,10 @@ class Adviser:
 
     def _warn(self, topic: str, message: str) -> None:
         self._pending.discard(topic)
-        warnings.warn(message, MMReplayWarning, stacklevel=5)
+        frame, level = sys._getframe(), 1
+        while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("mmreplay."):
+            frame, level = frame.f_back, level + 1
+        warnings.warn(message, MMReplayWarning, stacklevel=level)
 
     def review(self, table: Table, envs: int) -> None:
         counters = table.steps.counters

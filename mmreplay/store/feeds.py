@@ -105,6 +105,8 @@ class HeapFeed:
         heap = self.heap
         while self._encoding and self._encoding[0][1].finished and self._worker.error is None:
             start, task = self._encoding[0]
+            if start >= self._queued:
+                break
             number, remaining = divmod(start + heap.block_rows, heap.spec.shard_rows)
             if start >= heap.floor and not remaining:
                 stamp = self._writer.sealed

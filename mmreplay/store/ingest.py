@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from mmreplay.store.append import NEEDS_CAST, Appender
 from mmreplay.store.store import Store
 
 Extras = Mapping[str, Any] | None
+Result = TypeVar("Result")
 
 
 def _flags(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -36,14 +37,25 @@ def _defaults(count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.arange(count), np.full(count, -1)
 
 
-def _own_priorities(store: Store, priority: Any, shape: tuple[int, ...]) -> np.ndarray | None:
-    if priority is None:
-        return None
+def _with_priorities(store: Store, values: np.ndarray, append: Callable[[], Result]) -> Result:
+    """Run an add, and give these priorities to the steps that it gets in, even if it is interrupted."""
     if store.table.priorities is None:
         raise ArgumentError("priority: this store is not prioritized. Open it with alpha=")
-    values = priorities.checked(priority, shape)
     store.table.priorities.catch_up()
-    return values
+    first = store.table.steps.stop
+
+    def give() -> None:
+        table = store.table  # The first add replaces it.
+        assert table.priorities is not None
+        table.priorities.set_new(np.arange(first, table.steps.stop), values[: table.steps.stop - first])
+
+    try:
+        result = append()
+        give()
+    except BaseException:
+        give()
+        raise
+    return result
 
 
 def _define(store: Store, fields: Mapping[str, Any], count: int | None, typical: Any) -> Appender:
@@ -63,7 +75,9 @@ def add(store: Store, standard: list[Any], extras: Extras, env: Any, first: Any,
         if type(env) is not int or not 0 <= env < limits.ENVS:
             env = checks.whole("env", env, 0, limits.ENVS - 1)
         first = -1 if first is None else int(first if type(first) is bool else _flags("first", first, ()))
-        own = None if priority is None else _own_priorities(store, priority, ())
+        if priority is not None:
+            again = partial(add, store, standard, extras, env, None if first < 0 else bool(first), None)
+            return _with_priorities(store, priorities.checked(priority, ()), again)
         appender = intake.appender if intake else _define(store, by_name(standard, extras), None, ...)
         schema, step = appender.schema, NEEDS_CAST
         if kernel.native is not None:
@@ -71,8 +85,6 @@ def add(store: Store, standard: list[Any], extras: Extras, env: Any, first: Any,
             step = appender.add(values, env, first)
         if step == NEEDS_CAST:
             step = appender.add(schema.conform(by_name(standard, extras), None), env, first)
-        if own is not None and store.table.priorities is not None:
-            store.table.priorities.set_new(np.array([step]), own)
         if appender.counters[ALARM]:
             store.adviser.review(store.table, len(appender.envs))
         return step
@@ -92,7 +104,9 @@ def _add_many(
 ) -> np.ndarray:
     with store.lock:
         store.writable()
-        own = _own_priorities(store, priority, envs.shape)
+        if priority is not None:
+            again = partial(_add_many, store, standard, extras, envs, firsts, None)
+            return _with_priorities(store, priorities.checked(priority, envs.shape)[envs >= 0], again)
         if store.intake is not None:
             appender = store.intake.appender
         elif (envs >= 0).any():
@@ -108,8 +122,6 @@ def _add_many(
         if ids is None:
             ids = appender.add_many(schema.conform(by_name(standard, extras), len(envs)), envs, firsts)
             assert ids is not None
-        if own is not None and store.table.priorities is not None:
-            store.table.priorities.set_new(ids, own)
         if appender.counters[ALARM]:
             store.adviser.review(store.table, len(appender.envs))
         return ids
