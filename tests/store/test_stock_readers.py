@@ -1,0 +1,81 @@
+"""zarr-python and TensorStore read a store with what docs/format.md says, and no mmreplay."""
+
+import warnings
+
+import numpy as np
+import pytest
+import tensorstore
+import zarr
+
+import mmreplay
+from mmreplay import casting, trees
+from tests.model import KINDS, ListBuffer, World, assert_same, play
+from tests.snippets import run_page
+from tests.store.test_exact import noise
+
+pytestmark = pytest.mark.usefixtures("no_fsync")
+
+
+class TensorStoreGroup:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __getitem__(self, name):
+        spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(self.folder / name)}}
+        return np.asarray(tensorstore.open(spec, read=True).result().read().result())
+
+
+@pytest.fixture(params=["zarr", "tensorstore"])
+def read_back(request, tmp_path, monkeypatch):
+    """Reads steps with the functions on the page, whose own example runs first."""
+    monkeypatch.chdir(tmp_path)
+    with mmreplay.ReplayBuffer("runs/pong", 20, frame_stack=4) as buffer:
+        play(buffer, model := ListBuffer(20), World(KINDS["channel-first"]), 30)
+    page = run_page("format.md")
+    np.testing.assert_array_equal(page["obs"], model.steps[-1].fields["obs"])
+
+    def read(path):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            root = zarr.open_group(path, mode="r")
+            members = len(list(root.members(max_depth=None)))
+        manifest = root.attrs["mmreplay"]
+        assert members == len(manifest["arrays"]) + 2
+        arrays = root[manifest["group"]]
+        if request.param == "tensorstore":
+            arrays = TensorStoreGroup(path / manifest["group"])
+        ids, leaves = np.arange(*manifest["steps"]), []
+        for field in manifest["fields"]:
+            leaves.append((field["path"], page["read"](arrays, field, ids)))
+            if field["path"][0] == "obs" and manifest["has_next_obs"]:
+                leaves.append((["next_obs", *field["path"][1:]], page["read"](arrays, field, ids, "next")))
+        return trees.build(leaves), manifest, arrays
+
+    return read
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_wrapped_and_resumed_store(path, read_back, kind):
+    model, world = ListBuffer(100), World(KINDS[kind], wide=True)
+    for seed in range(2):
+        with mmreplay.ReplayBuffer(path, 100, **world.kind.settings, alpha=1) as buffer:
+            play(buffer, model, world, 130, envs=3, seed=seed)
+            buffer.update_priorities(buffer.ids, buffer.ids)
+        model.restart()
+    fields, manifest, arrays = read_back(path)
+    assert_same(fields, model.get(model.ids))
+    assert arrays[manifest["priorities"]][:100].tolist() == list(model.ids)
+    assert arrays["step_episode"][160:260].tolist() == [model.steps[i].episode for i in model.ids]
+
+
+@pytest.mark.parametrize("codec", [None, "zstd"])
+@pytest.mark.parametrize("shape", [(), (0, 2), (30, 40)])
+def test_every_dtype(path, read_back, shape, codec):
+    rng = np.random.default_rng(0)
+    leaves = {dtype: noise(rng, dtype, (20, *shape)) for dtype in sorted(casting.DTYPES)}
+    blank_first = {dtype: np.concatenate([values[:-1], np.zeros_like(values[:1])]) for dtype, values in leaves.items()}
+    with mmreplay.ReplayBuffer(path, 50) as buffer:
+        buffer.extend(blank_first, leaves)
+    if codec:
+        mmreplay.compact(path, codec=codec)
+    assert_same(read_back(path)[0], {"obs": blank_first, "action": leaves})
