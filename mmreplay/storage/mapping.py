@@ -65,6 +65,10 @@ class MappedFile:
         start -= start % mmap.PAGESIZE
         _libc.madvise(self.address + start, stop - start, mmap.MADV_WILLNEED)
 
+    def drop_pages(self) -> None:
+        """Stop counting the pages read so far as this process's memory. They stay in the page cache."""
+        _libc.madvise(self.address, self.size, mmap.MADV_DONTNEED)
+
     def read(self, start: int, stop: int) -> bytes:
         if not 0 <= start <= stop <= self.size:
             raise DamageError(self.path, "the file is cut short")

@@ -6,9 +6,11 @@ queued before it is marked as queued, and an ArrayWriter passes over rows that i
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 
@@ -75,7 +77,7 @@ class HeapFeed:
         if heap.stamps and heap.head > self._queued:
             self._stage(heap.decode(self._queued, heap.head))
         # (step, row): no step from that one on has a frame below that row.
-        self._marks = deque([] if self._per_step else self._recall_marks(leaf))
+        self._marks = [] if self._per_step else self._recall_marks(leaf)
 
     def _recall_marks(self, leaf: Leaf) -> list[tuple[int, int]]:
         steps, heap = self._table.steps, self.heap
@@ -140,9 +142,7 @@ class HeapFeed:
         start = self._table.steps.start
         if self._per_step:
             return start
-        while len(self._marks) > 1 and self._marks[1][0] <= start:
-            self._marks.popleft()
-        return self._marks[0][1]
+        return self._marks[bisect_right(self._marks, start, lo=1, key=itemgetter(0)) - 1][1]
 
     def tend(self) -> None:
         heap = self.heap
@@ -160,8 +160,10 @@ class HeapFeed:
         if (start := self._live_start()) >= heap.floor + heap.spec.shard_rows:
             self._table.settle()
             heap.evict(start)
+            self._marks = [mark for mark in self._marks if mark[1] >= start]
 
     def tails(self) -> list[Tail]:
+        """Changes nothing, so a signal handler can commit in the middle of an add."""
         heap, start = self.heap, self._live_start()
         staged = [heap.blocks[row].data[: heap.head - row] for row in range(self._queued, heap.head, heap.block_rows)]
         rows = np.concatenate([np.empty((0, heap.spec.row_bytes), np.uint8), *staged])
