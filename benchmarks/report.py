@@ -1,0 +1,102 @@
+"""Results as Markdown tables and as a chart."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from benchmarks.results import Figure, Race
+from benchmarks.timing import ONE_THREAD, OURS
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 1 else f"{value:.2g}"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _verdict(value: float, target: float, unit: str) -> str:
+    return f"≤ {target:g}{unit}" + ("" if value <= target else ", **missed**")
+
+
+def _ratios(races: list[Race]) -> str:
+    rows = [
+        [
+            race.title,
+            _number(race.times[OURS]["wall"]),
+            f"{_number(race.times[race.fastest]['wall'])} ({race.fastest})",
+            f"**{_number(race.ratio())}×**",
+            f"{_number(race.ratio(ONE_THREAD))}×" if ONE_THREAD in race.times else "",
+            _verdict(race.ratio(), race.target, "×"),
+        ]
+        for race in races
+    ]
+    return _table(["Workload", "mmreplay, µs", "Fastest peer, µs", "Ratio", "With 1 thread", "Target"], rows)
+
+
+def _everyone(races: list[Race]) -> str:
+    names = sorted(
+        {name for race in races for name in race.times},
+        key=lambda n: (not n.startswith(OURS), n.startswith("floor"), n.lower()),
+    )
+    rows = [
+        [
+            race.title,
+            *(" / ".join(map(_number, race.times[name].values())) if name in race.times else "" for name in names),
+        ]
+        for race in races
+    ]
+    return _table(["Wall / CPU, µs", *names], rows)
+
+
+def _figures(figures: list[Figure]) -> str:
+    rows = []
+    for title, value, unit, target in figures:
+        unit = unit if unit == "×" else f" {unit}"
+        rows.append([title, f"**{_number(value)}{unit}**", "" if target is None else _verdict(value, target, unit)])
+    return _table(["Measure", "Result", "Target"], rows)
+
+
+def tables(results: list[Race | Figure]) -> dict[str, str]:
+    races, figures = [r for r in results if isinstance(r, Race)], [r for r in results if isinstance(r, Figure)]
+    return {
+        **({"ratios": _ratios(races), "everyone": _everyone(races)} if races else {}),
+        **({"figures": _figures(figures)} if figures else {}),
+    }
+
+
+def _chart(races: list[Race], file: Path) -> None:
+    from matplotlib.figure import Figure as Canvas
+
+    canvas = Canvas(figsize=(9, 0.32 * len(races) + 1.1), layout="constrained")
+    axes, ratios, edge = canvas.subplots(), [race.ratio() for race in races], 1.5
+    colours = ["#2a6f97" if ratio <= 1 else "#b5651d" for ratio in ratios]
+    bars = axes.barh(
+        [race.title.replace("`", "") for race in races], [min(r, edge) for r in ratios], 0.65, color=colours
+    )
+    labels = [f"{_number(ratio)}× {race.fastest}" for ratio, race in zip(ratios, races, strict=True)]
+    axes.bar_label(bars, labels, padding=4, fontsize=9, bbox={"color": "white", "pad": 1})
+    axes.axvline(1, color="#555555", linewidth=1, zorder=0)
+    axes.set(
+        xlim=(0, edge + 0.65),
+        xticks=[0, 0.5, 1, edge],
+        xlabel="mmreplay's time over the fastest peer's (lower is better)",
+    )
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    file.parent.mkdir(exist_ok=True)
+    canvas.savefig(file, dpi=110)
+
+
+def publish(results: list[Race | Figure]) -> None:
+    """Rewrite the tables between the markers in docs/performance.md, and the chart."""
+    page = DOCS / "performance.md"
+    text = page.read_text()
+    for name, table in tables(results).items():
+        text = re.sub(f"(?s)<!-- {name} -->.*<!-- /{name} -->", f"<!-- {name} -->\n{table}\n<!-- /{name} -->", text)
+    page.write_text(text)
+    _chart([result for result in results if isinstance(result, Race)], DOCS / "images" / "speed.png")

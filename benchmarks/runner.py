@@ -1,0 +1,23 @@
+"""Runs one suite, importing only its own module, and saves its results."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import tempfile
+from pathlib import Path
+
+from benchmarks.recordings import CACHE
+
+MODULES = {
+    **dict.fromkeys(["mspacman", "pong", "rgb", "rgb-stacks", "noise", "vector", "modes"], "sampling"),
+    **dict.fromkeys(["dqn", "add", "checkpoint"], "adding"),
+    **dict.fromkeys(["footprint", "10m-atari", "10m-vector", "envs"], "scale"),
+}
+
+
+def run(suite: str) -> None:
+    CACHE.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:  # Not in /tmp, which may be RAM.
+        results = list(importlib.import_module(f"benchmarks.{MODULES[suite]}").SUITES[suite](Path(scratch)))
+    (CACHE / f"{suite}.json").write_text(json.dumps([result._asdict() for result in results]))

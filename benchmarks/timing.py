@@ -1,0 +1,59 @@
+"""Timing contestants in turns, so that a slow spell of the machine falls on all of them."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from statistics import median
+from typing import Any
+
+from mmreplay.storage import kernel
+
+Times = dict[str, dict[str, float]]  # by contestant: microseconds of "wall" and of "cpu", over all threads
+OURS, ONE_THREAD = "mmreplay", "mmreplay, 1 thread"
+
+
+@contextmanager
+def _threads_for(name: str) -> Iterator[None]:
+    default = kernel.threads
+    kernel.threads = 1 if name == ONE_THREAD else default
+    try:
+        yield
+    finally:
+        kernel.threads = default
+
+
+def in_turns(turns: Mapping[str, Callable[[], int]], rounds: int) -> Times:
+    """Each turn returns how many operations it did. A figure is the median, over the turns, of a turn's mean."""
+    seen: dict[str, list[tuple[float, float]]] = {name: [] for name in turns}
+    gc.collect()
+    gc.freeze()  # Or whoever triggers a collection pays for the objects of all the others.
+    for _ in range(rounds + 1):
+        for name, turn in turns.items():
+            time.sleep(0.02)  # lets the spinning threads of the last contestant go to sleep
+            with _threads_for(name):
+                wall, cpu = time.perf_counter(), time.process_time()
+                count = turn()
+                seen[name].append(((time.perf_counter() - wall) / count, (time.process_time() - cpu) / count))
+    gc.unfreeze()
+    return {
+        name: {"wall": 1e6 * median(w for w, _ in rows[1:]), "cpu": 1e6 * median(c for _, c in rows[1:])}
+        for name, rows in seen.items()
+    }
+
+
+def repeated(call: Callable[[], Any], seconds: float = 0.15) -> Callable[[], int]:
+    def turn() -> int:
+        count, end = 0, time.perf_counter() + seconds
+        while not count or time.perf_counter() < end:
+            _batch = call()  # Held until the next one exists, as in a training loop.
+            count += 1
+        return count
+
+    return turn
+
+
+def compare(calls: Mapping[str, Callable[[], Any]], rounds: int = 15) -> Times:
+    return in_turns({name: repeated(call) for name, call in calls.items()}, rounds)
