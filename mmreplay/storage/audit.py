@@ -6,11 +6,33 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mmreplay.errors import DamageError
-from mmreplay.storage import codecs
+from mmreplay.storage import codecs, layout
 from mmreplay.storage.manifest import Manifest
-from mmreplay.storage.shard import Shard
+from mmreplay.storage.shard import OTHER_VERSION, Shard, Stamp
 
 Progress = Callable[[int, int], None]  # the work done, and all that there is
+
+
+def _stamp(file: Path, root: Path, commit: Manifest) -> Stamp | None:
+    """The version that a commit names of a shard file, or for a metadata file, of its array's first shard."""
+    number = layout.SHARD.fullmatch(file.name)
+    for stored in commit.all_arrays():
+        if file.parent == root / commit.group / stored.spec.name:
+            return stored.stamps.get(int(number[1]) if number else min(stored.stamps))
+    return None
+
+
+def superseded(error: DamageError, root: Path, commit: Manifest, latest: Manifest) -> bool:
+    """Whether a fault in reading ``commit`` is only the work of a writer that has moved on to ``latest``."""
+    file = Path(error.file)
+    if latest.commit == commit.commit or file.is_dir():
+        return False
+    if file.parent == root / commit.group:
+        return latest.group != commit.group
+    now = _stamp(file, root, latest)
+    if error.problem == OTHER_VERSION:
+        return now != _stamp(file, root, commit)
+    return now is None and not file.exists()
 
 
 def damaged_shards(

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 import secrets
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,12 +32,6 @@ def check_vacant(root: Path) -> None:
         )
 
 
-def create(root: Path) -> None:
-    fs.make_parents(root)
-    fs.make_dir(root)
-    fs.sync_dir(root.parent)
-
-
 def check_outside(target: Path, root: Path) -> None:
     if target.is_relative_to(root):
         raise ArgumentError(f"{target} is inside the store {root}. Choose a path outside it")
@@ -56,9 +53,15 @@ def building(target: Path) -> Iterator[Path]:
     check_vacant(target)
     if fs.names(target):
         raise StoreExistsError(f"{target} is not empty. Choose a new or empty folder")
-    fs.make_parents(target)
-    partial = target.with_name(f".{target.name[:64]}.{fs.TEMPORARY}{secrets.token_hex(4)}")
+    fs.make_path(target.parent)
+    stem = f".{target.name[:48]}.{zlib.crc32(os.fsencode(target.name)):08x}.{fs.TEMPORARY}"
+    partial = target.with_name(stem + secrets.token_hex(4))
     with removed_on_error(partial):
+        for name in fs.names(target.parent):
+            if re.fullmatch(re.escape(stem) + "[0-9a-f]{8}", name):
+                # Left by a crash. Should its builder be alive after all, the move makes it fail, not publish a part.
+                fs.rename(target.with_name(name), partial)
+                fs.remove(partial)
         fs.make_dir(partial)
         fs.make_dir(partial / layout.SCRATCH)
         yield partial
@@ -69,7 +72,7 @@ def building(target: Path) -> Iterator[Path]:
 def _ensure(file: Path, content: bytes, scratch: Path) -> None:
     if not holds(file, content):
         fs.replace(file, [content], scratch)
-        fs.sync_dir(file.parent)
+    fs.sync_dir(file.parent)  # What is there already may be the work of a killed process.
 
 
 def holds(file: Path, content: bytes) -> bool:
@@ -84,22 +87,31 @@ def prepare_scratch(root: Path) -> None:
     _ensure(scratch / layout.METADATA, layout.SCRATCH_METADATA, scratch)
 
 
-def make_group(root: Path, group: str, arrays: list[str]) -> None:
+def clear_scratch(root: Path) -> None:
+    """The first act of a writer. Each writes by way of a temporary folder of its own, so this also stops an earlier
+    one that is still alive because its lock was lost."""
+    scratch = root / layout.SCRATCH
+    for name in fs.names(scratch):
+        if name.startswith(fs.TEMPORARY):
+            fs.remove(scratch / name)
+
+
+def make_group(root: Path, group: str, arrays: list[str], scratch: Path | None = None) -> None:
     """Durably create a group and the folders of its arrays."""
     fs.make_dir(root / group)
     for name in arrays:
         fs.make_dir(root / group / name)
-    fs.replace(root / group / layout.METADATA, [layout.GROUP_METADATA], root / layout.SCRATCH)
+    fs.replace(root / group / layout.METADATA, [layout.GROUP_METADATA], scratch or root / layout.SCRATCH)
     fs.sync_dir(root / group)
     fs.sync_dir(root)
 
 
-def switch(root: Path, commit: Manifest) -> None:
+def switch(root: Path, commit: Manifest, scratch: Path | None = None) -> None:
     """The commit point. Everything that the manifest names must be durable already."""
-    text, scratch = commit.encode(), root / layout.SCRATCH
+    text, scratch = manifest.encode_checked(commit), scratch or root / layout.SCRATCH
     fs.replace(root / layout.METADATA, [text], scratch)
     fs.sync_dir(root)
-    fs.replace(scratch / manifest.SPARE, [text], scratch, sync=False)
+    fs.replace(root / layout.SCRATCH / manifest.SPARE, [text], scratch, sync=False)
 
 
 def metadata_files(root: Path, commit: Manifest) -> dict[Path, bytes]:
@@ -116,19 +128,22 @@ def describes(file: Path, stored: StoredArray | None) -> bool:
     if stored is None:
         return holds(file, layout.GROUP_METADATA)
     try:
-        length = int(json.loads(fs.read(file, limits.MANIFEST_BYTES))["shape"][0])
+        text = fs.read(file, limits.MANIFEST_BYTES)
+        length = int(json.loads(text)["shape"][0])
     except (DamageError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return False
-    return length >= stored.stop and holds(file, stored.spec.metadata(length))
+    return length >= stored.stop and text == stored.spec.metadata(length)
 
 
 def recover(root: Path, commit: Manifest) -> None:
     """Remove what lies outside a commit. Needs the writer's lock, and is safe to cut short."""
     scratch, group = root / layout.SCRATCH, root / commit.group
-    fs.sync_dir(root)  # A writer that was killed may have left this manifest visible, but not yet durable.
-    stale = [scratch / name for name in fs.names(scratch) if name.startswith(fs.TEMPORARY)]
+    # A process that was killed may have left the folder, or this manifest, visible but not yet durable.
+    fs.sync_name(root)
+    fs.sync_dir(root)
+    clear_scratch(root)
     kept = commit.group if commit.schema else None
-    stale += [root / name for name in fs.names(root) if layout.GROUP.fullmatch(name) and name != kept]
+    stale = [root / name for name in fs.names(root) if layout.GROUP.fullmatch(name) and name != kept]
     arrays = {array.spec.name: array for array in commit.all_arrays()}
     stale += [group / name for name in fs.names(group) if layout.PRIORITIES.fullmatch(name) and name not in arrays]
     for name, array in arrays.items():

@@ -17,6 +17,8 @@ from mmreplay.errors import DamageError, MMReplayError, StorageError
 TEMPORARY = "tmp-"
 _COPY_BYTES = 8 << 20
 _NO_HARD_LINK = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+_NO_SUCH_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
+_UNREADABLE = (errno.EIO, errno.EBADMSG, errno.ELOOP)
 
 
 @contextmanager
@@ -86,7 +88,20 @@ def rename(source: Path, target: Path) -> None:
 
 def sync_dir(path: Path) -> None:
     with reporting("sync", path), _opened(path, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
-        _sync(descriptor)
+        try:
+            _sync(descriptor)
+        except OSError as error:
+            if error.errno not in _NO_SUCH_SYNC:  # SMB and some FUSE file systems have no way to sync a folder.
+                raise
+
+
+def sync_name(path: Path) -> None:
+    """Make a folder's own name durable. Where it was given to us, the folder above may be closed to us."""
+    try:
+        sync_dir(path.parent)
+    except StorageError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
 
 
 def make_dir(path: Path) -> None:
@@ -95,12 +110,12 @@ def make_dir(path: Path) -> None:
         os.mkdir(path)
 
 
-def make_parents(path: Path) -> None:
-    """Durably create the folders above ``path``."""
-    for parent in reversed(path.parents):
-        if not parent.exists():
-            make_dir(parent)
-            sync_dir(parent.parent)
+def make_path(path: Path) -> None:
+    """Durably create a folder and those above it. The last that exists may be the work of a killed process."""
+    if not path.exists():
+        make_path(path.parent)
+        make_dir(path)
+    sync_name(path)
 
 
 def link(source: Path, target: Path) -> None:
@@ -147,6 +162,10 @@ def reading(path: Path) -> Iterator[tuple[int, os.stat_result]]:
                 yield descriptor, status
         except (FileNotFoundError, NotADirectoryError):
             raise DamageError(path, "the file is missing") from None
+        except OSError as error:
+            if error.errno not in _UNREADABLE:
+                raise
+            raise DamageError(path, f"the file cannot be read ({error.strerror})") from error
 
 
 def read(path: Path, limit: int) -> bytes:
@@ -177,6 +196,8 @@ def lock(path: Path, note: bytes) -> int | None:
 
 def unlock(descriptor: int, *, inherited: bool) -> None:
     """An inherited descriptor shares its lock with the parent, so it is only closed."""
-    if not inherited:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-    os.close(descriptor)
+    try:
+        if not inherited:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    finally:
+        os.close(descriptor)

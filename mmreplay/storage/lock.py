@@ -14,7 +14,7 @@ _held: set[WriterLock] = set()
 
 class WriterLock:
     def __init__(self, root: Path) -> None:
-        file = root / layout.SCRATCH / "lock"
+        self._file = file = root / layout.SCRATCH / "lock"
         fs.make_dir(file.parent)
         note = f"process {os.getpid()} on {os.uname().nodename}".encode(errors="replace")
         self._descriptor = fs.lock(file, note.ljust(_NOTE_BYTES)[:_NOTE_BYTES])
@@ -33,7 +33,8 @@ class WriterLock:
         descriptor, self._descriptor = self._descriptor, None
         _held.discard(self)
         if descriptor is not None:
-            fs.unlock(descriptor, inherited=inherited)
+            with fs.reporting("unlock", self._file):
+                fs.unlock(descriptor, inherited=inherited)
 
     def __enter__(self) -> WriterLock:
         return self

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import re
 import secrets
+import sys
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import google_crc32c
 import numpy as np
 
 from mmreplay import casting, checks, limits, trees
-from mmreplay.errors import DamageError, MMReplayError, StoreNotFoundError, VersionError
+from mmreplay.errors import ArgumentError, DamageError, MMReplayError, StoreNotFoundError, VersionError
 from mmreplay.schema import COLUMN, FLAGS, FRAMES, NOWHERE, ROWS, Leaf, Schema
 from mmreplay.settings import COLUMN_BYTES, RESIDENT_BYTES, Settings
 from mmreplay.storage import fs, geometry, layout
@@ -24,7 +25,8 @@ from mmreplay.storage.shard import SEALED, Home, Stamp, StoredArray
 FORMAT_VERSION = 1
 SPARE = "manifest"  # A copy in the scratch folder, for repair alone.
 
-_MOST_SHARDS = 1 << 20
+_MOST_CONTAINERS = 1 << 20
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 _TOKEN = re.compile(r"[0-9a-f]{16}")
 _NAME = re.compile(r"[a-z0-9_]{1,48}")
 
@@ -83,6 +85,27 @@ class Manifest:
         return document(body)
 
 
+def check_description(commit: Manifest) -> None:
+    """Refuse fields and settings that would leave the manifest no room to grow."""
+    size = len(replace(commit, arrays={}, priorities=None, meta={}).encode())
+    if size > limits.DESCRIPTION_BYTES:
+        raise ArgumentError(
+            f"the names and settings of the fields take {size:,} bytes of JSON, over the limit of "
+            f"{limits.DESCRIPTION_BYTES:,}. Use fewer or shorter keys"
+        )
+
+
+def encode_checked(commit: Manifest) -> bytes:
+    """A manifest that could not be read again must never replace one that can."""
+    text = commit.encode()
+    try:
+        _expect(len(text) <= limits.MANIFEST_BYTES, f"the manifest is over {limits.MANIFEST_BYTES:,} bytes")
+        _parse(_loads(text)["attributes"]["mmreplay"])
+    except ValueError as error:
+        raise ArgumentError(f"cannot commit, because {error}") from error
+    return text
+
+
 def document(body: dict[str, Any]) -> bytes:
     """The root zarr.json for a manifest's body, with its checksum."""
     attributes = {"mmreplay": {**body, "checksum": _checksum(body)}}
@@ -139,22 +162,39 @@ def read_any(root: Path) -> Manifest | None:
 def decode(text: bytes, file: Path) -> Manifest:
     """Parse a manifest, trusting none of it."""
     try:
-        body = json.loads(text)["attributes"]["mmreplay"]
+        node = _loads(text)
+        body = node["attributes"]["mmreplay"]
         version, features = checks.whole("format_version", body["format_version"], 1), body.get("required_features")
-        intact = body.pop("checksum", None) == _checksum(body)
-        if version > FORMAT_VERSION or (intact and features):
+        checksum = body.pop("checksum", None)
+        intact = checksum == _checksum(body)
+        # A later version may sum differently. But if the sum fits our own number, only that number was damaged.
+        newer = version > FORMAT_VERSION and checksum != _checksum({**body, "format_version": FORMAT_VERSION})
+        if newer or (intact and features):
             needs = f"format version {version}" if version > FORMAT_VERSION else f"the features {features!r:.200}"
             raise VersionError(
                 f"{file.parent} needs {needs}, and this mmreplay reads version {FORMAT_VERSION}. Upgrade mmreplay"
                 + ("" if intact else " (or else its manifest is damaged)")
             )
         _expect(intact, "it does not match its checksum")
+        _expect((node["zarr_format"], node["node_type"]) == (3, "group"), "it is not a Zarr v3 group")
         return _parse(body)
     except VersionError:
         raise
+    except MemoryError:
+        raise DamageError(file, "the manifest is not valid, or too large for the memory that is left") from None
     except (MMReplayError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise DamageError(file, f"the manifest is not valid: {problem:.300}") from None
+
+
+def _loads(text: bytes) -> Any:
+    """Three bytes of JSON make a list of eighty, so they are counted first."""
+
+    def is_modest(text: bytes) -> bool:
+        return text.count(b"[") + text.count(b"{") <= _MOST_CONTAINERS
+
+    _expect(is_modest(text) or is_modest(_STRING.sub(b"", text)), f"it has over {_MOST_CONTAINERS:,} lists and dicts")
+    return json.loads(text)
 
 
 def _expect(condition: object, problem: str) -> None:
@@ -177,7 +217,7 @@ def _parse_leaf(entry: dict[str, Any]) -> Leaf:
     path, place = tuple(entry["path"]), entry["place"]
     _expect(0 < len(path) <= limits.NESTING and all(map(trees.is_name, path)), "a field has a bad path")
     _expect(entry["dtype"] in casting.DTYPES and len(entry["shape"]) <= limits.DIMENSIONS, "a field has a bad type")
-    shape = tuple(checks.whole("shape", size, 0, limits.VALUE_BYTES) for size in entry["shape"])
+    shape = tuple(checks.whole("shape", size, 0, sys.maxsize) for size in entry["shape"])
     stack, axis = checks.whole("stack", entry["stack"], 1, limits.STACK), checks.whole("axis", entry["axis"], 0)
     name = _matching(_NAME, entry["name"])
     leaf = Leaf(path, np.dtype(entry["dtype"]), shape, name, place, bool(entry["rounds"]), stack, axis)
@@ -218,7 +258,7 @@ def _parse_array(wanted: geometry.Wanted, entry: dict[str, Any], shards_left: in
     _expect(shard_rows * spec.row_bytes <= layout.MAX_SHARD_BYTES, f"the shards of {name} are too large")
     start, stop = _range(f"rows of {name}", entry["rows"], SEALED)
     shards, stamps = spec.shards(start, stop), list[Stamp]()
-    _expect(len(shards) <= shards_left, f"it lists more than {_MOST_SHARDS:,} shards")
+    _expect(len(shards) <= shards_left, f"it lists more than {limits.SHARDS:,} shards")
     for count, opening, serial in entry["stamps"]:
         stamp = Stamp(_matching(_TOKEN, opening), checks.whole("serial", serial, 1, SEALED))
         stamps += [stamp] * checks.whole(f"stamps of {name}", count, 1, len(shards) - len(stamps))
@@ -232,7 +272,7 @@ def _parse_arrays(body: dict[str, Any], schema: Schema | None, start: int, stop:
         wanted.append(geometry.priorities(_matching(layout.PRIORITIES, body["priorities"])))
     _expect({array.name for array in wanted} == set(body["arrays"]), "its arrays do not match its fields")
     arrays: dict[str, StoredArray] = {}
-    shards_left = _MOST_SHARDS
+    shards_left = limits.SHARDS
     for array in wanted:
         stored = arrays[array.name] = _parse_array(array, body["arrays"][array.name], shards_left)
         shards_left -= len(stored.stamps)

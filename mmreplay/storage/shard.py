@@ -16,7 +16,7 @@ import numpy as np
 
 from mmreplay.errors import DamageError
 from mmreplay.storage import codecs
-from mmreplay.storage.layout import Spec
+from mmreplay.storage.layout import RAW, Spec
 from mmreplay.storage.mapping import MappedFile
 
 SEALED = 2**53 - 1  # the serial of a full shard: the largest integer that every JSON reader holds
@@ -24,6 +24,7 @@ _MAGIC = b"mmreplay"
 _HEADER = struct.Struct("<8s8sIQ8sQ8sQ")  # magic, store, crc32c of the array's name, shard, stamp, base stamp
 _HEADER_BYTES = _HEADER.size + codecs.CHECKSUM_BYTES
 _ABSENT = -1
+OTHER_VERSION = "the file is not the version that the manifest names (an unfinished copy?)"
 
 
 class Stamp(NamedTuple):
@@ -103,7 +104,7 @@ class Shard:
         if tuple(identity) != self._identity:
             raise self.damage("the file belongs to another store, array or shard")
         if not (Stamp(opening.hex(), serial).covers(self.stamp) or Stamp(base.hex(), base_serial).covers(self.stamp)):
-            raise self.damage("the file is not the version that the manifest names (an unfinished copy?)")
+            raise self.damage(OTHER_VERSION)
         index = np.frombuffer(self._read_checked("index", self._index_at, self.file.size), "<i8").reshape(-1, 2)
         index = index[: max(0, -(-stop // self.spec.chunk_rows) - self.number * self.spec.shard_chunks)]
         offsets, sizes = index.T
@@ -111,6 +112,16 @@ class Shard:
         if not ((offsets >= _HEADER_BYTES) & (sizes > 4) & (sizes <= most) & (offsets <= self._index_at - sizes)).all():
             raise self.damage("the shard's index lacks a chunk, or points outside the file")
         return index
+
+    def check_geometry(self, stop: int) -> None:
+        """Check that the first chunk is as large as the manifest says, before memory is set aside on its word."""
+        offset, size = self.index(stop)[0].tolist()
+        if self.spec.codec == RAW:
+            holds = size - codecs.CHECKSUM_BYTES
+        else:
+            holds = int.from_bytes(self.file.read(offset + 4, offset + 8), "little")  # from Blosc's header
+        if holds != self.spec.chunk_bytes:
+            raise self.damage(f"its first chunk holds {holds:,} bytes, and the manifest says {self.spec.chunk_bytes:,}")
 
     def decode(self, chunk: int, offset: int, size: int) -> np.ndarray:
         """The rows of the array's chunk number ``chunk``, as bytes."""

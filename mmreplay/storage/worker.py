@@ -14,13 +14,17 @@ _QUEUE_BYTES = 48 << 20
 class Task:
     """Built on a bare lock, because a KeyboardInterrupt can break the Python-level ones in ``threading``."""
 
-    def __init__(self, work: Callable[[], Any], size: int) -> None:
-        self.work: Callable[[], Any] | None = work
+    def __init__(self, work: Callable[[], Any] | None, size: int) -> None:
+        self.work = work
         self.size = size
         self.finished = False
         self.result: Any = None
         self.running = threading.Lock()
         self.running.acquire()
+
+    def finish(self) -> None:
+        self.work, self.finished = None, True
+        self.running.release()
 
     def wait(self) -> None:
         while not self.finished:
@@ -35,6 +39,7 @@ class Worker:
         self.error: BaseException | None = None
         self._queue: SimpleQueue[Task | None] = SimpleQueue()
         self._waiting: deque[Task] = deque()
+        self._end = Task(None, 0)
         self.thread = threading.Thread(target=self._run, name=name, daemon=True)
         self.thread.start()
 
@@ -45,8 +50,8 @@ class Worker:
                     task.result = task.work()
             except BaseException as error:
                 self.error = error
-            task.work, task.finished = None, True
-            task.running.release()
+            task.finish()
+        self._end.finish()
 
     def submit(self, work: Callable[[], Any], size: int = 0) -> Task:
         """Queue work that holds ``size`` bytes. Waits while the queue holds too many."""
@@ -62,4 +67,5 @@ class Worker:
     def stop(self) -> None:
         """Finish what is queued, then end the thread."""
         self._queue.put(None)
+        self._end.wait()  # After an interrupt, ``join`` can take a running thread for ended.
         self.thread.join()

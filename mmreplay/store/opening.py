@@ -46,6 +46,7 @@ def load(root: Path, commit: Manifest) -> Table:
     with within_memory(root, commit):
         table = Table(root, commit)
         table.load(commit)
+    table.check_files()
     return table
 
 
@@ -57,7 +58,8 @@ def latest(root: Path, table: Table | None = None) -> Table:
             if table is None or not table.leads_to(commit):
                 return load(root, commit)
             if commit.commit != table.commit.commit:
-                table.load(commit)
+                with within_memory(root, commit):
+                    table.load(commit)
             return table
         except DamageError:
             tried, commit = commit, manifest.read(root)
@@ -80,25 +82,32 @@ def _reconciled(root: Path, stored: Manifest, asked: Manifest) -> Manifest:
     return replace(stored, capacity=asked.capacity, schema=asked.settings.reconcile(stored.schema), alpha=asked.alpha)
 
 
+def _stored(root: Path, resume: bool) -> Manifest:
+    if not resume:
+        raise StoreExistsError(f"{root} already holds a store, and resume=False. Choose another path, or remove it")
+    return manifest.read(root)
+
+
 def claim(root: Path, asked: Manifest | None, *, resume: bool = True) -> tuple[WriterLock, Table]:
     """Lock a store and recover it. With ``asked``, check its settings, or create it if there is none."""
+    if asked is not None:
+        manifest.check_description(asked)
     if asked is not None and not manifest.is_store(root):
         folder.check_vacant(root)
-        folder.create(root)
-    elif not resume:
-        raise StoreExistsError(f"{root} already holds a store, and resume=False. Choose another path, or remove it")
+        fs.make_path(root)
     else:
-        manifest.read(root)  # Refuse what cannot be opened before leaving a lock file in it.
+        _stored(root, resume)  # Refuse what cannot be opened before leaving a lock file in it.
     lock = WriterLock(root)
     try:
+        folder.clear_scratch(root)
         if asked is not None and not manifest.is_store(root):
             table = load(root, asked)
             folder.prepare_scratch(root)
             folder.switch(root, asked)
             return lock, table
-        stored = manifest.read(root)
+        stored = _stored(root, resume)
+        # Loading comes first: recovery deletes, so it must not run on a manifest that does not fit the files.
         table = load(root, stored if asked is None else _reconciled(root, stored, asked))
-        table.check_files()  # Recovery deletes, so it must not run on a manifest that does not fit the files.
         folder.recover(root, stored)
         return lock, table
     except BaseException:

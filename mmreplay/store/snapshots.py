@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from dataclasses import replace
 from pathlib import Path
 
@@ -60,8 +61,9 @@ def take(store: Store, target: Path) -> None:
                 raise ArgumentError("a writer's forked child has no commit of its own to link. Call refresh() first")
             try:
                 _clone(store.root, table.commit, target)
-            except OSError:
-                if manifest.read(store.root).commit == table.commit.commit:
+            except OSError as error:
+                lost = isinstance(error, DamageError) or error.errno == errno.ENOENT
+                if not lost or manifest.read(store.root).commit == table.commit.commit:
                     raise
                 raise EvictedError("the writer has moved on from this reader's commit. Call refresh() first") from None
         return
@@ -87,6 +89,7 @@ def restore(snapshot: Path, root: Path) -> None:
         _clone(snapshot, commit, root)
         return
     with WriterLock(root):
+        folder.clear_scratch(root)
         current = manifest.read_any(root)  # Restoring is also the way back from a damaged manifest.
         if current is not None and current.schema is not None and current.store_id != commit.store_id:
             raise StoreExistsError(

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
 
-from mmreplay import checks
+from mmreplay import checks, limits
 from mmreplay.errors import StateError
 from mmreplay.index.steps import START, STOP
 from mmreplay.schema import Schema
@@ -44,7 +47,7 @@ class Store:
         self.adviser = Adviser(table.steps.stop)
         self._claim, self._inherited = claim, False
         self._timer: threading.Thread | None = None
-        self._stop_timer = threading.Event()
+        self._stop_timer: SimpleQueue[None] = SimpleQueue()  # An interrupt can break an Event.
         self._committed: tuple[Any, ...] = ()
         if claim is not None:
             self._start_writing(commit_interval)
@@ -54,12 +57,14 @@ class Store:
         try:
             self.writer = Writer(self.root, self.state)
             if self.table.schema is not None:
-                self.intake = Intake(self.table, self.writer)
+                with opening.within_memory(self.root, self.state):
+                    self.intake = Intake(self.table, self.writer)
             if commit_interval is not None:
                 self._timer = threading.Thread(
                     target=self._tick, args=[commit_interval], name="mmreplay timer", daemon=True
                 )
                 self._timer.start()
+            _close_at_process_exit(self)
         except BaseException:
             self._stop_writing()
             raise
@@ -87,13 +92,14 @@ class Store:
             first_row = first_id if spec.name in per_step else 0
             arrays[spec.name] = StoredArray(spec, first_row, first_row)
         commit = replace(self.state, group=manifest.new_group(), schema=schema, arrays=arrays)
+        manifest.check_description(commit)
         with opening.within_memory(self.root, commit):
             table = Table(self.root, commit)
         table.steps.counters[START] = table.steps.counters[STOP] = first_id
         for name, heap in table.heaps.items():
             heap.evict(arrays[name].start)
             heap.numbers[HEAD] = arrays[name].stop
-        writer.worker.submit(partial(folder.make_group, self.root, commit.group, list(arrays)))
+        writer.worker.submit(partial(folder.make_group, self.root, commit.group, list(arrays), writer.scratch))
         self.table, self.intake = table, Intake(table, writer)
 
     def _progress(self) -> tuple[Any, ...]:
@@ -102,23 +108,34 @@ class Store:
             priorities.catch_up()
         return self.table.steps.stop, priorities and priorities.changes, self.rng.bit_generator.state
 
-    def _queue_commit(self, writer: Writer, then: Callable[[Manifest], None] | None = None) -> Task:
+    def _queue_commit(
+        self, writer: Writer, then: Callable[[Manifest], None] | None = None, *, nested: bool = False
+    ) -> Task:
+        if self.intake is not None and not nested and self.table.steps.stop < limits.ID:
+            self.intake.make_room()  # so that the commit frees all that it can
         state = replace(self.state, generator=dict(self.rng.bit_generator.state))
         task = writer.commit(state, self.table, self.intake, then)
         self._committed = self._progress()
         return task
 
+    def _is_nested(self) -> bool:
+        """Whether a signal handler has broken into another call on this store, whose state must not move under it."""
+        return self.lock._is_owned()  # type: ignore[attr-defined]
+
     def commit(self, meta: dict[str, Any] | None = None, then: Callable[[Manifest], None] | None = None) -> None:
+        nested = self._is_nested()
         with self.lock:
             writer = self.writable()
             if meta is not None:
                 self.state = replace(self.state, meta=meta, meta_id=self.table.steps.stop)
-            task = self._queue_commit(writer, then)
+            task = self._queue_commit(writer, then, nested=nested)
         task.wait()
         writer.check()
 
     def _tick(self, interval: float) -> None:
-        while not self._stop_timer.wait(interval):
+        while True:
+            with suppress(Empty):
+                return self._stop_timer.get(timeout=interval)
             with self.lock:
                 writer = self.writer
                 if self.closed or writer is None or writer.worker.error is not None:
@@ -141,27 +158,29 @@ class Store:
                 self.state = self.table.commit
 
     def _stop_writing(self) -> None:
-        self._stop_timer.set()
+        self._stop_timer.put(None)
         if self.writer is not None:
-            self.writer.worker.stop()
-        self.writer = self.intake = None
+            self.writer.stop()
         if self._claim is not None:
             self._claim.release()
+        self.writer = self.intake = None
 
     def close(self, *, commit: bool = True) -> None:
-        """If this is interrupted, the store stays open, and calling it again finishes the job."""
+        """If this is interrupted, calling it again finishes the job."""
+        if self._is_nested():  # The call that was broken into may go on, so the rest is left to the exit.
+            if self.writer is not None and commit and not self.closed:
+                self.commit()
+            return
         with self.lock:
-            if self.closed:
-                return
             writer = self.writer
-            if writer is not None and writer.worker.error is None and commit:
+            if writer is not None and writer.worker.error is None and commit and not self.closed:
                 try:
                     self._queue_commit(writer).wait()
                 except Exception as error:
                     writer.worker.error = writer.worker.error or error
                     writer.failure_reported = False
             self.table.settle()
-            self.closed = True
+            self.closed, self.intake = True, None
             self._stop_writing()
             for heap in self.table.heaps.values():
                 heap.release()
@@ -181,7 +200,18 @@ class Store:
         if self.writer is not None:
             self.writer = self.intake = self._claim = self._timer = None
             self._inherited = self.table.is_private = True
-            self._stop_timer = threading.Event()
+            self._stop_timer = SimpleQueue()
+
+
+def _close_if_alive(reference: weakref.ref[Store]) -> None:
+    if (store := reference()) is not None:
+        store.close()
+
+
+def _close_at_process_exit(store: Store) -> None:
+    """A process that ``multiprocessing`` forked ends without running ``atexit``, but it runs that module's hooks."""
+    if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process() is not None:
+        sys.modules["multiprocessing.util"].Finalize(store, _close_if_alive, [weakref.ref(store)], exitpriority=-200)
 
 
 def reader(root: Path) -> Store:
@@ -190,7 +220,11 @@ def reader(root: Path) -> Store:
 
 def writer(root: Path, asked: Manifest | None, commit_interval: float | None, *, resume: bool = True) -> Store:
     claim, table = opening.claim(root, asked, resume=resume)
-    return Store(table, claim, commit_interval)
+    try:
+        return Store(table, claim, commit_interval)
+    except BaseException:
+        claim.release()
+        raise
 
 
 _stores: weakref.WeakSet[Store] = weakref.WeakSet()

@@ -13,7 +13,7 @@ from mmreplay.index.priorities import Priorities
 from mmreplay.index.ring import Ring
 from mmreplay.index.steps import EPISODE, LINK_COLUMNS, START, STOP, Steps
 from mmreplay.memory import Recycler
-from mmreplay.storage import geometry, kernel, layout, manifest
+from mmreplay.storage import audit, geometry, kernel, layout, manifest
 from mmreplay.storage.heap import Heap
 from mmreplay.storage.manifest import Manifest
 from mmreplay.store.resident import OnDamage, ResidentArray
@@ -100,7 +100,7 @@ class Table:
         return next(changed, stored.stop)
 
     def load(self, commit: Manifest, on_damage: OnDamage | None = None) -> None:
-        """Fill a new table, or move on to a commit that it ``leads_to``. If this fails, a used table is unchanged."""
+        """Fill a new table, or move on to a commit that it ``leads_to``. A used table moves wholly or not at all."""
         steps, arrays = self.steps, commit.arrays
         known = max(steps.stop, commit.start)
         fresh = not steps.stop
@@ -125,24 +125,33 @@ class Table:
             for start, values in resident[name]:
                 ring.write(start, values, column)
 
-        for name in self.column_names:
-            fill(steps.ring, name, steps.stop, name)
-        for name, heap in self.links.items():
-            fill(heap.links, name, heap.head, None)
-        for name, heap in self.heaps.items():
-            heap.adopt(arrays[name], changes[name])
-        steps.counters[START], steps.counters[STOP] = commit.start, commit.stop
-        steps.link_forward(known)
-        self.commit, self.priorities = commit, self._new_priorities(commit)
-        if self.priorities is not None:
-            self.priorities.top = commit.top_priority
-            for start, values in priorities:
-                self.priorities.load(commit.start + start, values)
+        def move() -> None:
+            for name in self.column_names:
+                fill(steps.ring, name, steps.stop, name)
+            for name, heap in self.links.items():
+                fill(heap.links, name, heap.head, None)
+            for name, heap in self.heaps.items():
+                heap.adopt(arrays[name], changes[name])
+            steps.counters[START], steps.counters[STOP] = commit.start, commit.stop
+            steps.link_forward(known)
+            self.priorities = self._new_priorities(commit)
+            if self.priorities is not None:
+                self.priorities.top = commit.top_priority
+                for start, values in priorities:
+                    self.priorities.load(commit.start + start, values)
+            self.commit = commit
+
+        try:
+            move()
+        except BaseException:
+            if not fresh:  # New rows have overwritten evicted ones, so the only way is forward. It can be repeated.
+                move()
+            raise
 
     def check_files(self) -> None:
-        """Check that the last shard of each mapped array is the version that the commit names."""
+        """Check that the last shard of each mapped array is the version, and has the sizes, that the commit names."""
         for heap in self.heaps.values():
-            heap.shard(max(heap.stamps)).index(heap.head)
+            heap.shard(max(heap.stamps)).check_geometry(heap.head)
 
     def explain(self, error: DamageError) -> MMReplayError:
         """A file that cannot be read is damaged, unless a later commit has let go of it."""
@@ -150,9 +159,6 @@ class Table:
             latest = manifest.read(self.root)
         except MMReplayError:
             return error
-        file, home = Path(error.file), latest.home(self.root)
-        if latest.commit != self.commit.commit and layout.SHARD.fullmatch(file.name) and not file.exists():
-            live = {home.file(stored.spec, number) for stored in latest.arrays.values() for number in stored.stamps}
-            if file not in live:
-                return EvictedError(f"the writer has evicted {file} since this reader's commit. Call refresh()")
+        if audit.superseded(error, self.root, self.commit, latest):
+            return EvictedError(f"the writer has let go of {error.file} since this reader's commit. Call refresh()")
         return error

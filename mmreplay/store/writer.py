@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,6 +31,7 @@ class Intake:
     def __init__(self, table: Table, writer: Writer) -> None:
         assert table.schema is not None
         self._table, self._writer = table, writer
+        self._per_step = {array.name for array in geometry.arrays(table.schema) if array.per_step}
         rows = table.commit.arrays[table.column_names[0]].spec.chunk_rows
         columns = [self._array_writer(name, rows) for name in table.column_names]
         self._columns = ColumnFeed(table.steps.ring, columns, writer.worker)
@@ -58,22 +61,24 @@ class Intake:
             feed.tend()
 
     def tails(self) -> list[Tail]:
-        self.make_room()
+        """Changes nothing, and is right at any point of an add: a signal handler may be the caller."""
         steps = self._table.steps
-        return [
-            *self._columns.tails(steps.start, steps.stop),
-            *(t for feed in self._feeds.values() for t in feed.tails()),
-        ]
+        tails = self._columns.tails(steps.start, steps.stop)
+        for writer, rows, start, stop in (tail for feed in self._feeds.values() for tail in feed.tails()):
+            ahead = stop - steps.stop if writer.spec.name in self._per_step else 0  # a row whose step is not yet in
+            tails.append((writer, rows[: len(rows) - ahead], start, stop - ahead))
+        return tails
 
 
 class Writer:
     """Commits are captured on the caller's thread, under the store's lock, and written on the worker's."""
 
     def __init__(self, root: Path, commit: Manifest) -> None:
-        self.root, self.scratch = root, root / layout.SCRATCH
-        self.opening = secrets.token_hex(8)
+        self.root, self.opening = root, secrets.token_hex(8)
+        self.scratch = root / layout.SCRATCH / f"{fs.TEMPORARY}{self.opening}"  # The next writer removes it.
+        fs.make_dir(self.scratch)
         self.durable = commit  # belongs to the worker
-        self.failure_reported = False
+        self.failure_reported = self._cleared = False
         self._queued_stop = commit.stop
         self._queued_priorities = 0 if commit.priorities else -1
         self.worker = Worker("mmreplay writer")
@@ -84,10 +89,17 @@ class Writer:
         if error is not None:
             self.failure_reported = True
             reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-            raise StorageError(
-                getattr(error, "errno", None),
-                f"{reason}. This writer accepts nothing more; {self.root} is whole at its last commit",
-            ) from error
+            number, state = getattr(error, "errno", None), "is whole at its last commit"
+            if not (self._cleared or os.path.isdir(self.scratch)):
+                state = "was moved, removed or taken over while it was open"
+            message = f"{reason}. This writer accepts nothing more; {self.root} {state}"
+            raise (StorageError(number, message) if number else StorageError(message)) from error
+
+    def stop(self) -> None:
+        self.worker.stop()
+        self._cleared = self._cleared or os.path.isdir(self.scratch)
+        with suppress(StorageError):  # Nothing depends on it, and the next writer tries again.
+            fs.remove(self.scratch)
 
     def commit(
         self, state: Manifest, table: Table, intake: Intake | None, then: Callable[[Manifest], None] | None
@@ -119,11 +131,11 @@ class Writer:
     ) -> None:
         before, arrays = self.durable, dict(self.durable.arrays)
         for writer, rows, start, stop in tails or ():
-            writer.write_tail(rows)
+            writer.write_tail(rows[len(rows) - (stop - writer.final) :])  # It may have had the first of them.
             arrays[writer.spec.name] = writer.publish(start, stop)
         priorities = before.priorities if values is None else self._write_priorities(state, values)
         commit = replace(state, commit=before.commit + 1, arrays=arrays, priorities=priorities)
-        folder.switch(self.root, commit)
+        folder.switch(self.root, commit, self.scratch)
         self.durable = commit
         for writer, _, start, _ in tails or ():
             writer.delete_before(start)

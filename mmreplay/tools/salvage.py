@@ -92,17 +92,18 @@ def repair(path: StrPath, out: StrPath, *, progress: Progress | None = None) -> 
         salvage = _Salvage(Table(root, commit))
     table = salvage.table
     like, renumber = replace(commit, store_id=secrets.token_hex(8)), copying.Renumbering(table, commit.start)
-    with (
-        folder.building(target) as partial,
-        copying.new_store(partial, like, first_id=commit.start, archive=is_archive(table)) as copier,
-    ):
-        for piece in copying.pieces(table.schema, commit.start, commit.stop) if table.schema else ():
-            intact = piece[~salvage.lost[piece - commit.start]]
-            for ids, values in salvage.readable(copier, intact) if len(intact) else ():
-                copier.write(table, ids, values, renumber(ids))
-            if progress is not None:
-                progress(int(piece[-1]) + 1 - commit.start, commit.stop - commit.start)
-        copier.raise_top_priority(commit.top_priority)
+    with opening.within_memory(root, commit), folder.building(target) as partial:
+        with copying.new_store(partial, like, first_id=commit.start, archive=is_archive(table)) as copier:
+            for piece in copying.pieces(table.schema, commit.start, commit.stop) if table.schema else ():
+                intact = piece[~salvage.lost[piece - commit.start]]
+                for ids, values in salvage.readable(copier, intact) if len(intact) else ():
+                    copier.write(table, ids, values, renumber(ids))
+                if progress is not None:
+                    progress(int(piece[-1]) + 1 - commit.start, commit.stop - commit.start)
+            copier.raise_top_priority(commit.top_priority)
+        if commit.meta_id and (gone := int(salvage.lost[: max(0, commit.meta_id - commit.start)].sum())):
+            saved = manifest.read(partial)  # ``meta_id`` is renumbered with the steps.
+            folder.switch(partial, replace(saved, meta_id=min(commit.meta_id - gone, saved.stop)))
     edges = (commit.start + np.flatnonzero(np.diff(salvage.lost, prepend=False, append=False))).tolist()
     dropped = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
     return Repair(int((~salvage.lost).sum()), dropped, found + [Damage(*item) for item in salvage.damage.items()])

@@ -68,7 +68,7 @@ def _problems(root: Path, commit: Manifest, progress: Progress | None) -> Iterat
     yield from shards
     if table is not None:
         yield from broken_invariants(table)
-    elif failure is not None and not shards:
+    elif failure is not None and all(failure.file != error.file for error in shards):
         yield failure
     specs = {root / commit.group / stored.spec.name / layout.METADATA: stored for stored in commit.all_arrays()}
     for file in folder.metadata_files(root, commit):
@@ -88,11 +88,4 @@ def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) ->
         latest = manifest.read(root)
     except DamageError as error:
         return [Damage(error.file, error.problem)]
-    dropped = _files(root, commit) - _files(root, latest)
-    return [Damage(error.file, error.problem) for error in errors if Path(error.file) not in dropped]
-
-
-def _files(root: Path, commit: Manifest) -> set[Path]:
-    home = commit.home(root)
-    shards = {home.file(stored.spec, number) for stored in commit.all_arrays() for number in stored.stamps}
-    return shards | folder.metadata_files(root, commit).keys()
+    return [Damage(error.file, error.problem) for error in errors if not audit.superseded(error, root, commit, latest)]
