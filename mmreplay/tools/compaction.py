@@ -12,9 +12,9 @@ from mmreplay import checks, limits
 from mmreplay.errors import ArgumentError
 from mmreplay.index.steps import ENV
 from mmreplay.sampling.mixing import check_alike
-from mmreplay.storage import folder, fs, layout, manifest
+from mmreplay.storage import layout
 from mmreplay.storage.audit import Progress
-from mmreplay.store import opening, snapshots
+from mmreplay.store import opening
 from mmreplay.store.table import Table
 from mmreplay.tools import copying
 
@@ -42,47 +42,43 @@ def compact(
     *,
     capacity: int | None = None,
     codec: str | None = None,
+    force: bool = False,
     progress: Progress | None = None,
 ) -> None:
     """Rewrite a store without its evicted rows, in place or as the new store ``out``. Atomic; needs the writer's lock.
 
     ``capacity`` keeps the newest steps that fit. ``codec`` is ``"zstd"`` for an archive, which is smaller and slower to
-    sample, or ``"lz4"`` for training. Ids, episodes, priorities, the generator and meta are kept.
+    sample, or ``"lz4"`` for training. Ids, episodes, priorities, the generator and meta are kept. ``force`` lets
+    ``out`` replace a store.
     """
     root = opening.as_root(path)
     checks.one_of("codec", codec, "lz4", "zstd", None)
     capacity = None if capacity is None else checks.whole("capacity", capacity, 1)
     target = None if out is None else opening.as_root(out)
-    if target is not None:
-        folder.check_outside(target, root)
-        folder.check_vacant(target)
     lock, table = opening.claim(root, None)
-    with lock:
-        options = capacity or table.commit.capacity, is_archive(table) if codec is None else codec == "zstd", progress
-        if target is not None:
-            with folder.building(target) as partial:
-                _rewrite(table, partial, *options)
-            return
-        partial = root / layout.SCRATCH / f"{fs.TEMPORARY}{secrets.token_hex(4)}"
-        with folder.removed_on_error(partial):
-            _rewrite(table, partial, *options)
-            snapshots.install(partial, manifest.read(partial), root, table.commit)
+    archive = is_archive(table) if codec is None else codec == "zstd"
+    place = copying.replacing(root, table.commit) if target is None else copying.destination(target, [root], force)
+    with lock, place as partial:
+        _rewrite(table, partial, capacity or table.commit.capacity, archive, progress)
 
 
 def merge(
-    paths: Iterable[StrPath], out: StrPath, *, capacity: int | None = None, progress: Progress | None = None
+    paths: Iterable[StrPath],
+    out: StrPath,
+    *,
+    capacity: int | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
 ) -> None:
     """Join the last commits of stores with the same fields, one after another, as the new store ``out``.
 
     Steps and environments are numbered anew; episodes and priorities are kept. The capacity is the sum of theirs unless
-    given. The settings, generator and meta are those of the first store that has steps.
+    given. The settings, generator and meta are those of the first store that has steps. ``force`` lets ``out``
+    replace a store.
     """
     if isinstance(paths, str | os.PathLike) or not (roots := [opening.as_root(path) for path in paths]):
         raise ArgumentError(f"paths: got {paths!r}, expected a list of stores")
     target = opening.as_root(out)
-    for root in roots:
-        folder.check_outside(target, root)
-    folder.check_vacant(target)
     everything = [opening.latest(root) for root in roots]
     tables = [table for table in everything if table.schema]
     check_alike([(os.fspath(table.root), table.schema) for table in tables if table.schema])
@@ -96,7 +92,7 @@ def merge(
     alpha = next((table.commit.alpha for table in tables if table.commit.alpha is not None), None)
     like = replace(first, store_id=secrets.token_hex(8), commit=0, capacity=capacity, alpha=alpha, meta_id=None)
     with (
-        folder.building(target) as partial,
+        copying.destination(target, roots, force) as partial,
         copying.new_store(partial, like, archive=all(map(is_archive, tables))) as copier,
     ):
         done = 0

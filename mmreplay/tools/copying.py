@@ -2,29 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import mmap
+import secrets
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from mmreplay.errors import ArgumentError, StoreExistsError
 from mmreplay.index.steps import ENV, EPISODE, PREV, ROOM, T
 from mmreplay.sampling.reading import read_now
-from mmreplay.schema import FRAMES, ROWS, Schema
-from mmreplay.storage import manifest
+from mmreplay.schema import FRAMES, ROWS, Leaf, Schema
+from mmreplay.storage import folder, fs, layout, manifest, mapping
+from mmreplay.storage.lock import WriterLock
 from mmreplay.storage.manifest import Manifest
-from mmreplay.store import store
+from mmreplay.store import snapshots, store
 from mmreplay.store.table import Table
 
 _PIECE_BYTES = 16 << 20
 _PIECE_STEPS = 1 << 14
+_RESIDENT_BYTES = 64 << 20
 
 
 def pieces(schema: Schema, start: int, stop: int) -> Iterator[np.ndarray]:
     """The ids [start, stop), in arrays whose steps take a bounded amount of memory."""
     size = int(np.clip(_PIECE_BYTES // max(1, sum(leaf.nbytes for leaf in schema.leaves)), 1, _PIECE_STEPS))
     return (np.arange(at, min(at + size, stop)) for at in range(start, stop, size))
+
+
+class Sweep:
+    """Reads for one pass over a store. The pages that it has been through leave the process's resident set."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def read(self, table: Table, leaves: tuple[Leaf, ...], ids: np.ndarray) -> list[np.ndarray]:
+        values = read_now(table, leaves, ids)
+        self._bytes += sum(value.nbytes for value in values)
+        if self._bytes >= _RESIDENT_BYTES:
+            self._bytes = 0
+            for heap in table.heaps.values():
+                with heap.lock:
+                    for shard in heap.shards.values():
+                        mapping._libc.madvise(shard.file.address, shard.file.size, mmap.MADV_DONTNEED)
+        return values
 
 
 class Renumbering:
@@ -53,10 +76,11 @@ class Copier:
 
     def __init__(self, target: store.Store, schema: Schema | None, first_id: int, archive: bool) -> None:
         self._target, self._schema, self._first_id, self._archive = target, schema, first_id, archive
+        self._sweep = Sweep()
 
     def read(self, table: Table, ids: np.ndarray) -> list[np.ndarray]:
         assert self._schema is not None and table.schema is not None
-        return read_now(table, tuple(table.schema.by_path[leaf.path] for leaf in self._schema.leaves), ids)
+        return self._sweep.read(table, tuple(table.schema.by_path[leaf.path] for leaf in self._schema.leaves), ids)
 
     def write(self, table: Table, ids: np.ndarray, values: list[np.ndarray], links: dict[str, np.ndarray]) -> None:
         """``links`` has the ENV, EPISODE, T and PREV columns of the steps, in terms of the target's ids."""
@@ -109,3 +133,41 @@ def new_store(root: Path, like: Manifest, *, first_id: int = 0, archive: bool = 
         target.commit()
     finally:
         target.close(commit=False)
+
+
+def check_apart(target: Path, source: Path) -> None:
+    """Refuse an output that is its own source, or that holds it or lies in it."""
+    if target == source or (target.exists() and source.exists() and target.samefile(source)):
+        raise ArgumentError(f"{target} is both the source and the output. Choose another path")
+    if target.is_relative_to(source):
+        raise ArgumentError(f"{target} is inside the source {source}. Choose a path outside it")
+    if source.is_relative_to(target):
+        raise ArgumentError(f"{target} holds the source {source}. Choose another path")
+
+
+@contextmanager
+def replacing(root: Path, current: Manifest | None) -> Iterator[Path]:
+    """A folder to build a store in, which atomically takes the place of the one at ``root``. Needs its lock."""
+    folder.clear_scratch(root)
+    partial = root / layout.SCRATCH / f"{fs.TEMPORARY}{secrets.token_hex(4)}"
+    with folder.removed_on_error(partial):
+        yield partial
+        snapshots.install(partial, manifest.read(partial), root, current)
+
+
+@contextmanager
+def destination(target: Path, sources: Iterable[Path], force: bool) -> Iterator[Path]:
+    """A folder to build a store in, which becomes ``target`` if the block succeeds.
+
+    ``force`` lets it replace a store, and nothing else. Files in that folder which are not the store's stay.
+    """
+    for source in sources:
+        check_apart(target, source)
+    if not manifest.is_store(target):
+        with folder.building(target) as partial:
+            yield partial
+    elif force:
+        with WriterLock(target), replacing(target, manifest.read_any(target)) as partial:
+            yield partial
+    else:
+        raise StoreExistsError(f"{target} already holds a store. Choose another path, or replace it with --force")
