@@ -22,6 +22,8 @@ from mmreplay.errors import (
     StoreNotFoundError,
     VersionError,
 )
+from mmreplay.formats.exporting import export
+from mmreplay.formats.importing import import_from
 from mmreplay.sampling.episodes import Episode
 from mmreplay.sampling.hindsight import Hindsight
 from mmreplay.sampling.history import History
@@ -29,6 +31,7 @@ from mmreplay.sampling.mixing import Mix
 from mmreplay.sampling.view import View
 from mmreplay.tools.compaction import compact, merge
 from mmreplay.tools.salvage import repair
+from mmreplay.tools.summary import inspect
 from mmreplay.tools.verification import verify
 
 __version__ = "1.0.0"
@@ -57,6 +60,9 @@ __all__ = [
     "VersionError",
     "View",
     "compact",
+    "export",
+    "import_from",
+    "inspect",
     "merge",
     "mix",
     "open",

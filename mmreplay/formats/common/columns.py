@@ -1,0 +1,141 @@
+"""Arrays with a row for each step, of which only a few rows are ever in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from mmreplay import casting
+from mmreplay.errors import FieldError
+
+PIECE_BYTES = 8 << 20
+_PIECE_ROWS = 1 << 16
+_BLOCK_BYTES = 1 << 20
+_LARGEST_BLOCK_BYTES = 48 << 20
+
+
+class Column(Protocol):
+    """What NumPy, h5py and Zarr arrays have in common."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """``read(start, stop)`` is only ever asked for at least one row, within the shape."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[int, int], np.ndarray]
+
+    def __getitem__(self, rows: slice, /) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        return self.read(start, stop) if stop > start else np.empty((0, *self.shape[1:]), self.dtype)
+
+
+def is_numeric(column: Column) -> bool:
+    return column.dtype.name in casting.DTYPES
+
+
+def row_bytes(column: Column) -> int:
+    return math.prod(column.shape[1:]) * column.dtype.itemsize
+
+
+def spans(rows: int, columns: Iterable[Column]) -> Iterator[tuple[int, int]]:
+    """The rows, in ranges that take a bounded amount of memory in all these columns together."""
+    size = int(np.clip(PIECE_BYTES // max(1, sum(map(row_bytes, columns))), 1, _PIECE_ROWS))
+    return ((at, min(at + size, rows)) for at in range(0, rows, size))
+
+
+def pieces(column: Column) -> Iterator[tuple[int, np.ndarray]]:
+    return ((start, column[start:stop]) for start, stop in spans(column.shape[0], [column]))
+
+
+def _join(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def buffered(column: Column, chunk_rows: int = 1) -> Column:
+    """Reads in blocks of whole chunks and keeps the last, so that a pass whose reads overlap never goes back."""
+    if not column.shape:
+        return column
+    width = max(1, row_bytes(column))
+    size = max(1, min(chunk_rows * max(1, _BLOCK_BYTES // (width * chunk_rows)), _LARGEST_BLOCK_BYTES // width))
+    held: dict[int, np.ndarray] = {}
+
+    def part(at: int, start: int, stop: int) -> np.ndarray:
+        if at not in held:
+            held.clear()
+            held[at] = column[at : at + size]
+        return held[at][max(start - at, 0) : stop - at]
+
+    def read(start: int, stop: int) -> np.ndarray:
+        return _join([part(at, start, stop) for at in range(start - start % size, stop, size)])
+
+    return Lazy(column.shape, column.dtype, read)
+
+
+def joined(parts: Sequence[tuple[Column, int, int]]) -> Column:
+    """The rows [start, stop) of each (column, start, stop), one after another."""
+    edges = np.cumsum([0, *(stop - start for _, start, stop in parts)]).tolist()
+
+    def read(start: int, stop: int) -> np.ndarray:
+        return _join(
+            [
+                column[first + max(start, low) - low : first + min(stop, high) - low]
+                for (column, first, _), low, high in zip(parts, edges, edges[1:], strict=False)
+                if max(start, low) < min(stop, high)
+            ]
+        )
+
+    return Lazy((edges[-1], *parts[0][0].shape[1:]), parts[0][0].dtype, read)
+
+
+def unrolled(column: Column, oldest: int, size: int) -> Column:
+    """The first ``size`` rows of a ring, oldest first."""
+    return joined([(column, oldest, size), (column, 0, oldest)])
+
+
+def recast(column: Column, shape: Sequence[int], dtype: np.dtype | None = None) -> Column:
+    """The same values, with another shape for each row."""
+    kind = column.dtype if dtype is None else dtype
+
+    def read(start: int, stop: int) -> np.ndarray:
+        return column[start:stop].reshape(stop - start, *shape).astype(kind, copy=False)
+
+    return Lazy((column.shape[0], *shape), kind, read)
+
+
+def zeros(rows: int, shape: Sequence[int], dtype: np.dtype | type) -> Column:
+    return np.broadcast_to(np.zeros((), dtype), (rows, *shape))
+
+
+def flags(column: Column, name: str) -> np.ndarray:
+    """A whole column of zeros and ones, as bool."""
+    if math.prod(column.shape[1:]) != 1:
+        raise FieldError(f"{name}: got shape {column.shape}, expected one flag a row")
+    result = np.empty(column.shape[0], bool)
+    for start, values in pieces(column):
+        values = values.reshape(-1)
+        if (odd := np.flatnonzero((values != 0) & (values != 1))).size:
+            raise FieldError(f"{name}: got {values[odd[0]]} in row {start + odd[0]}, expected a flag: 0 or 1")
+        result[start : start + len(values)] = values != 0
+    return result
+
+
+def differ(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """For each row, whether its bytes differ."""
+    if not one.size:
+        return np.zeros(len(one), bool)
+    rows = (np.ascontiguousarray(array, one.dtype).reshape(len(one), -1).view(np.uint8) for array in (one, other))
+    return np.asarray(np.not_equal(*rows).any(axis=1))

@@ -1,0 +1,103 @@
+"""``.npy`` arrays, alone or inside a zip or gzip file, read and written a few rows at a time."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from mmreplay.formats.common import columns
+from mmreplay.formats.common.columns import Column, Lazy
+
+
+def header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether the order is Fortran's, and the dtype."""
+    major, _ = npy.read_magic(file)
+    return npy.read_array_header_1_0(file) if major == 1 else npy.read_array_header_2_0(file)
+
+
+def _values(file: IO[bytes], offset: int, count: int, dtype: np.dtype) -> np.ndarray:
+    if file.tell() != offset:
+        file.seek(offset)
+    data = file.read(count * dtype.itemsize)
+    if len(data) < count * dtype.itemsize:
+        raise EOFError(f"{Path(getattr(file, 'name', 'an array')).name} is cut short")
+    return np.frombuffer(data, dtype)
+
+
+def stored(file: IO[bytes], offset: int, shape: tuple[int, ...], dtype: np.dtype, fortran: bool) -> Column:
+    """The array whose bytes lie at an offset of a file."""
+    if not shape:
+        return _values(file, offset, 1, dtype).reshape(())
+    rows, width = shape[0], math.prod(shape[1:])
+
+    def by_rows(start: int, stop: int) -> np.ndarray:
+        at = offset + start * width * dtype.itemsize
+        return _values(file, at, (stop - start) * width, dtype).reshape(stop - start, *shape[1:])
+
+    def by_columns(start: int, stop: int) -> np.ndarray:
+        if stop - start == rows:
+            return _values(file, offset, rows * width, dtype).reshape(shape, order="F")
+        block = np.empty((width, stop - start), dtype)
+        for index in range(width):
+            block[index] = _values(file, offset + (index * rows + start) * dtype.itemsize, stop - start, dtype)
+        return block.reshape(*shape[:0:-1], stop - start).T
+
+    return columns.buffered(Lazy(shape, dtype, by_columns), rows or 1) if fortran else Lazy(shape, dtype, by_rows)
+
+
+def read(file: IO[bytes], cleanup: ExitStack, *, packed: bool = False) -> Column:
+    """``packed`` says that the file is an archive's stream, in which going back means starting over."""
+    cleanup.enter_context(file)
+    shape, fortran, dtype = header(file)
+    offset = file.tell()
+    if dtype.hasobject or not dtype.itemsize:  # Never read: it would have to be unpickled.
+        return np.broadcast_to(np.array(None), shape)
+    if not packed or not shape:
+        return stored(file, offset, shape, dtype, fortran)
+
+    @cache
+    def contents() -> Column:
+        if not fortran or math.prod(shape) * dtype.itemsize <= columns.PIECE_BYTES:
+            return stored(file, offset, shape, dtype, fortran)
+        unpacked = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(file, unpacked)
+        return stored(unpacked, 0, shape, dtype, fortran)
+
+    def rows(start: int, stop: int) -> np.ndarray:
+        values = contents()[start:stop]
+        if stop == shape[0]:
+            file.read(1)  # gzip compares its checksum only when asked for more than there is.
+        return values
+
+    return columns.buffered(Lazy(shape, dtype, rows))
+
+
+def members(archive: zipfile.ZipFile, cleanup: ExitStack) -> dict[str, Column]:
+    """The arrays of an ``.npz`` file."""
+    names = [name for name in archive.namelist() if name.endswith(".npy") and not name.startswith("__MACOSX/")]
+    return {name.removesuffix(".npy"): read(archive.open(name), cleanup, packed=True) for name in names}
+
+
+def write(file: IO[bytes], column: Column) -> None:
+    description: dict[str, Any] = {"descr": column.dtype.str, "fortran_order": False, "shape": column.shape}
+    npy.write_array_header_1_0(file, description)
+    for _, values in columns.pieces(column):
+        file.write(values.tobytes())
+
+
+def write_npz(path: Path, arrays: Mapping[str, Column], comment: bytes = b"") -> None:
+    with zipfile.ZipFile(path, "x", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.comment = comment
+        for key, column in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
+                write(file, column)

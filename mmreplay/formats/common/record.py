@@ -1,0 +1,59 @@
+"""The record that every export carries, where the format's own readers do not look.
+
+It says which array is which field, so that importing the export is exact. It also proves that a path holds an
+earlier export, which ``force`` may replace.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+KEY = "mmreplay_export"
+SIDECAR = "mmreplay.json"
+_UNLISTED = {SIDECAR, ".zattrs", "zarr.json", "metadata.json", ".DS_Store"}  # Most of these hold the record itself.
+
+
+@dataclass
+class Record:
+    fields: dict[str, dict[str, Any]] = field(default_factory=dict)  # by key: the path, shape, stack and axis
+    fillers: list[str] = field(default_factory=list)  # keys that the format demands, and the store did not have
+    first: str | None = None  # the key that marks the first step of each episode
+    has_next_obs: bool = False
+    meta: dict[str, Any] = field(default_factory=dict)
+    listing: int | None = None  # of a folder's files
+
+    def text(self) -> str:
+        return json.dumps({KEY: asdict(self)})
+
+    def write_sidecar(self, folder: Path) -> None:
+        self.listing = listing(folder)
+        (folder / SIDECAR).write_text(self.text())
+
+
+def parse(text: Any) -> Record | None:
+    """None for anything that is not a record."""
+    try:
+        body = json.loads(text)[KEY]
+        return Record(**{name: body[name] for name in Record.__dataclass_fields__})
+    except (ValueError, TypeError, LookupError):
+        return None
+
+
+def read_sidecar(folder: Path) -> Record | None:
+    return parse((folder / SIDECAR).read_bytes()) if (folder / SIDECAR).is_file() else None
+
+
+def listing(folder: Path) -> int:
+    """A checksum of the names of all the files in a folder."""
+    names = (
+        os.path.relpath(os.path.join(parent, name), folder)
+        for parent, _, files in os.walk(folder)
+        for name in files
+        if name not in _UNLISTED
+    )
+    return zlib.crc32(os.fsencode("\0".join(sorted(names))))

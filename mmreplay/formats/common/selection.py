@@ -1,0 +1,150 @@
+"""The steps and fields chosen for an export, as lazy arrays under names that any container accepts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
+
+import numpy as np
+
+from mmreplay import trees
+from mmreplay.formats.common import columns
+from mmreplay.formats.common.columns import Column, Lazy
+from mmreplay.formats.common.record import Record
+from mmreplay.formats.common.source import counted, twin
+from mmreplay.sampling.ids import check_stored
+from mmreplay.sampling.view import View
+from mmreplay.schema import STANDARD, Leaf
+from mmreplay.storage.audit import Progress
+from mmreplay.tools.copying import Sweep
+
+FIRST = "is_first"
+
+
+def _safe(name: str) -> str:
+    return re.sub(r"^(\.|__)|[^A-Za-z0-9_.\-]|\.(?=(json|npy)$)", "_", name[:64]) or "_"
+
+
+class Keys:
+    """Gives each path a key. Keys differ even where letter case does not count."""
+
+    def __init__(self, heads: Mapping[str, str], reserved: Iterable[str], extras: str) -> None:
+        self._keys: dict[trees.Path, str] = {(name,): head for name, head in heads.items()}
+        self._used = {key.lower() for key in (*heads.values(), *reserved)}
+        self._keys[()] = extras
+
+    def __getitem__(self, path: trees.Path) -> str:
+        if path not in self._keys:
+            stem = f"{self[path[:-1]]}/{_safe(path[-1])}".removeprefix("/")
+            key = next(key for n in count(1) if (key := stem if n == 1 else f"{stem}_{n}").lower() not in self._used)
+            self._used.add(key.lower())
+            self._keys[path] = key
+        return self._keys[path]
+
+
+class Selection:
+    """``episodes`` has the chosen ids of each episode; the rows of a flat export are those, one after another."""
+
+    def __init__(
+        self, view: View, leaves: Iterable[Leaf], episodes: list[np.ndarray], name: str, progress: Progress | None
+    ) -> None:
+        self._store, self._sweep, self._progress = view._store, Sweep(), progress
+        self.leaves = {leaf.path: leaf for leaf in leaves}
+        self.episodes, self.name = episodes, name
+        self.ids = np.concatenate(episodes)
+        self.ends = np.cumsum([len(ids) for ids in episodes])
+        self.notes: list[str] = []
+        self.record = Record(has_next_obs=self.has("next_obs"), meta=self._store.state.meta)
+        self._done = 0
+        self.expect(self.leaves.values())
+
+    def expect(self, leaves: Iterable[Leaf]) -> None:
+        """Say which leaves will be read for every step, so that progress has the right total."""
+        self._total = max(1, len(self.ids) * sum(leaf.nbytes for leaf in leaves))
+
+    def has(self, name: str) -> bool:
+        return any(path[0] == name for path in self.leaves)
+
+    def column(self, path: trees.Path, ids: np.ndarray | None = None) -> Column:
+        leaf, chosen = self.leaves[path], self.ids if ids is None else ids
+
+        def read(start: int, stop: int) -> np.ndarray:
+            with self._store.lock:
+                table = self._store.readable()
+                check_stored(table.steps, None, chosen[start:stop])
+                (values,) = self._sweep.read(table, (leaf,), chosen[start:stop])
+            self._done += values.nbytes
+            if self._progress is not None:
+                self._progress(min(self._done, self._total), self._total)
+            return values
+
+        return Lazy((len(chosen), *leaf.shape), leaf.dtype, read)
+
+    def _register(self, keys: Keys, leaves: Iterable[Leaf]) -> dict[str, trees.Path]:
+        paths = {}
+        for leaf in leaves:
+            key = keys[leaf.path]
+            paths[key] = leaf.path
+            self.record.fields[key] = {"path": leaf.path, "shape": leaf.shape, "stack": leaf.stack, "axis": leaf.axis}
+        return paths
+
+    def fill(self, key: str, field: str) -> None:
+        """Note that an array of zeros stands in for a field."""
+        self.record.fillers.append(key)
+        self.notes.append(f"There is no {field} to export, and the format needs it: {key} is all zeros")
+
+    def flat(
+        self,
+        heads: Mapping[str, str] | None = None,
+        *,
+        reserved: Iterable[str] = (),
+        extras: str = "",
+        first: str = FIRST,
+    ) -> dict[str, Column]:
+        """An array for each leaf. ``heads`` renames standard fields, and ``extras`` is a group for the others."""
+        keys = Keys({name: name for name in STANDARD} | dict(heads or {}), [first, *reserved], extras)
+        arrays = {key: self.column(path) for key, path in self._register(keys, self.leaves.values()).items()}
+        if first:
+            arrays[first] = starts = np.zeros(len(self.ids), bool)
+            starts[0] = starts[self.ends[:-1]] = True
+            self.record.first = first
+        return arrays
+
+    def by_episode(
+        self, heads: Mapping[str, str], *, reserved: Iterable[str] = (), extras: str = "", short: Iterable[str] = ()
+    ) -> Iterator[dict[str, Column]]:
+        """The arrays of each episode, with T + 1 rows, except for the ``short`` fields, which have T.
+
+        Observations end with the last next_obs. Everything else starts with a row of zeros.
+        """
+        leaves = [leaf for path, leaf in self.leaves.items() if path[0] != "next_obs"]
+        paths, gaps = self._register(Keys(heads, reserved, extras), leaves), set[int]()
+        for ids in self.episodes:
+            arrays = {}
+            for key, path in paths.items():
+                column = self.column(path, ids)
+                if path[0] == "obs":
+                    column = self._observations(path, ids, gaps)
+                elif path[0] not in short:
+                    dummy = columns.zeros(1, column.shape[1:], column.dtype)
+                    column = columns.joined([(dummy, 0, 1), (column, 0, len(ids))])
+                arrays[key] = column
+            yield arrays
+        if any(path[0] == "obs" and twin(path) not in self.leaves for path in self.leaves):
+            self.notes.append("There is no next_obs to export: each episode's last observation is repeated")
+        if gaps:
+            self.notes.append(f"Left out the next_obs of {counted(len(gaps), 'step')}: it is not the following obs")
+
+    def _observations(self, path: trees.Path, ids: np.ndarray, gaps: set[int]) -> Column:
+        obs, steps = self.column(path, ids), len(ids)
+        if twin(path) not in self.leaves:
+            return columns.joined([(obs, 0, steps), (obs, steps - 1, steps)])
+        after = self.column(twin(path), ids)
+
+        def checked(start: int, stop: int) -> np.ndarray:
+            values, low = obs[start:stop], max(start, 1)
+            gaps.update(ids[low - 1 : stop - 1][columns.differ(values[low - start :], after[low - 1 : stop - 1])])
+            return values
+
+        return columns.joined([(Lazy(obs.shape, obs.dtype, checked), 0, steps), (after, steps - 1, steps)])

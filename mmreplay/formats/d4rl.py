@@ -1,0 +1,59 @@
+"""``d4rl``: flat arrays in one HDF5 file."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from mmreplay.formats.common import columns, flat, hdf5, record
+from mmreplay.formats.common.selection import Selection
+from mmreplay.formats.common.source import Job, Source, counted, listed
+
+_HEADS = {
+    "obs": "observations",
+    "action": "actions",
+    "reward": "rewards",
+    "next_obs": "next_observations",
+    "terminated": "terminals",
+    "truncated": "timeouts",
+}
+_TRUNCATED = "infos/truncated"
+
+
+def read(path: Path, job: Job) -> Source:
+    file = job.cleanup.enter_context(hdf5.open_file(path))
+    arrays, meta = flat.split(hdf5.arrays(file), job)
+    if weights := [key for key in arrays if key.startswith("metadata/")]:
+        job.notes.append(f"Left out {listed(weights, 3)}: metadata that is not a single value")
+    arrays = {key: column for key, column in arrays.items() if key not in weights}
+    meta = {key.removeprefix("metadata/"): value for key, value in meta.items()}
+    return flat.read(arrays, job, record.parse(file.attrs.get(record.KEY)), meta, own=_HEADS.values(), successors=True)
+
+
+def record_of(path: Path) -> record.Record | None:
+    with hdf5.open_file(path) as file:
+        return record.parse(file.attrs.get(record.KEY))
+
+
+def write(path: Path, selection: Selection) -> None:
+    arrays = selection.flat(_HEADS, reserved=[_TRUNCATED], extras="infos", first="infos/is_first")
+    rows, stamp = len(selection.ids), selection.record
+    for name, dtype in (("action", np.float32), ("reward", np.float32), ("terminated", bool)):
+        if not selection.has(name):
+            arrays[_HEADS[name]] = columns.zeros(rows, (), dtype)
+            selection.fill(_HEADS[name], name)
+    # D4RL's readers know episodes only by the flags, and would run an unfinished one into the next.
+    timeouts = arrays["timeouts"][:].copy() if "timeouts" in arrays else np.zeros(rows, bool)
+    last = selection.ends[:-1] - 1
+    unfinished = last[~(timeouts | arrays["terminals"][:])[last]]
+    if len(unfinished):
+        timeouts[unfinished] = True
+        selection.notes.append(f"Set timeouts at the end of {counted(len(unfinished), 'unfinished episode')}")
+        if "timeouts" in arrays:
+            arrays[_TRUNCATED], stamp.fields[_TRUNCATED] = arrays["timeouts"], stamp.fields.pop("timeouts")
+    if "timeouts" not in stamp.fields:
+        stamp.fillers.append("timeouts")
+    with hdf5.open_file(path, "x") as file:
+        hdf5.write(file, {**arrays, "timeouts": timeouts})
+        file.attrs[record.KEY] = stamp.text()

@@ -1,0 +1,40 @@
+"""``diffusion-policy``: a Zarr v2 group, perhaps zipped, of ``data/<key>`` and ``meta/episode_ends``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from mmreplay.errors import ArgumentError
+from mmreplay.formats import flat_zarr
+from mmreplay.formats.common import flat, zarr_groups
+from mmreplay.formats.common.selection import Selection
+from mmreplay.formats.common.source import Job, Source, listed
+
+ENDS = "meta/episode_ends"
+record_of = flat_zarr.record_of
+
+
+def read(path: Path, job: Job) -> Source:
+    group = zarr_groups.open_group(path, job.cleanup)
+    if ENDS not in group or "data" not in group:
+        raise ArgumentError(f"{path} lacks data or {ENDS}, which a Diffusion Policy buffer has")
+    if others := [name for name in group["meta"] if f"meta/{name}" != ENDS]:
+        job.notes.append(f"Left out {listed(f'meta/{name}' for name in sorted(others))}: not a row for each step")
+    arrays, meta = flat.split(zarr_groups.arrays(group["data"]), job)
+    ends = zarr_groups.column(group[ENDS])[:].ravel().astype(np.int64)
+    return flat.read(arrays, job, zarr_groups.record_of(group), meta, rest_is_obs=True, ends=ends)
+
+
+def write(path: Path, selection: Selection) -> None:
+    # Its readers take every key of ``data`` to be an array, and the keys of a dict observation to be among them.
+    arrays, stamp = {}, selection.record
+    nested, described, stamp.fields = selection.flat(first=""), stamp.fields, {}
+    for old, column in nested.items():
+        key = old.removeprefix("obs/").replace("/", "_")
+        while key.lower() in map(str.lower, stamp.fields) or (key != old and key in nested):
+            key += "_"
+        arrays[f"data/{key}"], stamp.fields[key] = column, described[old]
+    with zarr_groups.creating(path, 2, selection.name.lower().endswith(".zip"), stamp) as group:
+        zarr_groups.write(group, {**arrays, ENDS: selection.ends.astype(np.int64)})

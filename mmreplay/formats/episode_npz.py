@@ -1,0 +1,99 @@
+"""``episode-npz``: an ``.npz`` file for each episode, with T + 1 rows, as DrQ-v2, ExORL and DreamerV2 write them."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from mmreplay.errors import ArgumentError
+from mmreplay.formats.common import columns, naming, npy, record
+from mmreplay.formats.common.columns import Column
+from mmreplay.formats.common.episodic import Episodes
+from mmreplay.formats.common.selection import Selection
+from mmreplay.formats.common.source import Job, Source, by_number
+
+_HEADS = {
+    "obs": "observation",
+    "action": "action",
+    "reward": "reward",
+    "terminated": "is_terminal",
+    "truncated": "truncated",
+}
+_DISCOUNT = "discount"
+record_of = record.read_sidecar
+
+
+def files_of(folder: Path) -> list[Path]:
+    files = (file for file in folder.iterdir() if file.suffix.lower() == ".npz" and not file.name.startswith("."))
+    return sorted(files, key=lambda file: by_number(file.name))
+
+
+def is_episode(keys: Iterable[str]) -> bool:
+    """Whether an archive with these arrays is one episode with a dummy first row, rather than flat steps."""
+    names = {key.lower() for key in keys}
+    flat = any(naming.role_of(name) in ("next_obs", "done", "not_done") for name in names - {"is_last"})
+    return not flat and (_DISCOUNT in names or {"is_first", "is_last"} <= names)
+
+
+def _arrays(file: Path, cleanup: ExitStack) -> dict[str, Column]:
+    try:
+        arrays = npy.members(cleanup.enter_context(zipfile.ZipFile(file)), cleanup)
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{file.name}: {error}") from error
+    return {_DISCOUNT if key.lower() == _DISCOUNT else key: column for key, column in arrays.items()}
+
+
+def _has_fractions(file: Path) -> bool:
+    with ExitStack() as cleanup:
+        discount = _arrays(file, cleanup).get(_DISCOUNT)
+        return discount is not None and not np.isin(discount[1:], (0, 1)).all()
+
+
+def read(path: Path, job: Job) -> Source:
+    folder, files = (path, files_of(path)) if path.is_dir() else (path.parent, [path])
+    stamp = record_of(folder)
+    keep_discount = stamp is not None or _DISCOUNT in job.rename or any(map(_has_fractions, files))
+
+    def opener(name: str, cleanup: ExitStack) -> dict[str, Column]:
+        arrays = _arrays(folder / name, cleanup)
+        if stamp is None and any(naming.role_of(key) == "next_obs" for key in arrays):
+            raise ArgumentError(
+                f"{name} has next observations, so it holds flat steps. Import each file, with --append"
+            )
+        if stamp is None and _DISCOUNT in arrays:
+            discount = arrays[_DISCOUNT][:]
+            arrays[_DISCOUNT] = discount = discount.reshape(-1) if discount.size == len(discount) else discount
+            if not any(naming.role_of(key) == "terminated" for key in arrays):
+                arrays["is_terminal"] = discount == 0
+            if not keep_discount:
+                del arrays[_DISCOUNT]
+        return arrays
+
+    names = [file.name for file in files]
+    return Episodes(names, opener, job, stamp, longer=True, rest_is_obs=True, unguessed=[_DISCOUNT]).source({})
+
+
+def write(path: Path, selection: Selection) -> None:
+    if not selection.has("obs"):
+        raise ArgumentError("an episode file needs observations. Add obs to --fields")
+    missing = [name for name in ("action", "reward") if not selection.has(name)]
+    path.mkdir()
+    for number, arrays in enumerate(selection.by_episode(_HEADS)):
+        steps = len(selection.episodes[number])
+        arrays |= {name: columns.zeros(steps + 1, (), np.float32) for name in missing}
+        if not selection.has(_DISCOUNT):
+            ended = arrays["is_terminal"][:] if "is_terminal" in arrays else np.zeros(steps + 1, bool)
+            arrays[_DISCOUNT] = (~ended).astype(np.float32)
+        for key in ("reward", _DISCOUNT):
+            if key in arrays and len(arrays[key].shape) == 1:
+                arrays[key] = columns.recast(arrays[key], (1,))
+        npy.write_npz(path / f"episode_{number:06d}_{steps}.npz", arrays)
+    for name in missing:
+        selection.fill(name, name)
+    if not selection.has(_DISCOUNT):
+        selection.record.fillers.append(_DISCOUNT)
+    selection.record.write_sidecar(path)

@@ -1,0 +1,149 @@
+"""From a store into another project's files."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmreplay import buffer, checks
+from mmreplay.errors import ArgumentError, EmptyError, MissingExtraError, StoreExistsError
+from mmreplay.formats import catalog
+from mmreplay.formats.common import record
+from mmreplay.formats.common.selection import Selection
+from mmreplay.formats.common.source import Transfer
+from mmreplay.sampling import reading
+from mmreplay.sampling.episodes import Episode
+from mmreplay.sampling.ids import as_ids, check_stored
+from mmreplay.sampling.view import View
+from mmreplay.storage import fs, manifest
+from mmreplay.storage.audit import Progress
+from mmreplay.store import opening
+from mmreplay.tools import copying
+
+StrPath = str | os.PathLike[str]
+
+
+def _is_export(path: Path) -> bool:
+    """Whether this is an export, with no file added to it since."""
+    try:
+        stamp = catalog.WRITERS[catalog.detect(path)].record_of(path)
+    except MissingExtraError:
+        raise
+    except Exception:  # What cannot be read as an export is not plainly one.
+        return False
+    return stamp is not None and (path.is_file() or stamp.listing == record.listing(path))
+
+
+def _check_replaceable(target: Path, force: bool) -> None:
+    if not target.exists() or (target.is_dir() and not fs.names(target)):
+        return
+    ordinary = (target.is_file() or target.is_dir()) and not manifest.is_store(target)
+    if not ordinary or not ((target.is_file() and not target.stat().st_size) or _is_export(target)):
+        raise StoreExistsError(
+            f"{target} exists, and is not just an earlier export, so even --force will not replace it. "
+            "Choose another path, or remove it"
+        )
+    if not force:
+        raise StoreExistsError(f"{target} exists. Choose another path, or replace it with --force")
+
+
+def _sync(path: Path) -> None:
+    if path.is_dir():
+        for name in fs.names(path):
+            _sync(path / name)
+        fs.sync_dir(path)
+    else:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+@contextmanager
+def _staged(target: Path, force: bool) -> Iterator[Path]:
+    """A path to write at, whose file or folder becomes ``target`` only if the block succeeds."""
+    _check_replaceable(target, force)
+    fs.make_path(target.parent)
+    stage = target.with_name(f".{target.name[:48]}.{fs.TEMPORARY}{secrets.token_hex(4)}")
+    new, old = stage / "new", stage / "old"
+    try:
+        fs.make_dir(stage)
+        with fs.reporting("write", target):
+            yield new
+            _sync(new)
+        _check_replaceable(target, force)
+        if target.exists() and (target.is_dir() or new.is_dir()):
+            fs.rename(target, old)
+        fs.rename(new, target)
+        fs.sync_dir(target.parent)
+    finally:
+        if old.exists() and not target.exists():
+            fs.rename(old, target)
+        with suppress(OSError):  # The first error is the one to report.
+            fs.remove(stage)
+
+
+def _chosen(view: View, episodes: Any, steps: Any) -> tuple[list[np.ndarray], bool]:
+    """The ids of each episode that has chosen steps, and whether they come from more than one environment."""
+    listed = (view if episodes is None else view.view(episodes)).episodes()
+    parts = [episode.ids for episode in listed]
+    if steps is not None and parts:
+        ids = as_ids(steps).reshape(-1)
+        with view._store.lock:
+            check_stored(view._store.readable().steps, None, ids)
+        masks = np.split(np.isin(np.concatenate(parts), ids), np.cumsum([len(part) for part in parts])[:-1])
+        parts = [part[mask] for part, mask in zip(parts, masks, strict=True)]
+        # Where steps are skipped, what follows must not pass for their continuation.
+        gaps = (np.flatnonzero(np.diff(np.flatnonzero(mask)) > 1) + 1 for mask in masks)
+        parts = [run for part, at in zip(parts, gaps, strict=True) if len(part) for run in np.split(part, at)]
+    return parts, len({episode.env for episode in listed}) > 1
+
+
+def export(
+    source: View | StrPath,
+    out: StrPath,
+    *,
+    format: str | None = None,
+    episodes: Iterable[Episode | int] | None = None,
+    steps: Any = None,
+    fields: Any = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> Transfer:
+    """Write a store (a path, a buffer or a view) in another project's format, episode by episode. All, or nothing.
+
+    Args:
+        format: Follows from the suffix of ``out`` unless given.
+        episodes: Episodes, or their ids, as for ``view``.
+        steps: Ids of steps, such as a range. With ``episodes``, the steps that are in both.
+        fields: Names, or tuples of keys, as for ``sample``.
+        force: Replace an earlier export at ``out``. Nothing else is ever replaced.
+
+    Returns the ``format``, the numbers of ``steps`` and ``episodes``, and ``notes`` on what was left out or filled in.
+    """
+    target = opening.as_root(out)
+    checks.one_of("format", format, *catalog.WRITERS, None)
+    with ExitStack() as cleanup:
+        view = source if isinstance(source, View) else cleanup.enter_context(buffer.open(source))
+        table = view._store.readable()
+        copying.check_apart(target, table.root)
+        format = format or catalog.by_suffix(target)
+        if table.schema is None:
+            raise EmptyError(f"{table.root} has no steps to export")
+        if not (leaves := reading.chosen(table.schema, fields)):
+            raise ArgumentError("fields: got none, expected at least one")
+        parts, many_envs = _chosen(view, episodes, steps)
+        if not parts:
+            raise EmptyError("no steps are chosen, so there is nothing to export")
+        selection = Selection(view, leaves, parts, target.name, progress)
+        with _staged(target, force) as path:
+            catalog.WRITERS[format].write(path, selection)
+    if format != "gif" and table.priorities is not None:
+        selection.notes.append("Left out the priorities: the format has no place for them")
+    if format != "gif" and many_envs:
+        selection.notes.append("Left out which environment played each episode: episodes follow one another")
+    return Transfer(format, len(selection.ids), len(parts), selection.notes)

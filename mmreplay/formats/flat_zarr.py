@@ -1,0 +1,26 @@
+"""``zarr``: a plain Zarr v3 group of flat arrays, with whole observations in every row."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from mmreplay.formats.common import flat, record, zarr_groups
+from mmreplay.formats.common.selection import Selection
+from mmreplay.formats.common.source import Job, Source
+
+
+def read(path: Path, job: Job) -> Source:
+    group = zarr_groups.open_group(path, job.cleanup)
+    arrays, meta = flat.split(zarr_groups.arrays(group), job)
+    return flat.read(arrays, job, zarr_groups.record_of(group), flat.as_meta({**group.attrs, **meta}))
+
+
+def record_of(path: Path) -> record.Record | None:
+    with ExitStack() as cleanup:
+        return zarr_groups.record_of(zarr_groups.open_group(path, cleanup))
+
+
+def write(path: Path, selection: Selection) -> None:
+    with zarr_groups.creating(path, 3, selection.name.lower().endswith(".zip"), selection.record) as group:
+        zarr_groups.write(group, selection.flat())

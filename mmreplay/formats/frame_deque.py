@@ -1,0 +1,72 @@
+"""``frame-deque``: ``replay_memory_<step>/memory.npy``, pickled rows of (frame, action, return), and their ends."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from mmreplay.errors import ArgumentError, FieldError
+from mmreplay.formats.common import columns, flat, npy, pickles
+from mmreplay.formats.common.columns import Column, Lazy
+from mmreplay.formats.common.source import Job, Source
+
+MEMORY, ENDS = "memory.npy", "episode_end.npy"
+_FOLDER = re.compile(r"replay_memory_([0-9]+)")
+_PARTS = ("obs", "action", "return")
+
+
+def saves_in(folder: Path) -> list[Path]:
+    """The saved memories that a folder is or holds, oldest first."""
+    if (folder / MEMORY).is_file():
+        return [folder]
+    saves = {int(m[1]): path for path in folder.iterdir() if (m := _FOLDER.fullmatch(path.name)) and path.is_dir()}
+    return [saves[step] for step in sorted(saves)]
+
+
+def _column(name: str, items: list[Any], file: IO[bytes]) -> Column:
+    def value(item: Any) -> np.ndarray:
+        if not isinstance(item, pickles.Array):
+            return np.asarray(item)
+        return item.column(file)[:] if item.shape else np.asarray(item.column(file))
+
+    described = (item if isinstance(item, pickles.Array) else np.asarray(item) for item in items)
+    kinds = {(tuple(item.shape), item.dtype) for item in described}
+    if len(shapes := {shape for shape, _ in kinds}) > 1:
+        raise FieldError(f"{name}: got the shapes {sorted(shapes)[:4]}, expected one for every row")
+    dtype = np.result_type(*(dtype for _, dtype in kinds))
+    return Lazy((len(items), *shapes.pop()), dtype, lambda a, b: np.array(list(map(value, items[a:b])), dtype))
+
+
+def _items(file: IO[bytes]) -> list[list[Any]]:
+    shape, _, dtype = npy.header(file)
+    if shape == (0,):
+        return [[], [], []]
+    if dtype.hasobject:
+        items = pickles.load(file).data  # NumPy lists objects in C order, whatever the array's own.
+        if shape[1:] == (3,):
+            return [items[part::3] for part in range(3)]
+        if len(shape) == 1 and all(isinstance(row, tuple | list) and len(row) == 3 for row in items):
+            return [[row[part] for row in items] for part in range(3)]
+    raise ArgumentError(f"{MEMORY}: got {dtype} {shape}, expected rows of three objects: a frame, an action, a return")
+
+
+def read(path: Path, job: Job) -> Source:
+    saves = saves_in(path if path.is_dir() else path.parent)
+    if not saves:
+        raise ArgumentError(f"{path} has no {MEMORY}")
+    folder = saves[-1]
+    if len(saves) > 1:
+        job.notes.append(f"Read only {folder.name}, the newest of {len(saves)} saves")
+    file = job.cleanup.enter_context((folder / MEMORY).open("rb"))
+    parts = _items(file)
+    if not parts[0]:
+        return Source(0, iter(()))
+    ends = columns.flags(npy.read((folder / ENDS).open("rb"), job.cleanup), ENDS)
+    if len(ends) != len(parts[0]):
+        raise FieldError(f"{ENDS} has {len(ends):,} rows, but {MEMORY} has {len(parts[0]):,}")
+    arrays = {name: _column(name, items, file) for name, items in zip(_PARTS, parts, strict=True)}
+    meta = {"step": int(match[1])} if (match := _FOLDER.fullmatch(folder.name)) else {}
+    return flat.read({**arrays, "terminated": ends}, job, None, meta)

@@ -1,0 +1,87 @@
+"""``sb3``: the pickle that Stable-Baselines3's ``save_replay_buffer`` writes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmreplay.errors import ArgumentError
+from mmreplay.formats.common import columns, flat, naming, pickles
+from mmreplay.formats.common.columns import Column
+from mmreplay.formats.common.source import TERMINATED, TRUNCATED, Job, Piece, Source, counted, twin
+
+_SPACES = {"observations": "observation_space", "next_observations": "observation_space", "actions": "action_space"}
+_NEEDED = ("observations", "actions", "rewards", "dones", "pos", "full")
+
+
+def _shaped(column: Column, space: Any) -> Column:
+    """SB3 flattens actions, and gives discrete values an axis. This restores the shape of their space."""
+    state = getattr(space, "state", None) or {}
+    shape = state.get("_shape", state.get("shape"))
+    if shape is None or math.prod(shape) != math.prod(column.shape[2:]):
+        return column
+    return columns.recast(column, (column.shape[1], *map(int, shape)))
+
+
+def _arrays(state: dict[str, Any], file: Any) -> dict[str, Column]:
+    arrays = {"rewards": state["rewards"].column(file)}
+    for name, space_name in _SPACES.items():
+        value, space = state.get(name), state[space_name]
+        if isinstance(value, dict):
+            parts = space.state["spaces"]
+            arrays |= {f"{name}/{key}": _shaped(part.column(file), parts[key]) for key, part in value.items()}
+        elif value is not None:
+            arrays[name] = _shaped(value.column(file), space)
+    return arrays
+
+
+def _pieces(fields: flat.Fields, rows: int, envs: int, stand_in: np.ndarray | None) -> Iterator[Piece]:
+    for start, stop in columns.spans(rows, fields.values()):
+        values = {path: column[start:stop] for path, column in fields.items()}
+        for path in [path for path in values if path[0] == "obs"] if stand_in is not None else ():
+            lost = np.asarray(stand_in)[start:stop].reshape(stop - start, envs, *[1] * (values[path].ndim - 2))
+            values[twin(path)] = np.where(lost, values[path], values[twin(path)])
+        count = (stop - start) * envs
+        yield Piece({path: block.reshape(count, *block.shape[2:]) for path, block in values.items()}, None, envs)
+
+
+def read(path: Path, job: Job) -> Source:
+    file = job.cleanup.enter_context(path.open("rb"))
+    buffer = pickles.load(file)
+    state = buffer.state if isinstance(buffer, pickles.Inert) else None
+    if not isinstance(state, dict) or any(name not in state for name in _NEEDED):
+        kind = buffer.kind if isinstance(buffer, pickles.Inert) else type(buffer).__name__
+        raise ArgumentError(f"{path} is a pickled {kind}, not a Stable-Baselines3 replay buffer")
+    arrays, cursor = _arrays(state, file), int(state["pos"])
+    size, envs = arrays["rewards"].shape
+    shared = bool(state.get("optimize_memory_usage"))
+    if shared:  # Each next observation is written over the row after, so the row at the cursor is no longer a step.
+        observations = arrays["observations"]
+        arrays["next_observations"] = columns.unrolled(observations, 1, size)
+
+    def in_order(column: Column) -> Column:
+        parts = [(column, cursor + shared, size)] if state["full"] else []
+        return columns.joined([*parts, (column, 0, cursor)])
+
+    done = in_order(state["dones"].column(file))[:] != 0
+    timeout = in_order(state["timeouts"].column(file))[:] != 0 if "timeouts" in state else np.zeros_like(done)
+    names = naming.resolve(arrays, job.rename, None)
+    fields = {field: in_order(arrays[key]) for field, key in names.fields.items()}
+    fields |= {TERMINATED: done & ~timeout, TRUNCATED: done & timeout}
+    flat.check_twins(fields)
+    stand_in = None
+    if shared and names.has("next_obs"):
+        stand_in = done.copy()
+        stand_in[-1:] = False
+        if state["full"]:
+            job.notes.append(f"Dropped the oldest {counted(envs, 'step')}, overwritten by optimize_memory_usage")
+        if stand_in.any():
+            job.notes.append(
+                "optimize_memory_usage keeps no final observations: next_obs repeats obs at "
+                + counted(int(stand_in.sum()), "terminal step")
+            )
+    return Source(done.size, _pieces(fields, len(done), envs, stand_in), capacity=size * envs)
