@@ -1,1 +1,79 @@
-"""The mmreplay command."""
+"""The mmreplay command. It uses the public API only, and imports it when a command runs, so that help is quick."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+
+import click
+
+from . import converting, inspecting, maintaining, terminal
+
+_EXAMPLES = """\b
+Examples:
+  mmreplay inspect runs/pong
+  mmreplay import hopper.hdf5 data/hopper
+  mmreplay export runs/pong last.gif --episodes -1
+  mmreplay compact runs/pong --codec zstd
+"""
+
+
+@click.group(epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="mmreplay", prog_name="mmreplay")
+def command() -> None:
+    """Look inside, convert and maintain replay buffers on disk."""
+
+
+command.add_command(inspecting.inspect)
+command.add_command(converting.import_)
+command.add_command(converting.export)
+command.add_command(maintaining.compact)
+command.add_command(maintaining.merge)
+command.add_command(maintaining.verify)
+command.add_command(maintaining.repair)
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    """Unwinding, unlike dying, removes unfinished output."""
+    raise SystemExit(128 + number)
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    try:
+        return command.main(arguments, "mmreplay", standalone_mode=False) or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except click.UsageError as error:
+        where = error.ctx.command_path if error.ctx else "mmreplay"
+        message = error.format_message()
+        terminal.tell(f"error: {message}{'' if message.endswith(('.', '?', '?)')) else '.'} See '{where} --help'")
+        return error.exit_code
+    except click.Abort:
+        terminal.tell("interrupted")
+        return 128 + signal.SIGINT
+    except MemoryError:
+        terminal.tell("error: there is not enough memory")
+        return 1
+    except Exception as error:
+        from mmreplay import MMReplayError
+
+        if not isinstance(error, MMReplayError | OSError | click.ClickException):
+            raise
+        reason = error.strerror if isinstance(error, OSError) and not error.filename else None
+        terminal.tell(f"error: {reason or error}")
+        return 1
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0 on success, 1 on failure or damage, 2 on bad usage, and 128 plus the number of a signal."""
+    caught = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in caught:
+        signal.signal(number, _stop)
+    try:
+        sys.exit(_run(arguments))
+    finally:
+        for number in caught:
+            signal.signal(number, signal.SIG_DFL)

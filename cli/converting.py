@@ -1,0 +1,135 @@
+"""``import`` and ``export``."""
+
+from __future__ import annotations
+
+from itertools import chain
+from typing import Any
+
+import click
+
+from . import terminal
+from .options import Count, Ranges, step_range
+
+_BOTH_WAYS = ["npz", "zarr", "d4rl", "minari", "episode-npz", "diffusion-policy", "npy-dir"]
+READABLE = [*_BOTH_WAYS, "robomimic", "dopamine", "sb3", "frame-deque"]
+WRITABLE = [*_BOTH_WAYS, "gif"]
+
+_IMPORT_EXAMPLES = """\b
+Examples:
+  mmreplay import hopper-medium.hdf5 data/hopper
+  mmreplay import replay_buffer.pkl runs/dqn --capacity 1M
+  mmreplay import more.npz data/hopper --append
+  mmreplay import logs.npz data/arm --map img=obs/pixels --map qpos=obs/joints --map debug=
+"""
+_EXPORT_EXAMPLES = """\b
+Examples:
+  mmreplay export runs/pong pong.npz --fields obs,action
+  mmreplay export runs/hopper hopper.hdf5 --steps -100000:
+  mmreplay export runs/hopper hopper-v0 --format minari --episodes 0:50
+  mmreplay export runs/pong last.gif --episodes -1
+  mmreplay export runs/pong stack.gif --steps 1234
+"""
+
+
+def _report(verb: str, transfer: Any, where: str) -> None:
+    for note in transfer.notes:
+        terminal.tell(f"note: {note}")
+    steps, episodes = terminal.counted(transfer.steps, "step"), terminal.counted(transfer.episodes, "episode")
+    terminal.show(f"{verb} {steps} in {episodes} ({transfer.format}) to {where}")
+
+
+def _renames(context: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str | None]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise click.BadParameter(f"got {pair!r}, expected ARRAY=FIELD, such as img=obs")
+    return {old: new or None for old, _, new in (pair.rpartition("=") for pair in pairs)}
+
+
+@click.command("import", epilog=_IMPORT_EXAMPLES, short_help="Read another project's files into a store.")
+@click.argument("source")
+@click.argument("path")
+@click.option(
+    "--format",
+    type=click.Choice(READABLE, case_sensitive=False),
+    metavar="NAME",
+    help=f"Detected unless given: {', '.join(READABLE)}.",
+)
+@click.option("--append", is_flag=True, help="Add to the store at PATH. Its capacity grows to fit.")
+@click.option("--force", is_flag=True, help="Replace the store at PATH.")
+@click.option("--capacity", type=Count(), help="The most steps to keep. By default, all of them.")
+@click.option(
+    "--map",
+    "rename",
+    multiple=True,
+    metavar="ARRAY=FIELD",
+    callback=_renames,
+    help="Store an array as this field, or with no FIELD, leave it out. May be repeated.",
+)
+@click.option("--frame-stack", type=Count(), help="Frames in each observation. Detected unless given.")
+@click.option("--stack-axis", type=int, metavar="AXIS", help="Their axis, with --frame-stack. 0 unless given.")
+def import_(source: str, path: str, **options: Any) -> None:
+    """Read the file or folder SOURCE into a store at PATH. Stacked frames are recognised, and stored once."""
+    import mmreplay
+
+    with terminal.progress("Importing") as progress:
+        transfer = mmreplay.import_from(source, path, progress=progress, **options)
+    _report("Imported", transfer, path)
+
+
+def _episodes(listed: list[Any], parts: list[int | slice]) -> list[Any]:
+    for part in parts:
+        if isinstance(part, int) and not -len(listed) <= part < len(listed):
+            raise click.ClickException(
+                f"there is no episode {part}: the store has {len(listed):,}, numbered from 0 as by inspect --episodes"
+            )
+    return [episode for part in parts for episode in (listed[part] if isinstance(part, slice) else [listed[part]])]
+
+
+def _fields(path: str, texts: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """A name may itself have commas and slashes, so the store's own names are tried first."""
+    import mmreplay
+
+    leaves = [field["path"] for field in mmreplay.inspect(path)["fields"]]
+    known = {"/".join(leaf[:n]): tuple(leaf[:n]) for leaf in leaves for n in range(1, len(leaf) + 1)}
+    names = [name for text in texts for name in ([text] if text in known else map(str.strip, text.split(",")))]
+    for name in names:
+        if known and name not in known:
+            raise click.ClickException(f"--fields: got {name!r}, expected some of {', '.join(list(known)[:32])}")
+    return [known.get(name, (name,)) for name in names]
+
+
+@click.command(epilog=_EXPORT_EXAMPLES, short_help="Write a store in another project's format.")
+@click.argument("path")
+@click.argument("out")
+@click.option(
+    "--format",
+    type=click.Choice(WRITABLE, case_sensitive=False),
+    metavar="NAME",
+    help=f"Follows from the suffix of OUT unless given: {', '.join(WRITABLE)}.",
+)
+@click.option("--episodes", type=Ranges(), help="By number, as inspect --episodes lists them: 3, 0:10, -1 or 0,4.")
+@click.option("--steps", type=Ranges(), help="By id: 500, 0:1000, or -1000: for the newest.")
+@click.option("--fields", multiple=True, metavar="NAMES", help="Between commas, such as obs/pixels,action.")
+@click.option("--force", is_flag=True, help="Replace an earlier export at OUT.")
+def export(
+    path: str,
+    out: str,
+    episodes: list[int | slice] | None,
+    steps: list[int | slice] | None,
+    fields: tuple[str, ...],
+    **options: Any,
+) -> None:
+    """Write the store at PATH, or part of it, to OUT. The store may be in use meanwhile."""
+    import numpy as np
+
+    import mmreplay
+
+    with mmreplay.open(path) as buffer, terminal.progress("Exporting") as progress:
+        if episodes is not None:
+            options["episodes"] = _episodes(buffer.episodes(), episodes)
+        if steps is not None:
+            options["steps"] = np.fromiter(chain.from_iterable(step_range(buffer.ids, p) for p in steps), np.int64)
+        if fields:
+            options["fields"] = _fields(path, fields)
+        transfer = mmreplay.export(buffer, out, progress=progress, **options)
+    _report("Exported", transfer, out)

@@ -1,0 +1,119 @@
+"""``compact``, ``merge``, ``verify`` and ``repair``."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from . import terminal
+from .options import Count
+from .terminal import counted
+
+_COMPACT_EXAMPLES = """\b
+Examples:
+  mmreplay compact runs/pong
+  mmreplay compact runs/pong --capacity 100k
+  mmreplay compact runs/pong --codec zstd --out archive/pong
+"""
+_MERGE_EXAMPLES = """\b
+Example:
+  mmreplay merge runs/seed0 runs/seed1 runs/seed2 data/all
+"""
+_VERIFY_EXAMPLES = """\b
+Example:
+  mmreplay verify runs/pong || mmreplay repair runs/pong runs/pong-repaired
+"""
+_REPAIR_EXAMPLES = """\b
+Example:
+  mmreplay repair runs/pong runs/pong-repaired
+"""
+_MOST_RANGES = 20
+
+
+def _described(summary: dict[str, Any]) -> list[str]:
+    return [
+        terminal.size(summary["disk_bytes"]),
+        counted(summary["steps"], "step"),
+        f"capacity {summary['capacity']:,}",
+        summary["codec"],
+    ]
+
+
+@click.command(epilog=_COMPACT_EXAMPLES, short_help="Reclaim space, recode, or change the capacity.")
+@click.argument("path")
+@click.option("--out", metavar="NEW", help="Write a new store, and leave this one as it is.")
+@click.option("--codec", type=click.Choice(["lz4", "zstd"]), help="zstd is smaller; lz4 is faster to sample.")
+@click.option("--capacity", type=Count(), help="A new capacity. The newest steps that fit are kept.")
+@click.option("--force", is_flag=True, help="Replace the store at NEW.")
+def compact(path: str, out: str | None, **options: Any) -> None:
+    """Rewrite the store at PATH. Ids, episodes, priorities and meta are kept.
+
+    Killed at any point, it leaves the old store or the new one whole. It needs room for both while it works, and
+    refuses while a writer holds the store.
+    """
+    import mmreplay
+
+    before = mmreplay.inspect(path)
+    with terminal.progress("Compacting") as progress:
+        mmreplay.compact(path, out, progress=progress, **options)
+    after = mmreplay.inspect(path if out is None else out)
+    terminal.show(*terminal.table([["Before", *_described(before)], ["After", *_described(after)]], right=(1, 2)))
+
+
+@click.command(epilog=_MERGE_EXAMPLES, short_help="Join stores that have the same fields.")
+@click.argument("paths", nargs=-1, metavar="A B ... OUT")
+@click.option("--capacity", type=Count(), help="The sum of theirs unless given.")
+@click.option("--force", is_flag=True, help="Replace the store at OUT.")
+def merge(paths: tuple[str, ...], **options: Any) -> None:
+    """Join stores, one after another, as the new store OUT. Steps and environments are numbered anew."""
+    if len(paths) < 3:
+        raise click.UsageError("expected at least two stores, and then the path of the new one")
+    import mmreplay
+
+    *sources, out = paths
+    with terminal.progress("Merging") as progress:
+        mmreplay.merge(sources, out, progress=progress, **options)
+    merged = mmreplay.inspect(out)
+    steps, episodes = counted(merged["steps"], "step"), counted(merged["episodes"], "episode")
+    terminal.show(f"Merged {steps} in {episodes} to {out} ({terminal.size(merged['disk_bytes'])})")
+
+
+@click.command(epilog=_VERIFY_EXAMPLES, short_help="Check every checksum and invariant.")
+@click.argument("path")
+@click.option("--json", "as_json", is_flag=True, help="Print the damage as a JSON list.")
+@click.pass_context
+def verify(context: click.Context, path: str, as_json: bool) -> None:
+    """Read all of the store at PATH and name what is damaged. Exits with 1 if anything is."""
+    import mmreplay
+
+    with terminal.progress("Verifying") as progress:
+        found = mmreplay.verify(path, progress=progress)
+    if as_json:
+        terminal.show_json([asdict(damage) for damage in found])
+    else:
+        terminal.show(*[f"{damage.file}: {damage.problem}" for damage in found] or [f"{path} is sound"])
+    if found:
+        advice = f"To save what can still be read, run: mmreplay repair {shlex.quote(path)} NEW"
+        terminal.tell(f"error: found {counted(len(found), 'problem')}. {advice}")
+        context.exit(1)
+
+
+@click.command(epilog=_REPAIR_EXAMPLES, short_help="Save what can be read from a damaged store.")
+@click.argument("path")
+@click.argument("out")
+def repair(path: str, out: str) -> None:
+    """Write every step of PATH that can still be read exactly to the new store OUT. PATH is not changed."""
+    import mmreplay
+
+    with terminal.progress("Repairing") as progress:
+        result = mmreplay.repair(path, out, progress=progress)
+    for damage in result.damage:
+        terminal.tell(f"note: {damage.file}: {damage.problem}")
+    terminal.show(f"Kept {counted(result.kept, 'step')} in {out}, and dropped {sum(map(len, result.dropped)):,}")
+    if result.dropped:
+        shown = ", ".join(f"{ids.start}:{ids.stop}" for ids in result.dropped[:_MOST_RANGES])
+        more = len(result.dropped) - _MOST_RANGES
+        terminal.show(f"Dropped ids: {shown}" + (f" and {counted(more, 'more range')}" if more > 0 else ""))

@@ -1,0 +1,59 @@
+"""The kinds of value that options take."""
+
+from __future__ import annotations
+
+import re
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import click
+
+_RANGE = re.compile(r"(-?[0-9]{1,18})?(:(-?[0-9]{1,18})?)?")
+
+
+class Count(click.ParamType):
+    """A positive whole number, however it is spelled: 1000000, 1_000_000, 1e6 or 1M."""
+
+    name = "count"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        text = str(value).lower()
+        if re.fullmatch(r"[0-9]{1,3}(,[0-9]{3})+", text):
+            text = text.replace(",", "")
+        try:
+            number = Decimal(re.sub("k$", "e3", re.sub("m$", "e6", text)))
+            if 1 <= number < 10**18 and number == int(number):
+                return int(number)
+        except InvalidOperation:
+            pass
+        self.fail(f"got {value!r}, expected a whole number above zero, such as 50000, 1e6 or 1M", param, ctx)
+
+
+class Ranges(click.ParamType):
+    """Numbers and Python slices, between commas."""
+
+    name = "ranges"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[int | slice]:
+        parts: list[int | slice] = []
+        for text in str(value).split(","):
+            if not text.strip() or not (match := _RANGE.fullmatch(text.strip())):
+                self.fail(f"got {value!r}, expected numbers and ranges, such as 3 or 0:10 or 0,5,-2:", param, ctx)
+            start, stop = (None if part is None else int(part) for part in (match[1], match[3]))
+            parts.append(slice(start, stop) if match[2] or start is None else start)
+        return parts
+
+
+def step_id(ids: range, number: int) -> int:
+    """A negative number counts back from the newest step."""
+    if number < -len(ids):
+        raise click.ClickException(f"there is no step {number}: the store has {len(ids):,}")
+    return ids[number] if number < 0 else number
+
+
+def step_range(ids: range, part: int | slice) -> range:
+    """Like a slice of a list, a range is cut to what there is."""
+    if isinstance(part, int):
+        return range(step_id(ids, part), step_id(ids, part) + 1)
+    start, stop = (end if end is None or end < 0 else max(0, end - ids.start) for end in (part.start, part.stop))
+    return ids[start:stop]

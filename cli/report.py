@@ -1,0 +1,147 @@
+"""What ``inspect`` prints for people, as lines of text."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from typing import Any
+
+import numpy as np
+
+from . import terminal
+from .terminal import size, table
+
+_PLOT_HEIGHT, _PLOT_WIDTH = 5, 60
+_BARS, _ASCII_BARS = " ▁▂▃▄▅▆▇█", " ..::::##"
+_META_KEYS, _META_WIDTH = 20, 60
+_MOST_VALUES = 32
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def _ratio(raw: int, disk: int) -> str:
+    return "-" if not disk else f"{raw / disk:,.0f}x" if raw >= 100 * disk else f"{raw / disk:.1f}x"
+
+
+def _read_path(found: dict[str, Any]) -> str:
+    if found["read_path"] == "kernel":
+        return "C kernel"
+    reason = "a zstd archive is always decoded this way" if found["codec"] == "zstd" else "no C kernel is in use"
+    return f"NumPy and numcodecs ({reason})"
+
+
+def _overview(found: dict[str, Any]) -> list[str]:
+    ids, disk, raw = found["ids"], found["disk_bytes"], found["raw_bytes"]
+    steps = f"{found['steps']:,} of {found['capacity']:,}"
+    episodes = f"{found['episodes']:,} ({found['complete_episodes']:,} complete)"
+    rows = [
+        ["Store", found["path"]],
+        ["Steps", f"{steps}, with ids {ids['start']} to {ids['stop'] - 1}" if found["steps"] else steps],
+        ["Episodes", f"{episodes} from {terminal.counted(found['envs'], 'environment')}" if found["steps"] else "0"],
+        [
+            "On disk",
+            f"{size(disk)} for {size(raw)} of steps ({_ratio(raw, disk)}), {found['codec']}" if disk else "0 B",
+        ],
+        ["Sampling", "uniform" if found["alpha"] is None else f"prioritized, alpha {found['alpha']:g}"],
+        ["Read path", _read_path(found)],
+    ]
+    return table(rows)
+
+
+def _statistics(found: dict[str, Any]) -> list[str]:
+    known = [(title, found[key]) for title, key in (("Return", "returns"), ("Length", "lengths")) if found[key]]
+    if not known:
+        return []
+    rows = [["", *known[0][1]], *([title, *map(_number, values.values())] for title, values in known)]
+    return table(rows, right=range(1, len(rows[0])))
+
+
+def _plot(episodes: list[dict[str, Any]]) -> list[str]:
+    """The return of the complete episodes, oldest first. A bar is the mean of its share of them."""
+    ended = [episode for episode in episodes if episode["terminated"] or episode["truncated"]] or episodes
+    returns = np.array([e["return"] for e in ended if e["return"] is not None and not e["offset"]])
+    if len(returns) < 2:
+        return []
+    width = int(np.clip(shutil.get_terminal_size().columns - 16, 10, _PLOT_WIDTH))
+    means = np.array([(part / len(part)).sum() for part in np.array_split(returns, min(width, len(returns)))])
+    low, high = means.min(), means.max()
+    if np.isclose(low, high, rtol=1e-9, atol=0):
+        return []
+    bars = _BARS if terminal.can_show(_BARS) else _ASCII_BARS
+    fractions = (means / 2 - low / 2) / (high / 2 - low / 2)  # Halved, so that no difference overflows.
+    eighths = np.repeat(1 + np.round(fractions * (8 * _PLOT_HEIGHT - 1)).astype(int), min(3, width // len(means)))
+    labels = {_PLOT_HEIGHT - 1: _number(high), 0: _number(low)}
+    rows = [
+        [labels.get(level, ""), "|" + "".join(bars[height] for height in np.clip(eighths - 8 * level, 0, 8))]
+        for level in reversed(range(_PLOT_HEIGHT))
+    ]
+    return [f"Return over {len(returns):,} episodes, oldest first", *table(rows, right=[0])]
+
+
+def _fields(fields: list[dict[str, Any]]) -> list[str]:
+    rows = [["Field", "Dtype", "Shape", "Stored as", "On disk", "Ratio"]]
+    for field in fields:
+        shared, how = field["path"][0] == "next_obs", field["codec"] or "-"
+        if field["frame_stack"] > 1:
+            how += f", {field['frame_stack']} frames on axis {field['stack_axis']}"
+        disk = field["disk_bytes"]
+        rows.append(
+            [
+                field["name"],
+                field["dtype"],
+                str(tuple(field["shape"])),
+                "references to obs" if shared else how,
+                size(disk),
+                "-" if shared else _ratio(field["raw_bytes"], disk),
+            ]
+        )
+    return table(rows, right=(4, 5)) if fields else []
+
+
+def _meta(found: dict[str, Any]) -> list[str]:
+    def short(text: str) -> str:
+        return text if len(text) <= _META_WIDTH else f"{text[: _META_WIDTH - 3]}..."
+
+    items = list(found["meta"].items())
+    if not items:
+        return []
+    rows = [[f"  {short(key)}", short(json.dumps(value, ensure_ascii=False))] for key, value in items[:_META_KEYS]]
+    more = [f"  and {len(items) - _META_KEYS:,} more: see --json"] if len(items) > _META_KEYS else []
+    return ["Meta" if found["meta_id"] is None else f"Meta, set at step {found['meta_id']}", *table(rows), *more]
+
+
+def summary(found: dict[str, Any]) -> list[str]:
+    parts = [_statistics(found), _plot(found["episode_list"]), _fields(found["fields"]), _meta(found)]
+    return [*_overview(found), *(line for part in parts if part for line in ["", *part])]
+
+
+def episodes(listed: list[dict[str, Any]]) -> list[str]:
+    rows = [["Episode", "Id", "Env", "Length", "Return", "End"]]
+    for number, episode in enumerate(listed):
+        end = "terminated" if episode["terminated"] else "truncated" if episode["truncated"] else "unfinished"
+        rows.append(
+            [
+                *map(str, (number, episode["id"], episode["env"], episode["length"])),
+                "-" if episode["return"] is None else f"{episode['return']:.6g}",
+                f"{end}, first {episode['offset']} evicted" if episode["offset"] else end,
+            ]
+        )
+    return table(rows, right=range(5))
+
+
+def _value(value: np.ndarray) -> str:
+    if value.size <= _MOST_VALUES:
+        return " ".join(np.array2string(np.asarray(value), precision=6, separator=", ").split())
+    with np.errstate(all="ignore"):
+        return (
+            f"min {value.min():.6g}, mean {value.mean(dtype=np.result_type(value, float)):.6g}, max {value.max():.6g}"
+        )
+
+
+def step(facts: dict[str, Any], episode: int, values: dict[str, Any]) -> list[str]:
+    priority = "" if facts["priority"] is None else f", priority {facts['priority']:g}"
+    rows = [[name, value.dtype.name, str(value.shape), _value(value)] for name, value in values.items()]
+    title = f"Step {facts['id']}: t = {facts['t']} in episode {episode} of environment {facts['env']}{priority}"
+    return [title, "", *table([["Field", "Dtype", "Shape", "Value"], *rows])]
