@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from mmreplay import checks, trees
 from mmreplay.errors import AbsentError, ArgumentError, NoFieldError
 
+_NUMPY = (np.ndarray, np.generic)
 _WHY_ABSENT = {
     "discounts": "pass gamma= to sample or get",
     "valid": "only sequences have it",
@@ -100,26 +102,33 @@ class Batch(Mapping[str, Any]):
         float64 becomes float32 unless ``float64=True``. ``dtypes`` maps field names (or nested keys) to torch dtypes,
         and casts on the device, after the transfer; the entry for ``"obs"`` covers ``"next_obs"`` too.
         """
-        torch = checks.require("torch", "torch")
-        wanted = dict(dtypes or {})
-        if "next_obs" in self and "obs" in wanted:
-            wanted.setdefault("next_obs", wanted["obs"] if "obs" in self else wanted.pop("obs"))
+        torch = sys.modules.get("torch") or checks.require("torch", "torch")
+        moves = str(device) != "cpu"
 
         def convert(value: Any, dtype: Any = None) -> Any:
-            if isinstance(value, dict):
-                if not isinstance(dtype, Mapping):
+            if type(value) is dict:
+                if not isinstance(dtype, dict):
                     return {key: convert(child, dtype) for key, child in value.items()}
                 if unknown := [key for key in dtype if key not in value]:
                     raise ArgumentError(f"dtypes names {unknown[0]!r}, expected one of {list(value)}")
                 return {key: convert(child, dtype.get(key)) for key, child in value.items()}
-            if not isinstance(dtype, torch.dtype | None):
-                raise ArgumentError(f"dtypes: got {dtype!r}, expected a torch dtype such as torch.float32")
-            tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.asarray(value))
-            if tensor.dtype == torch.float64 and not float64 and dtype is None:
+            is_numpy = isinstance(value, _NUMPY)
+            tensor = torch.from_numpy(np.asarray(value)) if is_numpy else value
+            if dtype is None and not float64 and tensor.dtype is torch.float64:
                 tensor = tensor.float()  # Before the transfer: some devices have no float64.
-            tensor = tensor.to(device)
-            return tensor if dtype is None else tensor.to(dtype)
+            if moves or not is_numpy:
+                tensor = tensor.to(device)
+            if dtype is None:
+                return tensor
+            if not isinstance(dtype, torch.dtype):
+                raise ArgumentError(f"dtypes: got {dtype!r}, expected a torch dtype such as torch.float32")
+            return tensor.to(dtype)
 
+        if not isinstance(dtypes, Mapping | None):
+            raise ArgumentError(f"dtypes: got {dtypes!r}, expected a dict such as {{'obs': torch.float32}}")
+        wanted = dict(dtypes) if dtypes else None
+        if wanted and "obs" in wanted and "next_obs" in self._fields:
+            wanted.setdefault("next_obs", wanted["obs"] if "obs" in self._fields else wanted.pop("obs"))
         return Batch(convert(self._fields, wanted), convert({**self._facts, "weights": self.weights}))
 
 

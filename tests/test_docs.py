@@ -1,0 +1,41 @@
+"""The documentation's examples run, and its reference and links are whole."""
+
+import inspect
+import re
+
+import pytest
+
+import mmreplay
+from tests.snippets import DOCS, run_page
+
+PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+
+
+def test_the_sampling_page(tmp_path, monkeypatch, both_paths):
+    monkeypatch.chdir(tmp_path)
+    assert len(run_page("sampling.md")["buffer"]) == 1000
+
+
+def test_the_readme_example_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stops = [run_page("../README.md")["buffer"].ids.stop for _ in range(2)]
+    assert stops[1] == 2 * stops[0] > 0
+
+
+def test_the_reference_names_every_public_call_and_argument():
+    text = (DOCS / "api.md").read_text()
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", text))))
+    for name in mmreplay.__all__:
+        public = getattr(mmreplay, name)
+        assert name in words
+        if inspect.isclass(public) and not issubclass(public, Exception):
+            members = {key: member for key, member in vars(public).items() if not key.startswith("_")}
+            assert members.keys() <= words, name
+            for member in filter(inspect.isfunction, members.values()):
+                assert inspect.signature(member).parameters.keys() - {"self"} <= words, member
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
