@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,13 +18,16 @@ from mmreplay.sampling.prefetch import Planned, Prefetcher
 from mmreplay.sampling.view import View, prefetch_options
 from mmreplay.schema import Schema
 
-_MOST_STORES = 2**63 // limits.ID
+MOST_STORES = 2**63 // limits.ID
+
+Part = TypeVar("Part")
 
 
 def checked_shares(shares: Any, stores: int) -> np.ndarray | None:
     if shares is None:
         return None
-    if not isinstance(shares, Sequence | np.ndarray) or len(shares) != stores:
+    listed = shares.tolist() if isinstance(shares, np.ndarray) else shares
+    if not isinstance(listed, Sequence) or len(listed) != stores:
         raise ArgumentError(f"shares: got {shares!r}, expected {stores} numbers, one for each store")
     array = np.array([checks.real("shares", share, 0, limits.PRIORITY) for share in shares])
     if not array.any():
@@ -51,6 +55,41 @@ def apportion(
     )
 
 
+def draw(
+    rng: np.random.Generator,
+    batch_size: Any,
+    sizes: Sequence[int],
+    shares: np.ndarray | None,
+    replace: bool,
+    start: Callable[[list[tuple[int, int]]], Sequence[Callable[[], Part]]],
+) -> tuple[list[int], list[Part]]:
+    """The numbers of the stores that make up a batch, and their parts of it.
+
+    ``start`` is given (store, count) pairs, and returns a function for each that gives its part. A store whose steps
+    are all ineligible, as when it has no full window yet, counts as empty, and the batch is drawn again without it.
+    """
+    total, left = checks.whole("batch_size", batch_size, 1), list(sizes)
+    while True:
+        pairs = [(n, count) for n, count in enumerate(apportion(rng, total, left, shares, replace)) if count]
+        parts: list[Part] = []
+        try:
+            for finish in start(pairs):
+                parts.append(finish())
+            return [number for number, _ in pairs], parts
+        except EmptyError:
+            left[pairs[len(parts)][0]] = 0
+            if not replace or not np.any(left if shares is None else shares * left):
+                raise
+
+
+def locate(ids: Any, stores: int) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of ``join``: the store numbers, and the ids within them."""
+    array = as_ids(ids)
+    if (bad := (array < -1) | (array // limits.ID >= stores)).any():
+        raise IdError(f"ids: got {array[bad].flat[0]}, which is not from this mix of {stores} stores")
+    return array // limits.ID, np.where(array < 0, array, array % limits.ID)
+
+
 def join(numbers: Sequence[int], batches: Sequence[Batch]) -> Batch:
     """One batch from those of the stores with these numbers, with each store's number in the top bits of its ids."""
     for number, batch in zip(numbers, batches, strict=True):
@@ -76,8 +115,8 @@ class Mix:
     """Many stores sampled as one; see ``mmreplay.mix``. A batch has the steps of each store together, in order."""
 
     def __init__(self, stores: Sequence[View], shares: Any, seed: int | None) -> None:
-        if not 0 < len(stores) <= _MOST_STORES:
-            raise ArgumentError(f"stores: got {len(stores):,}, expected from 1 to {_MOST_STORES:,}")
+        if not 0 < len(stores) <= MOST_STORES:
+            raise ArgumentError(f"stores: got {len(stores):,}, expected from 1 to {MOST_STORES:,}")
         self._stores, self._shares = list(stores), checked_shares(shares, len(stores))
         self._rng = checks.generator(seed)
         self._views = [store.view(seed=int(self._rng.integers(2**63))) for store in stores]
@@ -95,41 +134,37 @@ class Mix:
     def __len__(self) -> int:
         return sum(map(len, self._views))
 
-    def _parts(self, batch_size: Any, replace: bool) -> list[tuple[int, int]]:
+    def _draw(
+        self, batch_size: Any, options: dict[str, Any], part: Callable[[View, int], Part]
+    ) -> tuple[list[int], list[Part]]:
+        def start(pairs: list[tuple[int, int]]) -> list[Callable[[], Part]]:
+            return [partial(part, self._views[number], count) for number, count in pairs]
+
         sizes = [len(view) for view in self._views]
         self._check_fields()
-        counts = apportion(self._rng, checks.whole("batch_size", batch_size, 1), sizes, self._shares, replace)
-        return [(number, count) for number, count in enumerate(counts) if count]
+        return draw(self._rng, batch_size, sizes, self._shares, options.get("replace", True), start)
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
         """As ``ReplayBuffer.sample``."""
-        parts = self._parts(batch_size, options.get("replace", True))
-        return join([n for n, _ in parts], [self._views[n].sample(count, **options) for n, count in parts])
+        return join(*self._draw(batch_size, options, partial(View.sample, **options)))
 
     def sample_sequences(self, batch_size: int, length: int, **options: Any) -> Batch:
         """As ``ReplayBuffer.sample_sequences``."""
-        parts = self._parts(batch_size, True)
-        return join(
-            [n for n, _ in parts], [self._views[n].sample_sequences(count, length, **options) for n, count in parts]
-        )
+        return join(*self._draw(batch_size, options, partial(View.sample_sequences, length=length, **options)))
 
     def prefetch(self, batch_size: int, *, depth: int = 2, **options: Any) -> Prefetcher:
         """As ``ReplayBuffer.prefetch``."""
         current: Callable[[], dict[str, Any]] = prefetch_options(options)
 
         def plan() -> Planned:
-            parts, values = self._parts(batch_size, options.get("replace", True)), current()
-            planned = [self._views[number]._plan_ahead(count, values) for number, count in parts]
-            return planned, lambda batches: join([number for number, _ in parts], batches)
+            numbers, planned = self._draw(batch_size, options, partial(View._plan_ahead, options=current()))
+            return planned, partial(join, numbers)
 
         return Prefetcher(plan, depth)
 
     def locate(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:
         """For each id of a batch, the position of its store in the mix and its id there; -1 and -1 for padding."""
-        array = as_ids(ids)
-        if (bad := (array < -1) | (array // limits.ID >= len(self._views))).any():
-            raise IdError(f"ids: got {array[bad].flat[0]}, which is not from this mix of {len(self._views)} stores")
-        return array // limits.ID, np.where(array < 0, array, array % limits.ID)
+        return locate(ids, len(self._views))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Send each priority to its store. The steps of a store without ``alpha`` are skipped."""
