@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import mmap
+import errno
+import os
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mmreplay.errors import ArgumentError, StoreExistsError
+from mmreplay.errors import ArgumentError, StorageError, StoreExistsError
 from mmreplay.index.steps import ENV, EPISODE, PREV, ROOM, T
 from mmreplay.sampling.reading import read_now
 from mmreplay.schema import FRAMES, ROWS, Leaf, Schema
-from mmreplay.storage import folder, fs, layout, manifest, mapping
+from mmreplay.storage import folder, fs, layout, manifest
 from mmreplay.storage.lock import WriterLock
 from mmreplay.storage.manifest import Manifest
 from mmreplay.store import snapshots, store
@@ -46,7 +47,7 @@ class Sweep:
             for heap in table.heaps.values():
                 with heap.lock:
                     for shard in heap.shards.values():
-                        mapping._libc.madvise(shard.file.address, shard.file.size, mmap.MADV_DONTNEED)
+                        shard.file.drop_pages()
         return values
 
 
@@ -146,12 +147,25 @@ def check_apart(target: Path, source: Path) -> None:
 
 
 @contextmanager
+def _reported_as(target: Path, partial: Path) -> Iterator[None]:
+    """A writer's error speaks of the folder that it was building in, which is about to be removed."""
+    try:
+        yield
+    except StorageError as error:
+        if not error.errno or os.fspath(partial) not in (error.strerror or ""):
+            raise
+        reason = "the disk is full" if error.errno == errno.ENOSPC else os.strerror(error.errno)
+        raise StorageError(error.errno, f"cannot write {target}: {reason}. Nothing was changed") from error
+
+
+@contextmanager
 def replacing(root: Path, current: Manifest | None) -> Iterator[Path]:
     """A folder to build a store in, which atomically takes the place of the one at ``root``. Needs its lock."""
     folder.clear_scratch(root)
     partial = root / layout.SCRATCH / f"{fs.TEMPORARY}{secrets.token_hex(4)}"
     with folder.removed_on_error(partial):
-        yield partial
+        with _reported_as(root, partial):
+            yield partial
         snapshots.install(partial, manifest.read(partial), root, current)
 
 
@@ -164,7 +178,7 @@ def destination(target: Path, sources: Iterable[Path], force: bool) -> Iterator[
     for source in sources:
         check_apart(target, source)
     if not manifest.is_store(target):
-        with folder.building(target) as partial:
+        with folder.building(target) as partial, _reported_as(target, partial):
             yield partial
     elif force:
         with WriterLock(target), replacing(target, manifest.read_any(target)) as partial:
