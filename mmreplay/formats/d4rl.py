@@ -54,6 +54,4 @@ def write(path: Path, selection: Selection) -> None:
             arrays[_TRUNCATED], stamp.fields[_TRUNCATED] = arrays["timeouts"], stamp.fields.pop("timeouts")
     if "timeouts" not in stamp.fields:
         stamp.fillers.append("timeouts")
-    with hdf5.open_file(path, "x") as file:
-        hdf5.write(file, {**arrays, "timeouts": timeouts})
-        file.attrs[record.KEY] = stamp.text()
+    hdf5.write(path, [("/", {record.KEY: stamp.text()}, {**arrays, "timeouts": timeouts})])

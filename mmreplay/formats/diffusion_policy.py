@@ -18,12 +18,13 @@ record_of = flat_zarr.record_of
 
 def read(path: Path, job: Job) -> Source:
     group = zarr_groups.open_group(path, job.cleanup)
-    if ENDS not in group or "data" not in group:
-        raise ArgumentError(f"{path} lacks data or {ENDS}, which a Diffusion Policy buffer has")
-    if others := [name for name in group["meta"] if f"meta/{name}" != ENDS]:
-        job.notes.append(f"Left out {listed(f'meta/{name}' for name in sorted(others))}: not a row for each step")
-    arrays, meta = flat.split(zarr_groups.arrays(group["data"]), job)
-    ends = zarr_groups.column(group[ENDS])[:].ravel().astype(np.int64)
+    found = zarr_groups.arrays(path, group)
+    if ENDS not in found:
+        raise ArgumentError(f"{path} lacks {ENDS}, which a Diffusion Policy buffer has")
+    ends = found.pop(ENDS)[:].ravel().astype(np.int64)
+    if others := [key for key in found if not key.startswith("data/")]:
+        job.notes.append(f"Left out {listed(others)}: not among the steps' data")
+    arrays, meta = flat.split({key.removeprefix("data/"): found[key] for key in found if key not in others}, job)
     return flat.read(arrays, job, zarr_groups.record_of(group), meta, rest_is_obs=True, ends=ends)
 
 

@@ -40,11 +40,15 @@ def _load(number: int, files: dict[str, Path], job: Job) -> _Checkpoint:
     def read(name: str) -> Column:
         return npy.read(_open(files[name]), job.cleanup, packed=True)
 
+    def whole(name: str) -> np.ndarray:
+        with _open(files[name]) as file:
+            return np.load(file)
+
     arrays = {name.removeprefix(_ARRAY): read(name) for name in files if name.startswith(_ARRAY)}
-    added, rows, stack = int(np.asarray(read("add_count"))), arrays["observation"].shape[0], _USUAL_STACK
+    added, rows, stack = int(whole("add_count")), arrays["observation"].shape[0], _USUAL_STACK
     if "invalid_range" in files and added:
         # The rows that cannot be sampled: the update horizon before the cursor, and a stack from the cursor on.
-        invalid = read("invalid_range")[:]
+        invalid = whole("invalid_range")
         stack = len(invalid) - (added - int(invalid[0])) % rows
         if stack < 1:
             raise ArgumentError(f"checkpoint {number}: invalid_range does not lie at the cursor that add_count gives")

@@ -71,8 +71,8 @@ def _staged(target: Path, force: bool) -> Iterator[Path]:
     stage = target.with_name(f".{target.name[:48]}.{fs.TEMPORARY}{secrets.token_hex(4)}")
     new, old = stage / "new", stage / "old"
     try:
-        fs.make_dir(stage)
         with fs.reporting("write", target):
+            stage.mkdir()
             yield new
             _sync(new)
         _check_replaceable(target, force)

@@ -12,7 +12,7 @@ from mmreplay.formats.common.source import Job, Source
 
 def read(path: Path, job: Job) -> Source:
     group = zarr_groups.open_group(path, job.cleanup)
-    arrays, meta = flat.split(zarr_groups.arrays(group), job)
+    arrays, meta = flat.split(zarr_groups.arrays(path, group), job)
     return flat.read(arrays, job, zarr_groups.record_of(group), flat.as_meta({**group.attrs, **meta}))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -113,15 +113,16 @@ def write(path: Path, selection: Selection) -> None:
     if any(leaf[0] == "reward" and len(leaf) > 1 for leaf in selection.leaves):
         raise ArgumentError("Minari cannot hold a dict of rewards. Leave reward out of --fields")
     missing = {key: name for name, key in _HEADS.items() if not selection.has(name)}
-    (path / "data").mkdir(parents=True)
-    with hdf5.open_file(path / "data" / DATA, "x") as file:
+
+    def groups() -> Iterator[tuple[str, dict[str, int], dict[str, Column]]]:
         for number, arrays in enumerate(selection.by_episode(_HEADS, extras="infos", short=_HEADS)):
             steps = len(selection.episodes[number])
             for key in missing:
                 arrays[key] = columns.zeros(steps, (), np.float32 if key in ("actions", "rewards") else bool)
-            group = file.create_group(f"episode_{number}")
-            group.attrs.update(id=number, total_steps=steps)
-            hdf5.write(group, arrays)
+            yield f"episode_{number}", {"id": number, "total_steps": steps}, arrays
+
+    (path / "data").mkdir(parents=True)
+    hdf5.write(path / "data" / DATA, groups())
     for key, name in missing.items():
         selection.fill(key, name)
     selection.record.listing = record.listing(path)

@@ -124,7 +124,7 @@ def test_episode_ends_that_do_not_fit(source, path, ends):
 
 def test_a_zarr_array_is_never_unpickled(source, path):
     save_diffusion_policy(source, [19], compressors=numcodecs.Pickle())
-    with pytest.raises(ArgumentError, match="encoded with pickle"):
+    with pytest.raises(FieldError, match="got pickled objects"):
         mmreplay.import_from(source, path)
 
 

@@ -167,6 +167,16 @@ def test_what_is_ambiguous_or_wrong_is_named(load, tmp_path, change, error, mess
     assert [entry.name for entry in tmp_path.iterdir()] == ["source"]
 
 
+@pytest.mark.parametrize("saver", ["npz", "npy-dir", "d4rl", "zarr"])
+def test_unused_rows_are_reported_with_a_counter_and_without(tmp_path, path, saver):
+    padded = {key: np.concatenate([value, np.zeros_like(value[:9])]) for key, value in CLEAN.items()}
+    SAVERS[saver](tmp_path / "bare", padded)
+    assert "last 9 steps are all zeros" in mmreplay.import_from(tmp_path / "bare", path).notes[0]
+    SAVERS[saver](tmp_path / "counted", {**padded, "size": np.array(19)})
+    assert "first 19 of 28 rows" in mmreplay.import_from(tmp_path / "counted", path, force=True).notes[0]
+    assert_holds(path, CLEAN)
+
+
 def test_renaming(load, path):
     arrays = {**named(["img", "action", "reward", "after", *ORDER[4:]]), "state": CLEAN["reward"], "debug": np.ones(19)}
     load({**arrays, "ptr": 3}, rename={"img": "obs/x", "after": "next_obs/x", "debug": None, "ptr": None})

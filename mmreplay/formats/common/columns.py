@@ -120,6 +120,11 @@ def zeros(rows: int, shape: Sequence[int], dtype: np.dtype | type) -> Column:
     return np.broadcast_to(np.zeros((), dtype), (rows, *shape))
 
 
+def unread(shape: Sequence[int]) -> Column:
+    """Stands for an array of pickled objects."""
+    return np.broadcast_to(np.array(None), shape)
+
+
 def flags(column: Column, name: str) -> np.ndarray:
     """A whole column of zeros and ones, as bool."""
     if math.prod(column.shape[1:]) != 1:

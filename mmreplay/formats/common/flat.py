@@ -10,7 +10,7 @@ import numpy as np
 
 from mmreplay import checks, trees
 from mmreplay.errors import ArgumentError, FieldError
-from mmreplay.formats.common import columns, naming
+from mmreplay.formats.common import columns, naming, rings
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.record import Record
 from mmreplay.formats.common.source import TERMINATED, TRUNCATED, Job, Piece, Source, counted, listed, twin
@@ -151,12 +151,15 @@ def read(
     ring: tuple[int, int] | None = None,
     ends: np.ndarray | None = None,
 ) -> Source:
-    """``ring`` is the oldest row and the number in use. ``ends`` has the row after each episode's last.
+    """``ring`` is the oldest row and the number in use, which otherwise follow from any counters in ``meta``.
 
-    With ``successors``, a file with no next observations takes them from the rows that follow.
+    ``ends`` has the row after each episode's last. With ``successors``, a file with no next observations takes
+    them from the rows that follow.
     """
     names = naming.resolve(arrays, job.rename, record, own=own, rest_is_obs=rest_is_obs)
     rows = capacity = fit(names, arrays, job)
+    if ring is None and record is None and ends is None:
+        ring = rings.by_counters(meta, rows, job.notes)
     if ring is not None:
         if ring[1] > rows:
             raise ArgumentError(f"the ring's size is given as {ring[1]:,}, but its arrays have {counted(rows, 'row')}")
@@ -188,4 +191,6 @@ def read(
             source.pieces = _with_breaks(fields, rows, terminated)
     elif terminated is None and truncated is not None:
         fields[TERMINATED] = nothing
+    if ring is None and ends is None:
+        source.pieces = rings.watching_for_unused(source.pieces, job.notes)
     return source

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import io
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,8 @@ _CHUNK_BYTES = 1 << 20
 _SMALLEST_COMPRESSED = 16 << 10
 
 
-def open_file(path: Path, mode: str = "r") -> Any:
-    return checks.require("h5py", "hdf5").File(path, mode)
+def open_file(path: Path) -> Any:
+    return checks.require("h5py", "hdf5").File(path, "r")
 
 
 def datasets(group: Any) -> dict[str, Any]:
@@ -42,7 +44,33 @@ def arrays(group: Any) -> dict[str, Column]:
     return {key: column(dataset) for key, dataset in datasets(group).items()}
 
 
-def write(group: Any, contents: Mapping[str, Column]) -> None:
+class _Sink(io.FileIO):
+    """Keeps a failed write from HDF5, which can crash the process when it closes a file after one."""
+
+    error: BaseException | None = None
+
+    def write(self, data: Any) -> int:
+        whole = rest = memoryview(data).cast("B")
+        try:
+            while rest and self.error is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error
+            return size or 0
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+
+def _write_group(group: Any, contents: Mapping[str, Column], sink: _Sink) -> None:
     for key, source in contents.items():
         rows, width, options = source.shape[0], columns.row_bytes(source), {}
         if rows * width >= _SMALLEST_COMPRESSED:
@@ -50,4 +78,25 @@ def write(group: Any, contents: Mapping[str, Column]) -> None:
             options = {"chunks": chunks, "compression": "gzip", "compression_opts": 1}
         dataset = group.create_dataset(key, source.shape, source.dtype, **options)
         for start, values in columns.pieces(source):
+            sink.check()
             dataset[start : start + len(values)] = values
+
+
+def write(path: Path, groups: Iterable[tuple[str, Mapping[str, Any], Mapping[str, Column]]]) -> None:
+    """Create a file from the name, the attributes and the arrays of each group."""
+    h5py = checks.require("h5py", "hdf5")
+
+    def fill() -> None:
+        with h5py.File(sink, "w") as file:
+            for name, attributes, contents in groups:
+                group = file.require_group(name)
+                group.attrs.update(attributes)
+                _write_group(group, contents, sink)
+
+    # On a thread of its own, because to HDF5 a Ctrl-C that landed in the sink would be a failed write too.
+    with _Sink(path, "x+") as sink, ThreadPoolExecutor(1) as pool:
+        try:
+            pool.submit(fill).result()
+        except BaseException as error:
+            sink.error = sink.error or error
+    sink.check()

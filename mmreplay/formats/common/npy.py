@@ -61,7 +61,7 @@ def read(file: IO[bytes], cleanup: ExitStack, *, packed: bool = False) -> Column
     shape, fortran, dtype = header(file)
     offset = file.tell()
     if dtype.hasobject or not dtype.itemsize:  # Never read: it would have to be unpickled.
-        return np.broadcast_to(np.array(None), shape)
+        return columns.unread(shape)
     if not packed or not shape:
         return stored(file, offset, shape, dtype, fortran)
 

@@ -36,7 +36,9 @@ class Keys:
 
     def __getitem__(self, path: trees.Path) -> str:
         if path not in self._keys:
-            stem = f"{self[path[:-1]]}/{_safe(path[-1])}".removeprefix("/")
+            # A dict that is named like the group for extra fields is that group, and does not go inside it.
+            parent = path[0] if len(path) == 2 and path[0] == self._keys[()] != "" else self[path[:-1]]
+            stem = f"{parent}/{_safe(path[-1])}".removeprefix("/")
             key = next(key for n in count(1) if (key := stem if n == 1 else f"{stem}_{n}").lower() not in self._used)
             self._used.add(key.lower())
             self._keys[path] = key

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import json
+import os
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 import numpy as np
 
-from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns, record
 from mmreplay.formats.common.columns import Column
 
 MARKERS = (".zgroup", "zarr.json")
+_DESCRIPTIONS = {".zarray", "zarr.json"}
 _CHUNK_BYTES = 2 << 20
 
 
@@ -40,17 +41,33 @@ def record_of(group: Any) -> record.Record | None:
     return record.parse(json.dumps(dict(group.attrs)))
 
 
-def column(array: Any) -> Column:
-    description = array.metadata.to_dict()
-    codecs = [description.get(name) for name in ("compressor", "filters", "codecs")]
-    if "pickle" in repr(codecs).lower():
-        raise ArgumentError(f"{array.path} is encoded with pickle, and decoding it would run code")
-    return columns.buffered(array, array.chunks[0]) if array.shape else np.asarray(array[...])
+def _descriptions(path: Path) -> Iterator[tuple[str, bytes]]:
+    """The key and the metadata of everything that may be an array."""
+    if path.is_dir():
+        for parent, _, files in os.walk(path):
+            for name in _DESCRIPTIONS.intersection(files):
+                yield Path(parent).relative_to(path).as_posix(), Path(parent, name).read_bytes()
+        return
+    with zipfile.ZipFile(path) as archive:
+        top = top_of(archive.namelist()) or ""
+        for file in map(PurePosixPath, archive.namelist()):
+            if file.name in _DESCRIPTIONS and file.is_relative_to(top):
+                yield str(file.parent.relative_to(top)), archive.read(str(file))
 
 
-def arrays(group: Any) -> dict[str, Column]:
-    members = sorted(group.members(max_depth=None), key=lambda member: member[0])
-    return {key: column(item) for key, item in members if hasattr(item, "shape")}
+def arrays(path: Path, group: Any) -> dict[str, Column]:
+    """Every array of the group at ``path``. Zarr's own listing would fail at the first that it cannot open."""
+    found: dict[str, Column] = {}
+    for key, text in sorted(_descriptions(path)):
+        if "shape" not in (description := json.loads(text)):
+            continue
+        codecs = [description.get(name) for name in ("compressor", "filters", "codecs")]
+        if description.get("dtype") == "|O" or "pickle" in repr(codecs):  # Never read: decoding it could run code.
+            found[key] = columns.unread(description["shape"])
+        else:
+            array = group[key]
+            found[key] = columns.buffered(array, array.chunks[0]) if array.shape else np.asarray(array[...])
+    return found
 
 
 @contextmanager
@@ -78,6 +95,5 @@ def write(group: Any, contents: Mapping[str, Column]) -> None:
         array = group.create_array(
             key, shape=source.shape, dtype=source.dtype, chunks=chunks, config={"write_empty_chunks": True}
         )
-        step = rows * max(1, columns.PIECE_BYTES // (rows * width))
-        for start in range(0, source.shape[0], step):
-            array[start : start + step] = source[start : start + step]
+        for start in range(0, source.shape[0], rows):  # Given several chunks, Zarr writes on after one has failed.
+            array[start : start + rows] = source[start : start + rows]
