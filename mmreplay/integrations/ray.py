@@ -1,0 +1,231 @@
+"""Many stores on a Ray cluster, each held by an actor, sampled as one."""
+
+# ruff: noqa: E402
+from __future__ import annotations
+
+import os
+import secrets
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from mmreplay import checks
+from mmreplay.batch import Batch
+from mmreplay.casting import as_array
+from mmreplay.errors import ArgumentError, MMReplayError, StateError
+from mmreplay.index import priorities as priority
+from mmreplay.sampling import mixing
+from mmreplay.schema import Schema
+from mmreplay.store.opening import as_root
+
+checks.require("ray", "ray")
+
+import ray
+
+from mmreplay.integrations._shard import OPENINGS, Shard
+
+__all__ = ["ReplayBuffer", "Writer"]
+
+_ACTOR_DEFAULTS = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
+
+
+def _result(reference: Any) -> Any:
+    """What a call to an actor returned. An error of ours is raised as itself."""
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, MMReplayError):
+            raise error.cause from None
+        raise
+    except ray.exceptions.ActorDiedError as error:
+        raise StateError(
+            "a store's actor has ended for good: the buffer was closed, the process that made it exited, or it ran "
+            "out of restarts. Make the buffer again to resume from the last commit"
+        ) from error
+
+
+def _results(references: Sequence[Any]) -> list[Any]:
+    """Waits for every call, also if one fails."""
+    ray.wait(list(references), num_returns=len(references))
+    return [_result(reference) for reference in references]
+
+
+def _absolute(paths: Any) -> list[str]:
+    if isinstance(paths, str) or not isinstance(paths, Sequence) or not 0 < len(paths) <= mixing.MOST_STORES:
+        raise ArgumentError(f"paths: got {paths!r:.80}, expected a list of 1 to {mixing.MOST_STORES:,} folders")
+    for path in paths:
+        as_root(path)
+    return [os.path.abspath(os.path.expanduser(path)) for path in paths]  # Links are for each node to resolve.
+
+
+class Writer:
+    """Adds steps to one store, from any process of the cluster. Made by ``ReplayBuffer.writer``.
+
+    Each call is a round trip, so send many steps at a time. It waits out a restart, and never adds its steps twice.
+    """
+
+    def __init__(self, actor: Any) -> None:
+        self._actor, self._name, self._calls, self._lock = actor, secrets.token_hex(8), 0, threading.Lock()
+
+    def _write(self, method: str, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        with self._lock:
+            self._calls += 1
+            _result(self._actor.write.remote(self._name, self._calls, method, args, options))
+
+    def add(self, *args: Any, **options: Any) -> None:
+        """As ``mmreplay.ReplayBuffer.add``."""
+        self._write("add", args, options)
+
+    def add_batch(self, *args: Any, **options: Any) -> None:
+        """As ``mmreplay.ReplayBuffer.add_batch``."""
+        self._write("add_batch", args, options)
+
+    def extend(self, *args: Any, **options: Any) -> None:
+        """As ``mmreplay.ReplayBuffer.extend``."""
+        self._write("extend", args, options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Writer, (self._actor,)
+
+
+class ReplayBuffer:
+    """Starts an actor for each of ``paths``, which creates or resumes that store, and samples them as a mix does.
+
+    An actor that dies restarts from its store's last commit, and calls wait for it. The buffer can be passed to tasks
+    and actors; its actors last until it is closed, or the process that made it exits.
+
+    Args:
+        capacity: Of each store.
+        shares: Each store's fixed share of a batch. By default they count by their sizes.
+        actor_options: Ray's options for the actors, such as ``resources``: one dict, or one for each store.
+        options: Those of ``mmreplay.ReplayBuffer``.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Any],
+        capacity: int,
+        *,
+        shares: Sequence[float] | None = None,
+        seed: int | None = None,
+        actor_options: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        self._paths, capacity = _absolute(paths), checks.whole("capacity", capacity, 1)
+        self._shares, self._rng = mixing.checked_shares(shares, len(paths)), checks.generator(seed)
+        each = actor_options if isinstance(actor_options, Sequence) else [actor_options or {}] * len(paths)
+        if len(each) != len(paths) or not all(isinstance(item, Mapping) for item in each):
+            raise ArgumentError(f"actor_options: got {actor_options!r:.80}, expected a dict, or {len(paths)} of them")
+        if not ray.is_initialized():
+            raise StateError("Ray is not running in this process. Call ray.init first")
+        self._prioritized = options.get("alpha") is not None
+        self._schemas: dict[int, Schema] = {}
+        self._closed = False
+        self._actors: list[Any] = []
+        try:
+            actor_class: Any = ray.remote(Shard)
+            for path, own in zip(self._paths, each, strict=True):
+                seeded = {**options, "seed": int(self._rng.integers(2**63))}
+                self._actors.append(actor_class.options(**{**_ACTOR_DEFAULTS, **own}).remote(path, capacity, seeded))
+            self._sizes()
+        except MMReplayError:
+            self.close()
+            raise
+        except BaseException:  # An actor may never be scheduled, so do not wait for it.
+            self._kill()
+            raise
+
+    def _live(self) -> list[Any]:
+        if self._closed:
+            raise StateError("this buffer is closed. Make it again to resume its stores")
+        return self._actors
+
+    def _sizes(self) -> list[int]:
+        replies = _results([actor.status.remote(n not in self._schemas) for n, actor in enumerate(self._live())])
+        if new := {n: schema for n, (_, schema) in enumerate(replies) if schema is not None}:
+            mixing.check_alike([(self._paths[n], schema) for n, schema in {**self._schemas, **new}.items()])
+            self._schemas.update(new)
+        return [size for size, _ in replies]
+
+    def __len__(self) -> int:
+        return sum(self._sizes())
+
+    def writer(self, store: int) -> Writer:
+        """A writer to the store at this position in ``paths``. Writers that share one need ``env`` numbers apart."""
+        return Writer(self._live()[checks.whole("store", store, 0, len(self._actors) - 1)])
+
+    def _sample(self, method: str, batch_size: int, options: dict[str, Any]) -> Batch:
+        def fetch(parts: list[tuple[int, int]]) -> list[Callable[[], Batch]]:
+            return [partial(_result, self._actors[n].sample.remote(method, count, options)) for n, count in parts]
+
+        replace = options.get("replace", True)
+        return mixing.join(*mixing.draw(self._rng, batch_size, self._sizes(), self._shares, replace, fetch))
+
+    def sample(self, batch_size: int, **options: Any) -> Batch:
+        """As ``mmreplay.ReplayBuffer.sample``."""
+        return self._sample("sample", batch_size, options)
+
+    def sample_sequences(self, batch_size: int, length: int, **options: Any) -> Batch:
+        """As ``mmreplay.ReplayBuffer.sample_sequences``."""
+        return self._sample("sample_sequences", batch_size, {**options, "length": length})
+
+    def update_priorities(self, batch: Batch, priorities: Any) -> None:
+        """Set the priority of each step, or of each sequence's anchor, in a batch that was sampled here.
+
+        It takes the batch because ids are not enough: a restarted actor gives those past its last commit to new steps.
+        Updates to a store that has restarted since the batch was sampled are dropped.
+        """
+        if not isinstance(batch, Batch) or OPENINGS not in batch._facts:
+            raise ArgumentError(
+                f"batch: got {type(batch).__name__}, expected a batch from this buffer's sample. "
+                "On Ray, pass the batch itself and not its ids"
+            )
+        if not self._prioritized:
+            raise ArgumentError("these stores are not prioritized. Make the buffer with alpha=0.6")
+        numbers, ids = mixing.locate(batch._facts.get("anchors", batch.ids), len(self._live()))
+        values, openings = priority.checked(priorities, ids.shape), as_array(batch._facts[OPENINGS], "batch")
+        rows = {int(number): numbers == number for number in np.unique(numbers)}
+        _results([self._actors[n].update_priorities.remote(ids[r], openings[r], values[r]) for n, r in rows.items()])
+
+    def locate(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:
+        """For each id of a batch, the position of its store and its id there; -1 and -1 for padding."""
+        return mixing.locate(ids, len(self._actors))
+
+    def commit(self) -> None:
+        """Return once every store is durable."""
+        _results([actor.commit.remote() for actor in self._live()])
+
+    def snapshot(self, paths: Sequence[Any]) -> None:
+        """Snapshot each store to the path at its position, as its own node sees that."""
+        targets = _absolute(paths)
+        if len(targets) != len(self._actors):
+            raise ArgumentError(f"paths: got {len(targets)}, expected {len(self._actors)}, one for each store")
+        _results([actor.snapshot.remote(path) for actor, path in zip(self._live(), targets, strict=True)])
+
+    def _kill(self) -> None:
+        self._closed = True
+        for actor in self._actors:
+            ray.kill(actor)
+
+    def close(self) -> None:
+        """Commit every store, and end the actors, for every copy of this buffer. Closing twice is harmless."""
+        if not self._closed:
+            try:
+                _results([actor.close.remote() for actor in self._actors])
+            finally:
+                self._kill()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_rng": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _rng=checks.generator(None))

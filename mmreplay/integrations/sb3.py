@@ -1,0 +1,298 @@
+"""A replay buffer class for Stable-Baselines3's off-policy algorithms, and for CleanRL scripts."""
+
+# ruff: noqa: E402
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import mmreplay
+from mmreplay import casting, checks, limits, trees
+from mmreplay.buffer import _interval
+from mmreplay.errors import ArgumentError, EmptyError, FieldError, LockedError, StateError
+from mmreplay.integrations._slots import Slots, differing
+from mmreplay.schema import STANDARD
+from mmreplay.settings import Settings
+from mmreplay.storage import manifest
+from mmreplay.store.advice import find_stacking
+from mmreplay.store.opening import as_root
+
+checks.require("stable_baselines3", "sb3")
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+
+from mmreplay.integrations._spaces import Field
+
+__all__ = ["ReplayBuffer"]
+
+_writers: weakref.WeakValueDictionary[Path, ReplayBuffer] = weakref.WeakValueDictionary()
+
+
+def _guess_stacking(obs: Any, next_obs: Any) -> tuple[Any, Any]:
+    """frame_stack and stack_axis, judged by one step. A wrong guess costs space, never correctness."""
+    if not isinstance(obs, dict):
+        return find_stacking(obs, next_obs) or (1, 0)
+    found = {key: stacking for key in obs if (stacking := find_stacking(obs[key], next_obs[key]))}
+    return {key: k for key, (k, _) in found.items()} or 1, {key: axis for key, (_, axis) in found.items()} or 0
+
+
+def _bytes(obs: Any) -> list[bytes]:
+    return [part.tobytes() for part in (obs.values() if isinstance(obs, dict) else [obs])]
+
+
+class ReplayBuffer(buffers.ReplayBuffer):
+    """Stands in for SB3's ``ReplayBuffer``, ``DictReplayBuffer`` and ``NStepReplayBuffer``, with the steps at ``path``.
+
+    It draws from NumPy's global generator as they do, so a seeded model gets the same batches. Building one changes
+    nothing on disk: the store is created, or resumed, and locked by the first ``add``.
+
+    Args:
+        optimize_memory_usage: Accepted either way: each observation is always stored once.
+        n_steps, gamma: For n-step returns. SB3 does not pass on the model's own.
+        frame_stack, stack_axis: As for ``mmreplay.ReplayBuffer``. By default they are the store's, or for a new store
+            are detected from the images of the first step.
+        resume, commit_interval: As for ``mmreplay.ReplayBuffer``.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        path: Any = None,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        frame_stack: int | Mapping[str, int] | None = None,
+        stack_axis: int | Mapping[str, int] | None = None,
+        resume: bool = True,
+        commit_interval: float | None = 30.0,
+    ) -> None:
+        if path is None:
+            raise ArgumentError('path: got None, expected a folder. Pass replay_buffer_kwargs={"path": ...}')
+        self._obs_field, self._action_field = Field("obs", observation_space), Field("action", action_space)
+        parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
+        for space in (*parts, action_space):
+            if isinstance(space, spaces.Dict | spaces.Tuple):
+                raise ArgumentError(f"got the space {space!r:.80}, but SB3 takes only a flat Dict, of observations")
+        self._size_asked = checks.whole("buffer_size", buffer_size, 1)
+        n_envs = checks.whole("n_envs", n_envs, 1, limits.ENVS)
+        rows = max(self._size_asked // n_envs, 1)
+        buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
+        self.optimize_memory_usage, self.handle_timeout_termination = optimize_memory_usage, handle_timeout_termination
+        if optimize_memory_usage:
+            # In this mode learn() marks the last step in ``dones`` before it resets. Here, add notices the reset.
+            self.dones: Any = {}
+        self.n_steps = checks.whole("n_steps", n_steps, 1)
+        self.gamma = None if gamma is None else checks.real("gamma", gamma, 0, 1)
+        if self.n_steps > 1 and gamma is None:
+            raise ArgumentError(f"n_steps: got {n_steps} without gamma. Pass the model's gamma in replay_buffer_kwargs")
+        if frame_stack is None and stack_axis is not None:
+            raise ArgumentError("stack_axis: got one without frame_stack. Pass both, or neither to have them detected")
+        self._stacking = None if frame_stack is None else Settings.checked(frame_stack, stack_axis or 0)
+        self._root, self._resume, self._commit_interval = as_root(path), resume, _interval(commit_interval)
+        self._slots: Slots | None = None
+        self._writing = self._was_loaded = False
+        self._last: tuple[Any, list[bytes], np.ndarray] | None = None  # next_obs, its bytes, and which episodes ended
+        self._stored()
+
+    def _stored(self) -> manifest.Manifest | None:
+        """The store's last commit, if it has steps. Refuses one that does not fit the spaces."""
+        stored = manifest.read(self._root) if manifest.is_store(self._root) else None
+        if stored is None or stored.schema is None:
+            return None
+        for field in (self._obs_field, self._action_field):
+            field.check_stored(self._root, stored.schema)
+        if missing := [name for name in STANDARD if name not in stored.schema.fields]:
+            raise FieldError(f"{self._root} has no {' or '.join(missing)}, which SB3 needs. Choose another path")
+        return stored
+
+    def _start_writing(self, first_step: tuple[Any, Any] | None = None) -> Slots:
+        if self._was_loaded and (saver := _writers.get(self._root)) is not None:
+            saver.close()
+        capacity, stored, stacking = self.buffer_size * self.n_envs, self._stored(), self._stacking
+        if stored is not None:
+            if stored.capacity <= self._size_asked:  # It was rounded down for another number of environments.
+                capacity = max(capacity, stored.capacity)
+            stacking = stacking or stored.settings
+        stacking = stacking or Settings.checked(*(_guess_stacking(*first_step) if first_step else ()))
+
+        def claim() -> mmreplay.ReplayBuffer:
+            return mmreplay.ReplayBuffer(
+                self._root,
+                capacity,
+                frame_stack=stacking.frame_stack,
+                stack_axis=stacking.stack_axis,
+                alpha=stored.alpha if stored else None,
+                resume=self._resume,
+                commit_interval=self._commit_interval,
+            )
+
+        try:
+            buffer = claim()
+        except LockedError:
+            gc.collect()  # A model that was dropped may still hold the store, through a cycle of references.
+            buffer = claim()
+        self._slots, self._writing, self._resume, self._was_loaded = Slots(buffer), True, True, False
+        _writers[self._root] = self
+        return self._slots
+
+    def _readable(self) -> Slots | None:
+        if self._slots is None and self._resume and self._stored() is not None:
+            self._slots = Slots(mmreplay.open(self._root))
+        return self._slots
+
+    def _stocked(self) -> Slots:
+        slots = self._readable()
+        if slots is None or not len(slots):
+            raise EmptyError(f"{self._root} has no steps to sample. Add some first")
+        return slots
+
+    @property
+    def buffer(self) -> mmreplay.ReplayBuffer:
+        """The store, for ``snapshot`` and the rest: its writer after the first ``add``, and until then a reader."""
+        slots = self._readable()
+        if slots is None:
+            raise EmptyError(f"{self._root} has no steps yet. The first add creates the store")
+        return slots.buffer
+
+    def size(self) -> int:
+        """The number of steps for each environment."""
+        return len(self._readable() or ()) // self.n_envs
+
+    @property
+    def pos(self) -> int:
+        slots = self._readable()
+        return 0 if slots is None else slots.cursor // self.n_envs
+
+    @pos.setter
+    def pos(self, value: int) -> None:
+        self._refuse_setting("pos")
+
+    @property
+    def full(self) -> bool:
+        return self.size() >= self.buffer_size
+
+    @full.setter
+    def full(self, value: bool) -> None:
+        self._refuse_setting("full")
+
+    def _refuse_setting(self, name: str) -> None:
+        if hasattr(self, "_root"):  # The base class sets both, before that.
+            raise StateError(f"{name} follows from the store, and cannot be set. reset() empties the buffer")
+
+    def _per_env(self, name: str, value: Any, dtype: type) -> np.ndarray:
+        array = casting.as_array(value, name)
+        if array.size != self.n_envs:
+            raise FieldError(f"{name}: got shape {array.shape}, expected one value for each of {self.n_envs} envs")
+        return array.reshape(-1).astype(dtype)
+
+    def _timeouts(self, infos: Any) -> np.ndarray:
+        if not self.handle_timeout_termination:
+            return np.zeros(self.n_envs, bool)
+        if isinstance(infos, Mapping):
+            raise ArgumentError(
+                "infos: got a dict, expected a list with one for each env. With Gymnasium's vector environments, "
+                "pass handle_timeout_termination=False, and give terminations as done"
+            )
+        return self._per_env("infos", [info.get("TimeLimit.truncated", False) for info in infos], bool)
+
+    def _firsts(self, obs: Any) -> np.ndarray | None:
+        """Which episodes begin, if any do that no flag announced. ``learn`` resets that way, and so does CleanRL."""
+        if self._last is None or _bytes(obs) == self._last[1]:
+            return None
+        return self._last[2] | differing(obs, self._last[0])
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Add one step from each environment."""
+        obs, next_obs = self._obs_field.arrays(obs, self.n_envs), self._obs_field.arrays(next_obs, self.n_envs)
+        action, reward = self._action_field.arrays(action, self.n_envs), self._per_env("reward", reward, np.float32)
+        done, timeouts = self._per_env("done", done, bool), self._timeouts(infos)
+        slots = self._slots if self._writing and self._slots is not None else self._start_writing((obs, next_obs))
+        slots.buffer.add_batch(obs, action, reward, next_obs, done & ~timeouts, timeouts, first=self._firsts(obs))
+        self._last = next_obs, _bytes(next_obs), done | timeouts
+
+    def reset(self) -> None:
+        """Sample none of the steps so far, also after a resume. They stay on disk until new ones evict them."""
+        if self._writing or self._stored() is not None:
+            (self._slots if self._writing and self._slots is not None else self._start_writing()).empty()
+
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        """``ReplayBufferSamples`` or ``DictReplayBufferSamples``, normalized by ``env`` if given."""
+        count, slots = checks.whole("batch_size", batch_size, 1), self._stocked()
+        rows, odd = divmod(len(slots), self.n_envs)
+        if odd:  # The store was begun with another number of environments.
+            return self._read(slots, np.random.randint(0, len(slots), size=count), env)
+        return self._get_samples(np.random.randint(0, rows, size=count), env)
+
+    def _get_samples(self, batch_inds: np.ndarray, env: Any = None) -> Any:
+        envs = np.random.randint(0, self.n_envs, size=len(batch_inds))
+        return self._read(self._stocked(), batch_inds * self.n_envs + envs, env)
+
+    def _read(self, slots: Slots, places: np.ndarray, env: Any) -> Any:
+        buffer, ids, discounts = slots.buffer, slots.ids(places), None
+        if self.gamma is None:
+            first = last = buffer.get(ids, fields=STANDARD)
+            rewards = self._normalize_reward(first.reward.astype(np.float32).reshape(-1, 1), env)
+        else:
+            # VecNormalize clips each reward, so they are summed here, after it, and not by the store.
+            length = min(self.n_steps, buffer.capacity)
+            window = buffer.get_sequences(ids, length, fields=["reward"])
+            each = self._normalize_reward(window.reward.astype(np.float32).reshape(-1, length), env)
+            rewards = (each * self.gamma ** np.arange(length, dtype=np.float32) * window.valid).sum(1, keepdims=True)
+            discounts = self._tensor(self.gamma ** window.valid.sum(1, keepdims=True).astype(np.float32))
+            first = buffer.get(ids, fields=["obs", "action"])
+            last = buffer.get(window.ids.max(1), fields=["next_obs", "terminated"])
+        actions = first.action.reshape(-1, self.action_dim)
+        kind: Any = DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples
+        return kind(
+            observations=self._observations(first.obs, env),
+            actions=self._tensor(actions.astype(self._maybe_cast_dtype(self.action_space.dtype), copy=False)),
+            next_observations=self._observations(last.next_obs, env),
+            dones=self._tensor(last.terminated.astype(np.float32)[:, None]),
+            rewards=self._tensor(rewards),
+            discounts=discounts,
+        )
+
+    def _observations(self, obs: Any, env: Any) -> Any:
+        shaped = trees.apply(lambda array, shape: array.reshape(len(array), *shape), obs, self.obs_shape)
+        return trees.apply(self._tensor, self._normalize_obs(shaped, env))
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return self.to_torch(array, copy=False)
+
+    def close(self) -> None:
+        """Commit, and let go of the store. A later call opens it again."""
+        if self._slots is not None:
+            self._slots.buffer.close()
+        self._slots, self._writing, self._last = None, False, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """``save_replay_buffer`` commits, and saves a reference to the store: the steps are not copied."""
+        slots = self._readable()
+        if self._writing:
+            self.buffer.commit()
+        stop = 0 if slots is None else slots.buffer.ids.stop
+        return {**self.__dict__, "_slots": None, "_writing": False, "_last": None, "_was_loaded": True, "stop": stop}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first ``add`` takes the store over from any buffer of this process that is writing to it."""
+        stop = state.pop("stop")
+        self.__dict__.update(state)
+        if stop and (found := manifest.read(self._root).stop) < stop:
+            raise StateError(
+                f"this buffer was saved after {stop:,} steps, but {self._root} has had only {found:,}. "
+                "The file refers to the store and does not hold the steps: put back the store that it was saved with"
+            )

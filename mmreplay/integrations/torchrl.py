@@ -1,0 +1,259 @@
+"""A storage for TorchRL's replay buffers."""
+
+# ruff: noqa: E402
+from __future__ import annotations
+
+import json
+import secrets
+import shutil
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import mmreplay
+from mmreplay import checks, trees
+from mmreplay.casting import as_array
+from mmreplay.errors import ArgumentError, EmptyError, FieldError, IdError, NoFieldError, StateError, StoreNotFoundError
+from mmreplay.integrations._slots import Slots, differing
+from mmreplay.sampling.ids import as_ids
+from mmreplay.schema import FLAGS, STANDARD, by_name
+from mmreplay.storage import fs, manifest
+
+checks.require("torchrl", "torchrl")
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import RoundRobinWriter
+from torchrl.data import Storage as BaseStorage
+
+from mmreplay.integrations import _tensordicts
+
+__all__ = ["Storage"]
+
+_IMMUTABLE = "stored steps never change: a store only appends"
+_POINTER = "storage.json"
+_REQUIRED: Any = object()
+
+
+class _Selection:
+    """``storage[:]`` and the like, read one key at a time: the slice samplers use it to look at a flag of each step."""
+
+    def __init__(self, buffer: mmreplay.ReplayBuffer, layout: _tensordicts.Layout, ids: np.ndarray) -> None:
+        self._buffer, self._layout, self._ids = buffer, layout, ids
+
+    def to_tensordict(self) -> TensorDict:
+        """A copy, locked because writing to it would not reach the store."""
+        return _tensordicts.read(self._buffer, self._layout, self._ids).lock_()
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        prefix = (key,) if isinstance(key, str) else tuple(key)
+        keys = {path: fields for path, fields in self._layout.items() if path[: len(prefix)] == prefix}
+        if keys:
+            return _tensordicts.read(self._buffer, keys, self._ids)[key]
+        if default is _REQUIRED:
+            raise NoFieldError(f"the storage has no key {key!r}; it has {', '.join(map(trees.label, self._layout))}")
+        return default
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) or (isinstance(key, tuple) and key and all(isinstance(part, str) for part in key)):
+            return self.get(key, _REQUIRED)
+        return self.to_tensordict()[key]
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(TensorDict, name):
+            raise AttributeError(name)
+        if name.endswith("_") or name in ("set", "update"):
+            raise StateError(f"{name}: {_IMMUTABLE}")
+        return getattr(self.to_tensordict(), name)
+
+
+def _collate(then: Callable[[Any], Any] | None, data: Any) -> Any:
+    data = data.to_tensordict() if isinstance(data, _Selection) else data
+    return data if then is None else then(data)
+
+
+class Storage(BaseStorage):
+    """Keeps the tensordicts of a TorchRL replay buffer in the store at ``path``, which it creates or resumes.
+
+    It takes flat batches of steps from a round-robin writer, and puts that writer's cursor where the store left off.
+    ``options`` are those of ``mmreplay.ReplayBuffer``; give ``frame_stack`` by observation key.
+    """
+
+    def __init__(self, path: Any, max_size: int, **options: Any) -> None:
+        super().__init__(checks.whole("max_size", max_size, 1))
+        self._options = {**options, "resume": True}
+        self._use(mmreplay.ReplayBuffer(path, max_size, **options))
+
+    def _use(self, buffer: mmreplay.ReplayBuffer) -> None:
+        self._slots = Slots(buffer)
+        self._layout: _tensordicts.Layout = {}
+        self._last: tuple[Any, bool] | None = None  # the newest step's next_obs, and whether it ended its episode
+        self._changed()
+
+    def _changed(self) -> None:
+        """Tell the samplers and the writers where the ring now stands."""
+        self._set_last_cursor((self._slots.cursor - 1) % self.max_size if len(self) else None)
+        self._bump_mutation_revision()
+        for entity in self._attached_entities:
+            if isinstance(writer := getattr(entity, "_writer", None), RoundRobinWriter):
+                writer._cursor = self._slots.cursor
+
+    @property
+    def buffer(self) -> mmreplay.ReplayBuffer:
+        """The store, for ``commit``, ``close`` and the read calls. ``loads`` replaces it."""
+        return self._slots.buffer
+
+    def attach(self, buffer: Any) -> None:
+        # A replay buffer calls this before it makes its writer, which would start at 0, and before it looks for a
+        # collate_fn, which it has only for its own storages.
+        if getattr(buffer, "_writer", None) is None and hasattr(buffer, "_init_writer"):
+            writer = buffer._init_writer = buffer._maybe_make_writer(buffer._init_writer)
+            if isinstance(writer, RoundRobinWriter):
+                writer._cursor, writer._write_count = self._slots.cursor, self._slots.written
+            buffer._init_collate_fn = partial(_collate, buffer._init_collate_fn)
+        super().attach(buffer)
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([len(self)])
+
+    @property
+    def _len_along_dim0(self) -> int:
+        return len(self)
+
+    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
+        """Append steps. ``cursor`` must name the slots that come next."""
+        try:
+            self._append(np.arange(self.max_size)[cursor] if isinstance(cursor, slice) else as_ids(cursor), data)
+        finally:  # The writer has moved on already, so it must be moved back if the steps were refused.
+            self._changed()
+
+    def _append(self, slots: np.ndarray, data: Any) -> None:
+        if isinstance(data, list) and data and all(isinstance(item, TensorDictBase) for item in data):
+            data = torch.stack(data)
+        if not isinstance(data, TensorDictBase):
+            raise FieldError(f"got {type(data).__name__}, expected a tensordict")
+        if tuple(data.batch_size) != slots.shape or slots.ndim > 1:
+            raise FieldError(
+                f"got a tensordict of batch size {tuple(data.batch_size)}, expected {slots.shape}. "
+                "Pass one step to add, and data.reshape(-1) to extend"
+            )
+        if not np.array_equal(slots.reshape(-1), (self._slots.cursor + np.arange(slots.size)) % self.max_size):
+            raise StateError(
+                f"got a write to slot {slots.flat[0]}, but the next is {self._slots.cursor}, and {_IMMUTABLE}. "
+                "Use a round-robin writer"
+            )
+        if not slots.size:
+            return
+        fields = _tensordicts.to_fields(data if slots.ndim else data.unsqueeze(0))
+        if "next_obs" not in fields:
+            self.buffer.extend(**fields)
+            return
+        if (schema := self.buffer._store.table.schema) is not None:  # The comparisons below need shapes that fit.
+            schema.conform(by_name([fields.get(name) for name in STANDARD], fields["extras"]), slots.size)
+        # A collector strings together pieces of several environments, with no flag where one piece ends.
+        obs, next_obs = fields["obs"], fields["next_obs"]
+        ended = np.logical_or.reduce([fields.get(flag, np.zeros(slots.size, bool)) for flag in FLAGS])
+        first = np.ones(slots.size, bool)
+        first[1:] = ended[:-1] | differing(_rows(obs, slice(1, None)), _rows(next_obs, slice(-1)))
+        first[0] = self._last is None or self._last[1] or differing(_rows(obs, slice(1)), self._last[0])[0]
+        self.buffer.extend(**fields, first=first)
+        self._last = trees.apply(np.copy, _rows(next_obs, slice(-1, None))), bool(ended[-1])
+
+    def _select(self, index: Any) -> _Selection:
+        schema, size = self.buffer._store.table.schema, len(self)
+        if schema is None or not size:
+            raise EmptyError(f"{self.buffer.path} is empty. Add steps first")
+        if isinstance(index, tuple):
+            if len(index) != 1:
+                raise ArgumentError(f"index: got {len(index)} dimensions, but this storage has one")
+            index = index[0]
+        if isinstance(index, slice):
+            slots = np.arange(*index.indices(size))
+        elif (mask := as_array(index, "index")).dtype == bool and mask.shape == (size,):
+            slots = np.flatnonzero(mask)
+        else:
+            slots = as_ids(index)
+        if (outside := (slots < -size) | (slots >= size)).any():
+            raise IdError(f"index: got {slots[outside].flat[0]}, but the storage has {size:,} steps")
+        self._layout = self._layout or _tensordicts.layout(schema)
+        return _Selection(self.buffer, self._layout, np.asarray(self._slots.ids(slots % size)))
+
+    def get(self, index: Any) -> TensorDict:
+        """The steps in these slots."""
+        return self._select(index).to_tensordict().unlock_()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._select(index) if isinstance(index, slice | tuple) else self.get(index)
+
+    def contains(self, item: Any) -> Any:
+        slots = as_ids(item)
+        inside = (slots >= -len(self)) & (slots < len(self))
+        return torch.as_tensor(inside) if slots.ndim or isinstance(item, torch.Tensor) else bool(inside)
+
+    def _empty(self) -> None:
+        self._slots.empty()
+        self._last = None
+        self._changed()
+
+    def _position(self) -> dict[str, Any]:
+        return {"store": self.buffer._store.state.store_id, "stop": self.buffer.ids.stop, "length": len(self)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Commits, and says where the store stands. The steps are not copied."""
+        if self.buffer._store.writer is not None:
+            self.buffer.commit()
+        return self._position()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Checks that the store stands where it did."""
+        if dict(state_dict) != self._position():
+            raise StateError(
+                f"the state dict was made at {dict(state_dict)!r:.200}, but {self.buffer.path} is at "
+                f"{self._position()}. A state dict holds no steps: to go back to a checkpoint, use dumps and loads"
+            )
+
+    def dumps(self, path: Any) -> None:
+        """Put a snapshot in the folder ``path``. One that is there already is replaced, atomically."""
+        folder, name = Path(path), f"snapshot-{secrets.token_hex(4)}"
+        self.buffer.snapshot(folder / name)
+        with fs.reporting("write", folder / _POINTER):
+            fs.write_new(folder / f"{name}.json", [json.dumps({"snapshot": name}).encode()])
+            (folder / f"{name}.json").replace(folder / _POINTER)
+            fs.sync_dir(folder)
+            for older in folder.glob("snapshot-" + "[0-9a-f]" * 8):
+                if older.name != name:
+                    shutil.rmtree(older)
+
+    def loads(self, path: Any) -> None:
+        """Put the store back to the snapshot that ``dumps`` left in ``path``. Steps added since then are dropped."""
+        try:
+            snapshot = Path(path) / json.loads((Path(path) / _POINTER).read_text())["snapshot"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise StoreNotFoundError(f"{path} holds nothing that this storage's dumps wrote ({error})") from error
+        if (saved := manifest.read(snapshot).capacity) != self.max_size:
+            raise ArgumentError(f"max_size: got {self.max_size:,}, but {path} was saved with {saved:,}. Pass that")
+        self.buffer._store.writable()
+        root = self.buffer.path
+        self.buffer.close()
+        try:
+            mmreplay.restore(snapshot, root)
+        finally:
+            self._use(mmreplay.ReplayBuffer(root, self.max_size, **self._options))
+
+    def __repr__(self) -> str:
+        return f"Storage({self.buffer!r})"
+
+
+def _rows(tree: Any, rows: slice) -> Any:
+    return trees.apply(itemgetter(rows), tree)

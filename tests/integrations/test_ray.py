@@ -1,0 +1,140 @@
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import ray
+
+import mmreplay
+from examples.local_ray import local_cluster
+from mmreplay.integrations.ray import ReplayBuffer
+from tests.model import ATARI, ListBuffer, World, assert_same, stack
+from tests.snippets import run_page
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with local_cluster(2):
+        assert ray.util.get_node_ip_address() == "127.0.0.1"
+        yield
+
+
+@pytest.fixture
+def paths(tmp_path):
+    return [tmp_path / "a", tmp_path / "b"]
+
+
+def kill(buffer, store):
+    os.kill(ray.get(buffer._actors[store].__ray_call__.remote(lambda shard: os.getpid())), signal.SIGKILL)
+
+
+def test_tasks_write_and_sample_exactly(paths, tmp_path):
+    @ray.remote
+    def act(writer, steps):
+        writer.add(**steps[0])
+        writer.add_batch(**stack(steps[1:2]))
+        writer.extend(**stack(steps[2:]))
+
+    @ray.remote
+    def learn(buffer):
+        return buffer.sample(32).ids.tolist()
+
+    world, models = World(ATARI), [ListBuffer(30), ListBuffer(30)]
+    added = [
+        [world.step(n, "truncated" if t % 9 == 8 else None) for t in range(size)] for n, size in enumerate([10, 45])
+    ]
+    for model, steps in zip(models, added, strict=True):
+        for step in steps:
+            model.add(step)
+    with ReplayBuffer(paths, 30, frame_stack=4, seed=0) as buffer:
+        with pytest.raises(mmreplay.EmptyError):
+            buffer.sample(1)
+        ray.get([act.remote(buffer.writer(n), steps) for n, steps in enumerate(added)])
+        batch = buffer.sample(2000)
+        numbers, ids = buffer.locate(batch.ids)
+        assert len(buffer) == 40 and abs(numbers.mean() - 0.75) < 0.04 and batch.obs.flags.writeable
+        assert_same(batch, stack([models[n].steps[i].fields for n, i in zip(numbers, ids, strict=True)]))
+        assert buffer.sample_sequences(8, 9, pad=None).obs.shape == (8, 9, 4, 24, 24)
+        assert (buffer.locate(buffer.sample_sequences(40, 11, pad=None, cross_episodes=True).ids)[0] == 1).all()
+        assert len({tuple(ids) for ids in ray.get([learn.remote(buffer) for _ in range(2)])}) == 2
+
+        with pytest.raises(mmreplay.FieldError, match="action is missing") as refusal:
+            buffer.writer(0).add(added[0][0]["obs"])
+        assert type(refusal.value) is mmreplay.FieldError
+        with pytest.raises(mmreplay.ArgumentError, match="not prioritized"):
+            buffer.update_priorities(batch, 1)
+        with pytest.raises(mmreplay.LockedError):
+            ReplayBuffer(paths[:1], 30, frame_stack=4)
+        snapshots, writer = [tmp_path / "a2", tmp_path / "b2"], buffer.writer(0)
+        buffer.snapshot(snapshots)
+    for model, path in zip(models * 2, paths + snapshots, strict=True):
+        model.check(mmreplay.open(path))
+    with pytest.raises(mmreplay.StateError, match="closed"):
+        buffer.sample(1)
+    with pytest.raises(mmreplay.StateError, match="closed"):
+        writer.add(**added[0][0])
+
+
+def test_priorities_and_a_killed_actor(paths):
+    def priorities():
+        buffer.commit()
+        return [(reader := mmreplay.open(path)).priorities(reader.ids).tolist() for path in paths]
+
+    with ReplayBuffer(paths, 100, shares=[3, 1], alpha=1.0, resume=False, commit_interval=None, seed=0) as buffer:
+        writers = [buffer.writer(0), buffer.writer(1)]
+        writers[0].extend(np.array([10, 11]))
+        writers[1].extend(np.array([20, 21]))
+        batch = buffer.sample(200).to_torch()
+        assert np.bincount(buffer.locate(batch.ids)[0]).tolist() == [150, 50]
+        buffer.update_priorities(batch, batch.obs)
+        with pytest.raises(mmreplay.ArgumentError, match="the batch itself"):
+            buffer.update_priorities(batch.ids, batch.obs)
+        with pytest.raises(mmreplay.ArgumentError, match="None was changed"):
+            buffer.update_priorities(batch, 15 - batch.obs)
+        assert priorities() == [[10, 11], [20, 21]]
+
+        writers[0].extend(np.array([12, 13, 14]))  # never committed
+        stale = buffer.sample(200)
+        kill(buffer, 0)
+        writers[0].add(99, priority=5)  # waits for the restart, and takes the id that 12 had
+        buffer.update_priorities(stale, 7)
+        assert priorities() == [[10, 11, 5], [7, 7]]
+
+        kill(buffer, 0)
+        writers[0]._calls -= 1  # What Ray does if the actor dies between a commit and its reply: the same call again.
+        writers[0].add(99, priority=5)
+        windows = buffer.sample_sequences(200, 2)
+        buffer.update_priorities(windows, windows.obs[:, 0])
+        assert priorities() == [[10, 11, 99], [20, 21]]
+
+        shutil.rmtree(paths[1])  # as on a node with another disk
+        kill(buffer, 1)
+        with pytest.raises(mmreplay.StoreNotFoundError, match="pin the actor"):
+            buffer.sample(4)
+    assert mmreplay.open(paths[0]).get(range(3)).obs.tolist() == [10, 11, 99]
+
+
+def test_stores_with_other_fields_are_refused_and_let_go(paths):
+    for path, obs in zip(paths, [1, 1.5], strict=True):
+        with mmreplay.ReplayBuffer(path, 10) as buffer:
+            buffer.add(obs)
+    with pytest.raises(mmreplay.FieldError, match="same fields"):
+        ReplayBuffer(paths, 10, actor_options=[{"resources": {"node:127.0.0.1": 0.01}}, {}])
+    assert [len(mmreplay.open(path, "r+")) for path in paths] == [1, 1]
+
+
+def test_bad_arguments(paths, monkeypatch):
+    for wrong in ({"paths": "runs"}, {"paths": []}, {"shares": [1]}, {"actor_options": [{}]}, {"capacity": 0}):
+        with pytest.raises(mmreplay.ArgumentError, match=next(iter(wrong))):
+            ReplayBuffer(**{"paths": paths, "capacity": 10, **wrong})
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    with pytest.raises(mmreplay.StateError, match=r"ray\.init"):
+        ReplayBuffer(paths, 10)
+
+
+def test_the_code_in_the_docs(tmp_path, monkeypatch):
+    """The whole page runs here, because its last block needs a cluster."""
+    monkeypatch.chdir(tmp_path)
+    page = run_page("integrations.md")
+    assert page["batch"].obs.shape == (32, 4) and len(mmreplay.open("runs/ray-1")) == 50
