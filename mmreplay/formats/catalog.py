@@ -62,8 +62,8 @@ def _archive(path: Path) -> str | None:
         names, is_export = archive.namelist(), record.parse(archive.comment) is not None
     if zarr_groups.top_of(names) is not None:
         return _zarr(path)
-    if keys := [name.removesuffix(".npy") for name in names if name.endswith(".npy")]:
-        return "episode-npz" if not is_export and episode_npz.is_episode(keys) else "npz"
+    if any(name.endswith(".npy") for name in names):
+        return "episode-npz" if not is_export and episode_npz.is_episode(path) else "npz"
     if "_stable_baselines3_version" in names:
         raise ArgumentError(f"{path} is a Stable-Baselines3 model, which has no steps. Use model.save_replay_buffer")
     return None
@@ -84,7 +84,7 @@ def _folder(path: Path) -> str | None:
     if files := episode_npz.files_of(path):
         if _archive(files[0]) != "episode-npz":
             raise ArgumentError(
-                f"{files[0]} has no discount or is_first to show that it is an episode with a dummy first row. "
+                f"{files[0]} does not look like one episode, with a discount and a dummy first row. "
                 "If it is one, pass --format episode-npz; if it holds flat steps, import each file, with --append"
             )
         return "episode-npz"

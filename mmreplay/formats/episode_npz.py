@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -32,19 +31,25 @@ def files_of(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: by_number(file.name))
 
 
-def is_episode(keys: Iterable[str]) -> bool:
-    """Whether an archive with these arrays is one episode with a dummy first row, rather than flat steps."""
-    names = {key.lower() for key in keys}
-    flat = any(naming.role_of(name) in ("next_obs", "done", "not_done") for name in names - {"is_last"})
-    return not flat and (_DISCOUNT in names or {"is_first", "is_last"} <= names)
-
-
 def _arrays(file: Path, cleanup: ExitStack) -> dict[str, Column]:
     try:
         arrays = npy.members(cleanup.enter_context(zipfile.ZipFile(file)), cleanup)
     except zipfile.BadZipFile as error:
         raise ValueError(f"{file.name}: {error}") from error
     return {_DISCOUNT if key.lower() == _DISCOUNT else key: column for key, column in arrays.items()}
+
+
+def is_episode(file: Path) -> bool:
+    """Whether an archive is one episode with a dummy first row, rather than flat steps."""
+    with ExitStack() as cleanup:
+        arrays = {key.lower(): column for key, column in _arrays(file, cleanup).items() if column.shape}
+        roles = {naming.role_of(key): column for key, column in arrays.items() if key != "is_last"}
+        if roles.keys() & {"next_obs", "done", "not_done"} or not (_DISCOUNT in arrays or "is_last" in arrays):
+            return False
+        roles = {role: column for role, column in roles.items() if columns.is_numeric(column)}
+        dummies = [roles[role][:1] for role in ("action", "reward") if role in roles]
+        inner = [roles[role][1:-1] for role in ("first", "terminated", "truncated") if role in roles]
+        return bool(dummies) and not any(values.any() for values in (*dummies, *inner))
 
 
 def _has_fractions(file: Path) -> bool:

@@ -77,6 +77,13 @@ def test_a_folder_of_flat_files_is_not_taken_for_episodes(source, path, format):
         mmreplay.import_from(source, path, format=format)
 
 
+def test_flat_steps_with_a_discount_are_not_taken_for_an_episode(source, path):
+    steps = {key: value for key, value in flat().items() if key != "next_obs"} | {"discount": np.ones(19)}
+    np.savez(source / "a.npz", **steps)
+    assert mmreplay.import_from(source / "a.npz", path).format == "npz"
+    assert_holds(path, steps)
+
+
 @pytest.mark.parametrize("has_next", [True, False])
 def test_robomimic_episodes_are_its_groups(source, path, has_next):
     expected = flat(KINDS["dict"])

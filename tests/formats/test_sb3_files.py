@@ -94,6 +94,15 @@ def test_a_buffer_saved_by_a_model(tmp_path, path, algorithm, env):
     assert (batch.terminated | batch.truncated).any()
 
 
+def test_a_hindsight_buffer(tmp_path):
+    from stable_baselines3.common.envs import BitFlippingEnv
+
+    options = {"buffer_size": 50, "learning_starts": 99, "seed": 0, "replay_buffer_class": sb3.HerReplayBuffer}
+    buffer = sb3.DQN("MultiInputPolicy", BitFlippingEnv(4), **options).learn(20).replay_buffer
+    found = imported(tmp_path, buffer)[0]
+    assert_same(found["next_obs"], {key: value[:20, 0] for key, value in buffer.next_observations.items()})
+
+
 def test_a_pickle_is_never_run(tmp_path, path):
     class Touches:
         def __reduce__(self):

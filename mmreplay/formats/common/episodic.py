@@ -67,7 +67,7 @@ class Episodes:
         names = self._names
         obs = [key for path, key in names.fields.items() if path[0] == "obs"]
         steps = arrays[obs[0]].shape[0] - self._longer if obs[0] in arrays else 0
-        for key in [*names.fields.values(), *names.hints.values()]:
+        for key in dict.fromkeys([*obs, *names.fields.values(), *names.hints.values()]):
             column, rows = arrays.get(key), {steps + self._longer, steps + (self._longer and key in obs)}
             if column is not None:
                 shape, dtype = self._types.get(key, (column.shape[1:], column.dtype))
