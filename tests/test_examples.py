@@ -1,0 +1,106 @@
+"""Runs each example briefly."""
+
+import re
+import runpy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import mmreplay
+from tests.model import assert_same
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+# Runs an example in a process that sends itself SIGKILL just after the nth call of a method. It commits first, as a
+# timed commit might have, so that the store is ahead of the checkpoint.
+DOOMED = """
+import os, runpy, signal, sys, mmreplay
+_, name, calls, *sys.argv = sys.argv
+method, calls = getattr(mmreplay.ReplayBuffer, name), int(calls)
+
+def counted(buffer, *args, **options):
+    global calls
+    result = method(buffer, *args, **options)
+    if not (calls := calls - 1):
+        buffer.commit()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return result
+
+setattr(mmreplay.ReplayBuffer, name, counted)
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs an example in this process, which has imported PyTorch already, and returns what it printed."""
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def last_checkpoint(folder):
+    (file,) = folder.glob("checkpoints/*/agent.pt")
+    return torch.load(file)
+
+
+ATARI = ["--steps", 80, "--warm-up", 30, "--episode-steps", 20, "--checkpoint-every", 40, "--device", "cpu"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "death", "resumed"),
+    [
+        ("dqn_cartpole.py", ["--steps", 1200, "--checkpoint-every", 300], ("add", 850), r"6\d\d"),
+        ("dqn_cartpole.py", ["--steps", 600, "--checkpoint-every", 300], ("snapshot", 2), "0"),
+        ("sac_pendulum.py", ["--steps", 800, "--checkpoint-every", 200], ("add", 650), "600"),
+        ("dqn_atari.py", ATARI, ("add", 55), "40"),
+    ],
+)
+def test_a_killed_run_ends_like_an_unbroken_one(run, tmp_path, name, options, death, resumed):
+    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
+    run(name, unbroken, *options)
+    killed = subprocess.run([sys.executable, "-c", DOOMED, *map(str, (*death, EXAMPLES / name, broken, *options))])
+    assert killed.returncode == -signal.SIGKILL
+    assert re.match(f"resumed at step {resumed}\n", run(name, broken, *options))
+
+    expected, actual = last_checkpoint(unbroken), last_checkpoint(broken)
+    assert actual["episodes"] == expected["episodes"]
+    for part, state in expected["parts"].items():
+        if "optimizer" in part:
+            assert state["state"], "the run was too short to train"
+        else:
+            assert_same(actual["parts"][part], state)
+    stores = [mmreplay.open(folder / "replay") for folder in (broken, unbroken)]
+    assert_same(*(store.get(store.ids) for store in stores))
+
+
+def test_dqn_learns(run, tmp_path):
+    run("dqn_cartpole.py", tmp_path, "--steps", 6000)
+    assert max(total for _, total in last_checkpoint(tmp_path)["episodes"]) >= 200  # Random play averages 22.
+
+
+def test_offline_beats_its_dataset(run, tmp_path):
+    dataset, learned = map(int, re.findall(r"mean return (\d+)", run("offline.py", tmp_path)))
+    assert learned > 1.5 * dataset
+
+
+def test_learning_curves(run, tmp_path):
+    printed = run("learning_curves.py", tmp_path, tmp_path / "curves.png", "--seeds", 1, "--fraction", 0.04)
+    assert printed.count("by seed") == 4 and (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_apex(tmp_path):
+    subprocess.run([sys.executable, EXAMPLES / "apex_ray.py", tmp_path, "--rounds", "1"], check=True)
+    stores = [mmreplay.open(tmp_path / f"store-{number}") for number in range(2)]
+    assert [len(store) for store in stores] == [400, 400]
+    assert all(len(set(store.priorities(store.ids))) > 300 for store in stores)
