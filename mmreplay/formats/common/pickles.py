@@ -20,6 +20,8 @@ from mmreplay.formats.common import npy
 from mmreplay.formats.common.columns import Column
 
 _SMALLEST_LEFT = 512  # bytes
+_ENTRIES_AN_ARRAY = 6
+_PLACEHOLDERS = ((0,), (None, (0,), b"b"))  # what NumPy passes to _reconstruct for every array
 _INERT = ("stable_baselines3.", "sb3_contrib.", "gymnasium.spaces.", "gym.spaces.", "numpy.random.")
 
 
@@ -92,7 +94,6 @@ def _deque(items: Any = (), most: Any = None) -> list[Any]:
 
 _ALLOWED: dict[tuple[str, str], Any] = {
     ("numpy", "dtype"): _Dtype,
-    ("numpy", "ndarray"): Array,
     ("numpy.core.multiarray", "_reconstruct"): Array,
     ("numpy.core.multiarray", "scalar"): _scalar,
     ("numpy.core.numeric", "_frombuffer"): _from_buffer,
@@ -121,6 +122,26 @@ def _skipping(size_format: str) -> Callable[[Any], None]:
     return load_bytes
 
 
+class _Memo(list[Any]):
+    """The objects that a pickle may refer back to. They are numbered in order, so a list will do."""
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if index > len(self) + 1:  # Python 2 counted from one.
+            raise pickle.UnpicklingError("its objects are not numbered in order")
+        self.extend([None] * (index + 1 - len(self)))
+        super().__setitem__(index, value)
+
+
+def _build(self: Any) -> None:
+    """NumPy makes the tuples that describe an array for that array alone. For a million frames, they add up."""
+    state = self.stack[-1]
+    pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+    if isinstance(array := self.stack[-1], Array) and isinstance(array.data, _Extent):
+        for index in range(max(0, len(self.memo) - _ENTRIES_AN_ARRAY), len(self.memo)):
+            if (entry := self.memo[index]) is state or (type(entry) is tuple and entry in _PLACEHOLDERS):
+                self.memo[index] = None
+
+
 class _Unpickler(pickle._Unpickler):
     """The pure-Python one, because its opcodes can be replaced."""
 
@@ -129,15 +150,18 @@ class _Unpickler(pickle._Unpickler):
         pickle.BINBYTES[0]: _skipping("<I"),
         pickle.BINBYTES8[0]: _skipping("<Q"),
         pickle.BYTEARRAY8[0]: _skipping("<Q"),
+        pickle.BUILD[0]: _build,
         pickle.READONLY_BUFFER[0]: lambda self: None,
     }
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, encoding="latin1")
-        self.file = file
+        self.file, self.memo = file, _Memo()
 
     def find_class(self, module: str, name: str) -> Any:
         known = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins"), name
+        if known == ("numpy", "ndarray"):  # It is only ever an argument of _reconstruct.
+            return None
         if known in _ALLOWED:
             target = _ALLOWED[known]
             return lambda *arguments: target(*arguments)  # A pickle can set attributes on what it is given.
