@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from mmreplay import casting, limits, trees
+from mmreplay.caching import cached_property
 from mmreplay.errors import FieldError
 
 STANDARD = ("obs", "action", "reward", "next_obs", "terminated", "truncated")

@@ -75,8 +75,11 @@ class Priorities:
 
     def set_new(self, ids: np.ndarray, values: np.ndarray) -> None:
         """Give their own priorities to all the steps added since ``catch_up``."""
+        before = self.changes
         self._set(ids, values)
         self._known = self._steps.stop
+        if self.changes > before + 1:  # A signal handler's commit caught up in between.
+            self._set(ids, values)
 
     def update(self, ids: np.ndarray, values: np.ndarray) -> None:
         self.catch_up()

@@ -6,10 +6,11 @@ import json
 import math
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
+
+from mmreplay.caching import cached_property
 
 METADATA = "zarr.json"
 SCRATCH = "_writer"  # An empty array, because Zarr readers overlook stray files only inside an array's folder.
