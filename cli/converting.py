@@ -120,6 +120,8 @@ def export(
     **options: Any,
 ) -> None:
     """Write the store at PATH, or part of it, to OUT. The store may be in use meanwhile."""
+    if out == "-":
+        raise click.UsageError("an export cannot go to stdout. Name a file or a folder")
     import numpy as np
 
     import mmreplay

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import shutil
 from typing import Any
 
@@ -67,7 +68,7 @@ def _plot(episodes: list[dict[str, Any]]) -> list[str]:
     width = int(np.clip(shutil.get_terminal_size().columns - 16, 10, _PLOT_WIDTH))
     means = np.array([(part / len(part)).sum() for part in np.array_split(returns, min(width, len(returns)))])
     low, high = means.min(), means.max()
-    if np.isclose(low, high, rtol=1e-9, atol=0):
+    if math.isclose(low, high):
         return []
     bars = _BARS if terminal.can_show(_BARS) else _ASCII_BARS
     fractions = (means / 2 - low / 2) / (high / 2 - low / 2)  # Halved, so that no difference overflows.

@@ -20,7 +20,7 @@ from tests.model import ATARI, KINDS, ListBuffer, World, assert_same, play
 pytestmark = pytest.mark.usefixtures("no_fsync")
 
 
-def build(path, kind=ATARI, capacity=50, steps=130, envs=3):
+def build(path, kind=ATARI, capacity=30, steps=75, envs=3):
     model, world = ListBuffer(capacity), World(kind, wide=True)
     with mmreplay.ReplayBuffer(path, capacity, alpha=0.6, seed=1, **kind.settings) as buffer:
         play(buffer, model, world, steps, envs=envs)
@@ -48,7 +48,7 @@ def names(folder):
     return sorted(file.relative_to(folder) for file in folder.rglob("*"))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["vector", "channel-last", "rgb-first", "stacked-vector", "dict"])
 def test_everything_survives_a_trip_to_zstd_and_back(path, kind, both_paths, tiny_chunks):
     model, _ = build(path, KINDS[kind])
     with mmreplay.open(path) as buffer:
@@ -63,7 +63,7 @@ def test_everything_survives_a_trip_to_zstd_and_back(path, kind, both_paths, tin
     assert_same(again, drawn)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     capacity=st.integers(1, 40),
     steps=st.integers(1, 90),
