@@ -194,10 +194,9 @@ def lock(path: Path, note: bytes) -> int | None:
         return descriptor
 
 
-def unlock(descriptor: int, *, inherited: bool) -> None:
-    """An inherited descriptor shares its lock with the parent, so it is only closed."""
-    try:
-        if not inherited:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-    finally:
-        os.close(descriptor)
+def unlock(descriptor: int) -> None:
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def close(descriptor: int) -> None:
+    os.close(descriptor)

@@ -30,11 +30,15 @@ class WriterLock:
         _held.add(self)
 
     def release(self, *, inherited: bool = False) -> None:
-        descriptor, self._descriptor = self._descriptor, None
-        _held.discard(self)
-        if descriptor is not None:
-            with fs.reporting("unlock", self._file):
-                fs.unlock(descriptor, inherited=inherited)
+        """An inherited descriptor shares its lock with the parent, so it is only closed."""
+        if self._descriptor is None:
+            return
+        with fs.reporting("unlock", self._file):
+            if not inherited:
+                fs.unlock(self._descriptor)  # First, because it can be repeated after an interrupt.
+            descriptor, self._descriptor = self._descriptor, None
+            _held.discard(self)
+            fs.close(descriptor)
 
     def __enter__(self) -> WriterLock:
         return self

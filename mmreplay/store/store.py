@@ -115,7 +115,9 @@ class Store:
             self.intake.make_room()  # so that the commit frees all that it can
         state = replace(self.state, generator=dict(self.rng.bit_generator.state))
         task = writer.commit(state, self.table, self.intake, then)
-        self._committed = self._progress()
+        self._committed = () if nested else self._progress()
+        if nested:
+            writer.doubt_priorities()
         return task
 
     def _is_nested(self) -> bool:

@@ -122,6 +122,10 @@ class Writer:
         self._queued_stop, self._queued_priorities = state.stop, changes
         return task
 
+    def doubt_priorities(self) -> None:
+        """Have the next commit save them: the last may have caught them in the middle of a change."""
+        self._queued_priorities = -1
+
     def _write(
         self,
         state: Manifest,

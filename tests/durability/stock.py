@@ -1,0 +1,63 @@
+"""Reading a store with zarr-python alone."""
+
+import json
+import warnings
+
+import numpy as np
+import zarr
+
+from mmreplay import trees
+
+_seen = {}  # Crash states share most of their arrays, and zarr-python is slow.
+
+
+def _rows(folder, start, stop):
+    files = sorted((file.name, file.read_bytes()) for file in folder.iterdir() if not file.name.startswith("tmp-"))
+    key = hash((start, stop, *files))
+    if key not in _seen:
+        _seen[key] = zarr.open_array(folder, mode="r")[start:stop]
+    assert len(_seen[key]) == stop - start
+    return _seen[key]
+
+
+def _check_node(folder, kind):
+    key = (folder / "zarr.json").read_bytes()
+    if key not in _seen:
+        _seen[key] = type(zarr.open(folder, mode="r"))
+    assert _seen[key] is kind
+
+
+def read(root):
+    """The fields of the live steps, and their priorities or None."""
+    _check_node(root, zarr.Group)
+    if (root / "_writer").exists():
+        _check_node(root / "_writer", zarr.Array)
+    manifest = json.loads((root / "zarr.json").read_text())["attributes"]["mmreplay"]
+    if not manifest["fields"]:
+        return {}, None
+    _check_node(root / manifest["group"], zarr.Group)
+    ranges = {name: entry["rows"] for name, entry in manifest["arrays"].items()}
+    arrays = {name: _rows(root / manifest["group"] / name, *rows) for name, rows in ranges.items()}
+    count, leaves = len(range(*manifest["steps"])), []
+    for field in manifest["fields"]:
+        name, path, shape = field["name"], tuple(field["path"]), (count, *field["shape"])
+        roots = [path[0], "next_obs"] if path[0] == "obs" and manifest["has_next_obs"] else [path[0]]
+        for first, column in zip(roots, ("ref", "next"), strict=False):
+            if field["place"] == "nowhere":
+                value = np.zeros(shape, field["dtype"])
+            elif field["place"] != "frames":
+                value = arrays[f"field_{name}"]
+            else:
+                rows = [arrays[f"{column}_{name}"] - ranges[f"frames_{name}"][0]]
+                while len(rows) < field["stack"]:
+                    rows.insert(0, rows[0] - arrays[f"links_{name}"][rows[0]])
+                value = np.stack([arrays[f"frames_{name}"][row] for row in rows], 1 + field["axis"]).reshape(shape)
+            leaves.append(((first, *path[1:]), value))
+    return trees.build(leaves), arrays.get(manifest["priorities"])
+
+
+def check_tidy(root):
+    """Zarr finds nothing that is not its own in a closed store."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert zarr.open_group(root, mode="r").members(max_depth=None)

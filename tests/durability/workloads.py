@@ -1,0 +1,244 @@
+"""Workloads that note what they were promised and when, and the check that a folder keeps those promises."""
+
+import copy
+import os
+import random
+import shutil
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import mmreplay
+from mmreplay.storage import folder, manifest
+from tests.durability import stock
+from tests.durability.disk import write_tree
+from tests.model import KINDS, ListBuffer, World, assert_same, play
+
+
+@dataclass
+class Version:
+    """What a store must hold."""
+
+    model: ListBuffer
+    kind: str = "dict"
+    wide: bool = False
+    meta: dict = field(default_factory=dict)
+    priorities: dict | None = None
+
+    def world(self):
+        return World(KINDS[self.kind], wide=self.wide)
+
+    def resembles(self, buffer):
+        return (buffer.ids, buffer.capacity, buffer.meta) == (self.model.ids, self.model.capacity, self.meta)
+
+    def check(self, buffer):
+        assert self.resembles(buffer)
+        self.model.check(buffer)
+        if self.priorities:
+            assert buffer.priorities(buffer.ids).tolist() == [self.priorities[i] for i in buffer.ids]
+
+    def check_with_stock_zarr(self, root):
+        fields, priorities = stock.read(root)
+        assert_same(fields, self.model.get(self.model.ids) if self.model.ids else {})
+        if self.priorities:
+            assert priorities.tolist() == [self.priorities[i] for i in self.model.ids]
+
+
+@dataclass
+class Promise:
+    name: str
+    version: Version
+    asked: int
+    given: float = float("inf")
+
+
+class Script:
+    """Drives stores below ``base``. ``clock`` tells the number of file operations so far."""
+
+    def __init__(self, base, clock=lambda: 0):
+        self.base, self.clock = base, clock
+        self.promises, self.buffer = [], None
+
+    @contextmanager
+    def promising(self, *names):
+        made = [Promise(name, copy.deepcopy(self.now), self.clock()) for name in names]
+        self.promises += made
+        yield
+        for promise in made:
+            promise.given = self.clock()
+
+    def allowed(self, time):
+        """For each store, the last version that was promised by then, or None, and any that were under way."""
+        versions = {promise.name: [None] for promise in self.promises}
+        for promise in self.promises:
+            if promise.given <= time:
+                versions[promise.name] = [promise.version]
+            elif promise.asked <= time:
+                versions[promise.name].append(promise.version)
+        return versions
+
+    def create(self, name, capacity, kind, *, wide=False, alpha=None):
+        self.name, self.now = name, Version(ListBuffer(capacity), kind, wide, priorities=alpha and {})
+        self.world = self.now.world()
+        with self.promising(name):
+            self.buffer = mmreplay.ReplayBuffer(
+                self.base / name, capacity, **KINDS[kind].settings, alpha=alpha, commit_interval=None
+            )
+
+    def resume(self):
+        self.now.model.restart()
+        self.buffer = mmreplay.open(self.base / self.name, "r+", commit_interval=None)
+
+    def go_on(self, name, version):
+        self.name, self.now, self.world = name, copy.deepcopy(version), version.world()
+        self.world.episodes = 30
+        self.resume()
+
+    def add(self, steps, envs=2):
+        play(self.buffer, self.now.model, self.world, steps, envs=envs, seed=len(self.now.model.steps))
+        self.reprioritize()
+
+    def reprioritize(self):
+        if self.now.priorities is not None:
+            self.now.priorities = {i: 1.0 + (i + len(self.promises)) % 5 for i in self.now.model.ids}
+            self.buffer.update_priorities(list(self.now.priorities), list(self.now.priorities.values()))
+
+    def commit(self):
+        self.now.meta = {"commit": len(self.promises)}
+        with self.promising(self.name):
+            self.buffer.commit(self.now.meta)
+
+    def close(self):
+        with self.promising(self.name):
+            self.buffer.close()
+
+    def snapshot(self, name):
+        with self.promising(self.name, name):
+            self.buffer.snapshot(self.base / name)
+        return copy.deepcopy(self.now)
+
+    def restore(self, snapshot, version, name):
+        self.name, self.now = name, copy.deepcopy(version)
+        with self.promising(name):
+            mmreplay.restore(self.base / snapshot, self.base / name)
+
+    def compact(self, capacity, out=None):
+        source, self.name, model = self.name, out or self.name, self.now.model
+        model.capacity, model.start = capacity, max(model.start, len(model.steps) - capacity)
+        with self.promising(self.name):
+            mmreplay.compact(self.base / source, out and self.base / out, capacity=capacity, codec="zstd")
+
+    def repair(self, out):
+        with self.promising(out):
+            report = mmreplay.repair(self.base / self.name, self.base / out)
+        if report.damage:  # A file that could not be read was reported, and nothing is promised of its steps.
+            self.promises.pop()
+
+
+def training(script):
+    """Creation below new folders, sealed and tail shards, eviction, and a second opening."""
+    script.create("runs/a/store", 32, "channel-first")
+    script.add(7)
+    script.commit()
+    script.add(33)
+    script.commit()
+    script.add(3)
+    script.close()
+    script.resume()
+    script.add(6)
+    script.close()
+
+
+def prioritized(script):
+    """Raw and compressed arrays, and a commit that changes nothing but priorities."""
+    script.create("store", 16, "dict", wide=True, alpha=0.6)
+    script.add(5)
+    script.commit()
+    script.reprioritize()
+    script.commit()
+    script.add(14)
+    script.close()
+
+
+def snapshots(script):
+    script.create("store", 8, "vector")
+    script.add(6, envs=1)
+    saved = script.snapshot("saved/1")
+    script.add(5, envs=1)
+    script.close()
+    script.restore("saved/1", saved, "store")
+    script.restore("saved/1", saved, "copy")
+    script.resume()
+    script.add(2, envs=1)
+    script.close()
+
+
+def rewriting(script):
+    script.create("store", 16, "image", alpha=1.0)
+    script.add(7)
+    script.close()
+    script.repair("repaired")
+    script.compact(6)
+    script.compact(4, out="small")
+
+
+WORKLOADS = {workload.__name__: workload for workload in (training, prioritized, snapshots, rewriting)}
+
+
+def check_readable(root, versions):
+    """The folder is exactly one of the versions, to mmreplay and to stock Zarr. Returns which."""
+    if None in versions and not manifest.is_store(root):
+        return None
+    with mmreplay.open(root) as reader:
+        matches = [version for version in versions if version is not None and version.resembles(reader)]
+        assert matches, f"{root} holds {reader.ids} with {reader.meta}, which was not promised"
+        matches[-1].check(reader)
+    matches[-1].check_with_stock_zarr(root)
+    assert mmreplay.verify(root) == []
+    return matches[-1]
+
+
+def check_no_leftovers(root):
+    commit = manifest.read(root)
+    shards = {commit.home(root).file(array.spec, n) for array in commit.all_arrays() for n in array.stamps}
+    files = {*shards, *folder.metadata_files(root, commit), root / "zarr.json"}
+    files |= {root / "_writer" / name for name in ("zarr.json", "lock", "manifest")}
+    found = {os.path.join(at, name) for at, folders, names in os.walk(root) for name in folders + names}
+    assert found == {str(path) for path in files | {file.parent for file in files} - {root}}
+
+
+def check_resumable(root, version):
+    """A writer takes the folder, adds to it, and leaves nothing of the crash behind."""
+    version = version or Version(ListBuffer(8), "vector")
+    model, world = copy.copy(version.model), version.world()
+    model.steps, world.episodes = [copy.copy(step) for step in model.steps], 50
+    model.restart()
+    options = {**world.kind.settings, "alpha": None if version.priorities is None else 1.0, "commit_interval": None}
+    with mmreplay.ReplayBuffer(root, model.capacity, **options) as buffer:
+        play(buffer, model, world, 3, envs=2)
+    with mmreplay.open(root) as reader:
+        model.check(reader)
+    check_no_leftovers(root)
+
+
+def filled(root, capacity=32, steps=45, kind="dict", alpha=0.6):
+    """A closed store with evicted steps, and what it holds."""
+    script = Script(root.parent)
+    script.create(root.name, capacity, kind, wide=True, alpha=alpha)
+    script.add(steps)
+    script.commit()
+    script.close()
+    return script.now
+
+
+def check_state(root, tree, versions):
+    """Build a store's folder as a crash left it, and check it."""
+    shutil.rmtree(root, ignore_errors=True)
+    if tree is not None:
+        write_tree(tree, root)
+    check_resumable(root, check_readable(root, versions))
+
+
+def some(items, count):
+    """A seeded subset, or all for None."""
+    items = list(items)
+    return items if count is None or count >= len(items) else random.Random(1).sample(items, count)
