@@ -68,7 +68,7 @@ def test_the_decoder_under_address_sanitizer(compiler, tmp_path, depth):
         files += [tmp_path / f"{number}.blosc", tmp_path / f"{number}.plain"]
         files[-2].write_bytes(codecs.encode(spec_of("lz4hc", plain), plain).data[:-4].tobytes())
         files[-1].write_bytes(plain.tobytes())
-    decoded, refused = map(int, run(tmp_path / "fuzz", depth("8000", "160000"), *files).split())
+    decoded, refused = map(int, run(tmp_path / "fuzz", depth("8000", "300000"), *files).split())
     assert min(decoded, refused) > (decoded + refused) / 10
     depth.report("decoder fuzzed under AddressSanitizer", decoded=decoded, refused=refused)
 
@@ -82,7 +82,7 @@ def test_whole_stores_under_address_sanitizer(compiler, tmp_path, depth):
 
     def fuzz(folder, seed):
         shutil.rmtree(folder / "store", ignore_errors=True)
-        command = sys.executable, "-m", fuzzing.__name__, library, folder, str(seed), depth("25", "300")
+        command = sys.executable, "-m", fuzzing.__name__, library, folder, str(seed), depth("25", "500")
         return json.loads(run(*command, LD_PRELOAD=runtime, PYTHONMALLOC="malloc"))
 
     results = share_out(fuzz, range(depth(1, 2)), tmp_path)
@@ -102,7 +102,7 @@ def test_numcodecs_survives_garbage(codec, depth):
             if codec == "shuffled" and not len(plain) % 8:
                 spec = Spec("x", np.dtype("i8"), (len(plain) // 8,), codec, 1, 1)
             sound = codecs.encode(spec, plain).data[:-4].tobytes()
-            for _ in range(depth(600, 6000) // (1 + len(plain) // 20_000)):
+            for _ in range(depth(600, 12_000) // (1 + len(plain) // 20_000)):
                 body = fuzzing.garble(sound, rng)
                 body[12:16] = len(body).to_bytes(4, "little")
                 try:
@@ -125,7 +125,7 @@ def store(path):
 
 @pytest.mark.parametrize("target", ["chunk", "index", "manifest"])
 def test_whole_stores_under_a_memory_cap(target, both_paths, store, depth):
-    outcomes = in_child(lambda: cap_memory(512) or fuzzing.run(store, target, len(both_paths), depth(60, 500)))
+    outcomes = in_child(lambda: cap_memory(512) or fuzzing.run(store, target, len(both_paths), depth(60, 1200)))
     assert outcomes["refused"]
     depth.report(f"{target} fuzzed under a memory cap, {both_paths}", **outcomes)
 
@@ -153,7 +153,7 @@ def test_a_writer_and_the_tools_on_fuzzed_manifests(store, tmp_path, depth):
             return "refused"
         return "written"
 
-    outcomes = Counter(share_out(check, range(depth(16, 150)), tmp_path))
+    outcomes = Counter(share_out(check, range(depth(16, 300)), tmp_path))
     assert len(outcomes) == 2
     depth.report("fuzzed manifests opened for writing", **outcomes)
 

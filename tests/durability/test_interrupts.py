@@ -122,7 +122,7 @@ def test_the_first_add(handler, both_paths, tmp_path, depth):
         run.finish()
         return trap.sprung
 
-    places = [place for place in survey.places(1) if "/store/" in place[0][0]]
+    places = [place for place in survey.places(1) if depth.soak or "/store/" in place[0][0]]
     places = some(places, depth(14, None if handler == "interrupt" else 60))
     sprung = sum(share_out(check, places, tmp_path))
     assert sprung > 0.9 * len(places)
@@ -152,7 +152,7 @@ def test_later_adds(handler, many, both_paths, tmp_path, depth):
         run.finish()
         return sprung
 
-    places = survey.places(depth(1, 2) if handler == "interrupt" and not many else 1)
+    places = survey.places(depth(1, 3) if handler == "interrupt" else 1)
     handing_over = [place for place in places if place[0][0].endswith("feeds.py")]
     if not depth.soak:
         places = some(places, 12) + (handing_over if handler == "interrupt" and not many else [])
@@ -221,7 +221,7 @@ def test_an_update_of_priorities_survives_a_commit_from_a_handler(tmp_path):
 
 
 def test_real_sigint(both_paths, tmp_path, depth):
-    wanted, inside = depth(60, 1000), []
+    wanted, inside = depth(60, 2000), []
 
     def handler(number, frame):
         if inside:
