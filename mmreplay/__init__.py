@@ -3,6 +3,7 @@
 The names in ``__all__``, and those of ``mmreplay.integrations``, are the public API. Every other module is private.
 """
 
+from mmreplay import integrations
 from mmreplay.batch import Batch
 from mmreplay.buffer import ReplayBuffer, mix, open, restore
 from mmreplay.errors import (
@@ -63,6 +64,7 @@ __all__ = [
     "export",
     "import_from",
     "inspect",
+    "integrations",
     "merge",
     "mix",
     "open",
