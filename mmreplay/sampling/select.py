@@ -78,16 +78,19 @@ def _by_rejection(
     return None
 
 
+def _places(rng: np.random.Generator, size: int, count: int) -> np.ndarray:
+    """Faster than ``rng.integers``. With 53 random bits, the product stays below ``size``, and is as good as even."""
+    return (rng.random(count) * size).astype(np.int64)
+
+
 def uniform(rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> np.ndarray:
     size = pool.size()
     if size < count:
         pool.check(size, count, replace)
     if pool.test is None and pool.stride == 1:
-        if replace and pool.members is None:
-            return rng.integers(pool.steps.start, pool.steps.stop, count)
-        return pool.at(rng.choice(size, count, replace=replace))
+        return pool.at(_places(rng, size, count) if replace else rng.choice(size, count, replace=False))
     tries = min((count + count // 4 + 4) * pool.stride, size + count)
-    ids = _by_rejection(pool, lambda n: pool.at(rng.integers(0, size, n)), count, replace, tries)
+    ids = _by_rejection(pool, lambda n: pool.at(_places(rng, size, n)), count, replace, tries)
     if ids is None:
         eligible = pool.everything()
         pool.check(len(eligible), count, replace)

@@ -21,6 +21,7 @@ class ArrayWriter:
         self._stamps = dict(stored.stamps)
         self._bases = {number: stamp for number, stamp in stored.stamps.items() if number >= final // spec.shard_rows}
         self.sealed = Stamp(opening, SEALED)
+        self._published = stored.stamps
         self._serial = 0
         self._metadata = spec.metadata(stored.stop) if stored.stamps else None
         self._unsynced = False
@@ -67,10 +68,12 @@ class ArrayWriter:
         if self._unsynced:
             fs.sync_dir(self._folder)
             self._unsynced = False
-        return StoredArray(self.spec, start, stop, {n: self._stamps[n] for n in self.spec.shards(start, stop)})
+        self._published = {number: self._stamps[number] for number in self.spec.shards(start, stop)}
+        return StoredArray(self.spec, start, stop, self._published)
 
     def delete_before(self, start: int) -> None:
-        """Delete the shards wholly below a row, once a manifest without them is durable."""
-        for number in [number for number in self._stamps if number < start // self.spec.shard_rows]:
+        """Delete the shards wholly below a row, except those of the last manifest, which must be durable by now."""
+        first = start // self.spec.shard_rows
+        for number in [number for number in self._stamps if number < first and number not in self._published]:
             fs.remove(self._home.file(self.spec, number))
             del self._stamps[number]

@@ -31,7 +31,11 @@ NewWriter = Callable[[str, int], ArrayWriter]  # from an array's name, and the s
 
 
 def _column(rows: np.ndarray, name: str) -> np.ndarray:
-    return rows[name] if rows.dtype.names else rows
+    """A column as opaque values, which NumPy copies a row at a time, and not a number at a time."""
+    if rows.dtype.fields is None:
+        return rows
+    dtype, offset = rows.dtype.fields[name][:2]
+    return rows.getfield(f"V{dtype.itemsize}", offset) if dtype.shape else rows[name]
 
 
 class ColumnFeed:
@@ -42,14 +46,15 @@ class ColumnFeed:
         self.chunk_rows = writers[0].spec.chunk_rows
         self.queued = writers[0].final
 
-    def _append(self, start: int, rows: np.ndarray) -> None:
+    def _append(self, start: int, rows: np.ndarray, live_start: int) -> None:
         for writer in self._writers:
             writer.append(start, _column(rows, writer.spec.name))
+            writer.delete_before(live_start)
 
-    def flush(self, final: int) -> None:
+    def flush(self, live_start: int, final: int) -> None:
         while (stop := self.queued + self.chunk_rows) <= final:
             rows = self._ring.read(self.queued, stop)
-            self._worker.submit(partial(self._append, self.queued, rows), rows.nbytes)
+            self._worker.submit(partial(self._append, self.queued, rows, live_start), rows.nbytes)
             self.queued = stop
 
     def tails(self, start: int, stop: int) -> list[Tail]:
@@ -156,10 +161,11 @@ class HeapFeed:
             self._encoding.append((self._queued, task))
             self._queued = stop
         if self._links is not None:
-            self._links.flush(self._queued)
+            self._links.flush(heap.floor, self._queued)
         if (start := self._live_start()) >= heap.floor + heap.spec.shard_rows:
             self._table.settle()
             heap.evict(start)
+            self._worker.submit(partial(self._writer.delete_before, start))
             self._marks = [mark for mark in self._marks if mark[1] >= start]
 
     def tails(self) -> list[Tail]:

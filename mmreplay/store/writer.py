@@ -53,7 +53,7 @@ class Intake:
             raise ArgumentError(f"the store has issued the limit of {limits.ID:,} ids")
         if columns.queued < steps.start == steps.stop:  # A first id above zero: the rows before it are zeros.
             steps.ring.reserve(columns.queued, columns.queued, steps.stop)
-        columns.flush(steps.stop)
+        columns.flush(steps.start, steps.stop)
         room = columns.queued + columns.chunk_rows
         steps.ring.reserve(min(steps.start, columns.queued), steps.stop, room)
         steps.counters[ROOM], steps.counters[ALARM] = room, 1

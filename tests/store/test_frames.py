@@ -1,5 +1,7 @@
 """Each frame is stored once, near its neighbours in time, and for no longer than it is needed."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -92,3 +94,16 @@ def test_silent_resets_that_keep_happening_warn_once(path):
     world = World(ATARI)
     (message,) = warnings_from(path, [world.step(env % 2) for env in range(100)], frame_stack=4)
     assert "a new episode began" in message
+
+
+def test_the_disk_is_bounded_between_commits(path, tiny_chunks):
+    committed, model, world = ListBuffer(64), ListBuffer(64), World(ATARI, wide=True)
+    with mmreplay.ReplayBuffer(path, 64, frame_stack=4, commit_interval=None) as buffer:
+        play(buffer, model, world, 100)
+        buffer.commit()
+        committed.steps, committed.start, files = copy.deepcopy(model.steps), model.start, len(list(path.rglob("c.*")))
+        play(buffer, model, world, 1000)
+        buffer._store.writer.worker.submit(lambda: None).wait()
+        assert len(list(path.rglob("c.*"))) <= 2.2 * files
+        committed.check(mmreplay.open(path))
+    model.check(mmreplay.open(path))

@@ -20,23 +20,31 @@ INLINE void copy32(uint8_t *to, const uint8_t *from) { *(Wide *)to = *(const Wid
 
 /* A length of 15 goes on in the following bytes, up to the first that is not 255. */
 INLINE int extend_length(const uint8_t **in, const uint8_t *end, size_t *length) {
-    uint8_t more;
-    do {
-        if (UNLIKELY(*in == end)) return 0;
-        *length += more = *(*in)++;
-    } while (more == 255);
-    return 1;
+    while (end - *in >= 8) { /* eight at a time, because where the run stops cannot be predicted */
+        uint64_t inverted = ~(uint64_t)load64(*in);
+        size_t full = inverted ? (size_t)__builtin_ctzll(inverted) / 8 : 8;
+        *length += 255 * full, *in += full;
+        if (inverted) return *length += *(*in)++, 1;
+    }
+    while (*in < end) {
+        *length += **in;
+        if (*(*in)++ != 255) return 1;
+    }
+    return 0;
 }
 
-/* May write up to 64 bytes past the match. */
+/* May write up to 96 bytes past the match. */
 INLINE void copy_match(uint8_t *to, size_t distance, size_t length) {
     const uint8_t *from = to - distance;
     uint8_t *end = to + length;
     if (LIKELY(distance >= 32 || distance >= length)) {
         copy32(to, from);
-        for (to += 32, from += 32; to < end; to += 64, from += 64) {
+        if (length <= 32) return;
+        size_t step = 32 - ((uintptr_t)to & 31); /* A store that straddles two cache lines costs double. */
+        for (to += step, from += step; to < end; to += 96, from += 96) {
             copy32(to, from);
             copy32(to + 32, from + 32);
+            copy32(to + 64, from + 64);
         }
     } else if (distance == 1) {
         Wide fill = (Wide){0} + *from;
@@ -55,7 +63,7 @@ INLINE int decode_sequences(Decoder *decoder, size_t wanted) {
     while (out < goal) {
         if (UNLIKELY(in == in_end)) return 0;
         size_t token = *in++, length = token >> 4;
-        if (LIKELY(length < 15 && in_end - in >= 16 && end - out >= 16)) {
+        if (LIKELY(length < 15 && in_end - in >= 17)) {
             memcpy(out, in, 16);
             out += length, in += length;
         } else {
@@ -64,14 +72,14 @@ INLINE int decode_sequences(Decoder *decoder, size_t wanted) {
             memcpy(out, in, length);
             out += length, in += length;
             if (out == end && in == in_end) break;
-            if (in_end - in < 2) return 0;
+            if (in_end - in < 3) return 0;
         }
-        size_t distance = in[0] | (size_t)in[1] << 8;
-        in += 2;
-        length = token & 15;
-        if (length == 15 && !extend_length(&in, in_end, &length)) return 0;
-        length += 4;
-        if (UNLIKELY(distance - 1 >= (size_t)(out - start) || length >= (size_t)(end - out))) return 0;
+        /* Half of all matches have a length byte, so taking it must not branch. */
+        size_t distance = in[0] | (size_t)in[1] << 8, is_long = (token & 15) == 15, more = in[2] & -is_long;
+        in += 2 + is_long;
+        length = (token & 15) + 4 + more;
+        if (UNLIKELY(more == 255) && !extend_length(&in, in_end, &length)) return 0;
+        if (UNLIKELY(distance - 1 >= (size_t)(out - start) || (ptrdiff_t)length >= end - out)) return 0;
         copy_match(out, distance, length);
         out += length;
     }

@@ -26,7 +26,7 @@ static PyObject *call_gather(Loans *loans, PyObject *const *args) {
         Py_buffer *refs = borrow(loans, PyTuple_GetItem(pair, 0), PyBUF_SIMPLE), *out;
         if (!refs || !(out = borrow(loans, PyTuple_GetItem(pair, 1), PyBUF_WRITABLE))) return NULL;
         int64_t count = refs->len / 8, per_item = request.units * request.history;
-        if (count % per_item || out->len != count * request.heap.depth * request.heap.row_bytes) return misuse("target");
+        if (!count || count % per_item || out->len != count * request.heap.depth * request.heap.row_bytes) return misuse("target");
         request.targets[t] = (Target){refs->buf, out->buf, count / per_item};
     }
     int64_t row = 0;
