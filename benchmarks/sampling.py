@@ -15,7 +15,7 @@ from torchrl.data import SliceSampler
 from benchmarks import buffers, workloads
 from benchmarks.buffers import SB3, BareRing, Cpprb, MMReplay, TorchRL
 from benchmarks.results import Race
-from benchmarks.timing import ONE_THREAD, OURS, compare
+from benchmarks.timing import ONE_THREAD, OURS, compare, warm
 from benchmarks.workloads import VECTOR, Workload
 
 MILLION = 1_000_000
@@ -36,6 +36,7 @@ def _race(
     calls = {name: partial(ours.sample, size) for name in (OURS, ONE_THREAD)}
     calls["mmreplay, to_torch"] = lambda: ours.sample(size).to_torch()
     calls.update({buffer.name: partial(buffer.sample, size) for buffer in others}, **floors)
+    warm(ours.buffer)
     return Race(f"{workload.title} `sample({size})`", compare(calls), target)
 
 
@@ -73,6 +74,8 @@ def modes(scratch: Path) -> Iterator[Race]:
     got, expected = uniform.buffer.get(ids, n_step=3, gamma=0.99), n_step.buffer._get_samples(ids)
     np.testing.assert_allclose(got.reward, expected.rewards[:, 0], atol=1e-5)
     np.testing.assert_array_equal(got.next_obs, expected.next_observations)
+    warm(uniform.buffer)
+    warm(ranked.buffer)
     calls = {
         OURS: lambda: ranked.buffer.update_priorities(ranked.sample(256).ids, errors),
         "cpprb": lambda: prioritized.buffer.update_priorities(prioritized.sample(256)["indexes"], errors),
@@ -85,6 +88,7 @@ def modes(scratch: Path) -> Iterator[Race]:
     ours, sliced = MMReplay(workloads.RGB, steps, scratch / "rgb"), TorchRL("memmap", steps, scratch, sampler=sampler)
     buffers.fill(workloads.RGB, steps, [ours, sliced])
     buffers.check_equal(workloads.RGB, steps, [ours, sliced])
+    warm(ours.buffer)
     calls = {name: partial(ours.buffer.sample_sequences, 16, 64, pad=None) for name in (OURS, ONE_THREAD)}
     yield Race(
         "16 sequences of 64 rendered 64×64×3", compare({**calls, sliced.name: partial(sliced.sample, 16 * 64)}), 0.5

@@ -18,7 +18,7 @@ import numpy as np
 
 import mmreplay
 from benchmarks.results import Figure
-from benchmarks.timing import compare, in_turns
+from benchmarks.timing import compare, in_turns, warm
 from benchmarks.workloads import MS_PACMAN, PONG, VECTOR, Steps, Workload
 
 MILLION = 1_000_000
@@ -116,8 +116,7 @@ def ten_times(workload: Workload, size: int, repeats: int, scratch: Path) -> Ite
         name: _filled(workload, scratch / name, steps) for name, steps in (("1M", MILLION), ("10M", 10 * MILLION))
     }
     for buffer in stores.values():
-        for _ in range(2000):  # The first touch of each page and chunk is paid once, and is not what this measures.
-            buffer.sample(256)
+        warm(buffer)
     times = compare({name: partial(buffer.sample, size) for name, buffer in stores.items()}, 25)
     yield Figure(
         f"{workload.title} `sample({size})`, 10M steps over 1M", times["10M"]["wall"] / times["1M"]["wall"], "×", 1.3
@@ -152,6 +151,8 @@ def many_environments(scratch: Path) -> Iterator[Figure]:
         "×",
         1.2,
     )
+    for buffer in stores.values():
+        warm(buffer)
     times = compare({name: partial(buffer.sample, 32) for name, buffer in stores.items()}, 25)
     yield Figure(
         "MsPacman `sample(32)`, 64 environments over one", times["many"]["wall"] / times["one"]["wall"], "×", 1.2

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from statistics import median
 from typing import Any
 
+import mmreplay
 from mmreplay.storage import kernel
 
 Times = dict[str, dict[str, float]]  # by contestant: microseconds of "wall" and of "cpu", over all threads
@@ -23,6 +24,12 @@ def _threads_for(name: str) -> Iterator[None]:
         yield
     finally:
         kernel.threads = default
+
+
+def warm(buffer: mmreplay.ReplayBuffer) -> None:
+    """Touch every chunk, as a run has once it is under way. The cold cache has a measurement of its own."""
+    for start in range(buffer.ids.start, buffer.ids.stop, 2048):
+        buffer.get(range(start, min(start + 2048, buffer.ids.stop), 4))
 
 
 def in_turns(turns: Mapping[str, Callable[[], int]], rounds: int) -> Times:

@@ -37,9 +37,7 @@ def report(buffer: mmreplay.ReplayBuffer) -> None:
     raw = len(buffer) * sum(value.nbytes for value in step.values())
     disk = sum(file.stat().st_size for file in buffer.path.rglob("*") if file.is_file())
     print(f"Stored:   {len(buffer):,} steps in {len(buffer.episodes()):,} episodes")
-    print(
-        f"On disk:  {disk / 1e6:,.1f} MB, against {raw / 1e6:,.0f} MB as plain arrays ({raw / disk:,.0f}× smaller)"
-    )
+    print(f"On disk:  {disk / 1e6:,.1f} MB, against {raw / 1e6:,.0f} MB as plain arrays ({raw / disk:,.0f}× smaller)")
     start, batches = time.perf_counter(), 2000
     for _ in range(batches):
         buffer.sample(32)

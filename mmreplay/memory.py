@@ -10,37 +10,39 @@ import numpy as np
 _SMALLEST = 128 * 1024  # The allocator itself reuses anything smaller.
 _LINE = 64
 
-
-def _references(blocks: list[np.ndarray], index: int) -> int:
-    return sys.getrefcount(blocks[index])
+Blocks = list[tuple[np.ndarray, int]]  # each with the offset of its first whole cache line
 
 
-_UNUSED = _references([np.empty(0)], 0)
+def _references(blocks: Blocks, index: int) -> int:
+    return sys.getrefcount(blocks[index][0])
+
+
+_UNUSED = _references([(np.empty(0), 0)], 0)
 
 
 class Recycler:
     """Hands out memory again once nothing refers to it. Every view or tensor of an array keeps its block alive."""
 
     def __init__(self, blocks: int, budget: int) -> None:
-        self._blocks: list[np.ndarray] = []
+        self._blocks: Blocks = []
         self._most, self._budget = blocks, budget
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
         if not _SMALLEST <= size <= self._budget:
             return np.empty(shape, dtype)
-        block = self._take(size + _LINE)
-        return np.ndarray(shape, dtype, block, -block.__array_interface__["data"][0] % _LINE)
+        return np.ndarray(shape, dtype, *self._take(size + _LINE))
 
-    def _take(self, size: int) -> np.ndarray:
+    def _take(self, size: int) -> tuple[np.ndarray, int]:
         blocks = self._blocks
         for index in range(len(blocks) - 1, -1, -1):  # The block used last is the likeliest to be in cache.
-            if size <= blocks[index].size <= 2 * size and _references(blocks, index) == _UNUSED:
+            if size <= blocks[index][0].size <= 2 * size and _references(blocks, index) == _UNUSED:
                 blocks.append(blocks.pop(index))
                 return blocks[-1]
-        while blocks and (len(blocks) >= self._most or sum(map(len, blocks)) + size > self._budget):
+        while blocks and (len(blocks) >= self._most or sum(len(block) for block, _ in blocks) + size > self._budget):
             del blocks[0]
-        blocks.append(np.empty(size, np.uint8))
+        block = np.empty(size, np.uint8)
+        blocks.append((block, -block.ctypes.data % _LINE))
         return blocks[-1]
 
     def clear(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,8 @@ _SCAN = 1 << 18  # rows at a time, to bound the memory of a pass over the table
 class Steps:
     """The steps with ids in [start, stop). In every array of ids here, -1 stands for no step."""
 
-    def __init__(self, columns: Mapping[str, np.dtype], capacity: int, slack: int) -> None:
+    def __init__(self, columns: Mapping[str, np.dtype], capacity: int, slack: int, native: Any) -> None:
+        self._native = native
         # Narrow values go first, where they fill the gap behind the links.
         by_width = sorted(columns.items(), key=lambda item: item[1].alignment)
         self.dtype = np.dtype([*LINK_COLUMNS.items(), *by_width], align=True)
@@ -81,6 +83,9 @@ class Steps:
         step = self.preceding if backward else self.following
         paths = np.full((len(ids), length), -1, np.int64)
         paths[:, 0] = ids
+        if self._native is not None:
+            self._native.walk(self.ring.data, self.dtype.itemsize, self.start, paths, length, backward, cross_episodes)
+            return paths
         rows, known, reach = np.arange(len(ids)), np.zeros(len(ids), np.int64), 256
         while length > 1 and len(rows):
             # Environments mostly take turns, so guess that the next gap repeats, and keep what the links confirm.

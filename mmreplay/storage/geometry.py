@@ -18,6 +18,7 @@ _SHARD_BYTES = {RAW: 32 << 20, LZ4HC: 64 << 20, ZSTD: 64 << 20}  # before compre
 _TAILS_BYTES = 128 << 20  # the last shards of all mapped arrays together, which wait in RAM
 _COLUMN_CHUNK_ROWS = (1 << 10, 1 << 14)
 _COLUMN_SHARD_ROWS = 1 << 18
+_LZ4_WINDOW = 65_535  # A larger frame cannot refer to the one before it.
 _SMALLEST_COMPRESSED = 512  # bytes a row
 _LEAST_RATIO = 1.5  # Below this, decoding costs more time than the disk it saves is worth.
 
@@ -29,6 +30,7 @@ class Wanted(NamedTuple):
     resident: bool  # read whole into RAM when the store opens
     per_step: bool  # row i belongs to step i
     follows: str = ""  # the array whose rows it must line up with
+    stack: int = 1
 
 
 def arrays(schema: Schema) -> list[Wanted]:
@@ -43,7 +45,16 @@ def arrays(schema: Schema) -> list[Wanted]:
             wanted.append(column(leaf.column, "i8"))
     for leaf in schema.stored:
         if leaf.place in (FRAMES, ROWS):
-            wanted.append(Wanted(leaf.heap, leaf.dtype, leaf.frame_shape, resident=False, per_step=leaf.place == ROWS))
+            wanted.append(
+                Wanted(
+                    leaf.heap,
+                    leaf.dtype,
+                    leaf.frame_shape,
+                    resident=False,
+                    per_step=leaf.place == ROWS,
+                    stack=leaf.stack,
+                )
+            )
         if leaf.stack > 1:
             wanted.append(Wanted(leaf.links, np.dtype("i4"), (), resident=True, per_step=False, follows=leaf.heap))
     return wanted
@@ -81,6 +92,8 @@ def plan(schema: Schema, capacity: int, frames: Mapping[str, np.ndarray], *, arc
             row_bytes = math.prod(wanted.shape) * wanted.dtype.itemsize
             codec = ZSTD if archive else _fast_codec(wanted, frames[wanted.name])
             chunk_rows = power_of_two(_CHUNK_BYTES[codec] // row_bytes)
+            if codec != RAW and row_bytes <= _LZ4_WINDOW and chunk_rows < min(wanted.stack, 4):
+                chunk_rows = power_of_two(min(wanted.stack + 1, 4))  # A chunk's first frame is the slow one to decode.
             shard_rows = power_of_two(min(_SHARD_BYTES[codec], _TAILS_BYTES // len(frames)) // row_bytes)
         shard_rows = max(chunk_rows, min(shard_rows, eighth))
         specs.append(Spec(wanted.name, wanted.dtype, wanted.shape, codec, chunk_rows, shard_rows))

@@ -63,6 +63,7 @@ class Table:
             },
             commit.capacity,
             commit.arrays[EPISODE].spec.chunk_rows if wanted else 0,
+            kernel.native,
         )
         self.heaps: dict[str, Heap] = {}
         self.links: dict[str, Heap] = {}  # the heap that each array of links belongs to

@@ -8,7 +8,6 @@ enum { IGNORED, COLUMN, FLAG, ROW, OBS, NEXT_OBS };
 enum { START, STOP, ROOM, RESETS, UNSHIFTED, ALARM, ROW_SIZE, CAPACITY, COUNTERS };
 typedef struct { int64_t id, episode, t, state; } Env;
 enum { UNSEEN, RUNNING, ENDED, RESTARTED };
-typedef struct __attribute__((packed)) { int64_t episode, t; int32_t env, prev, next; } Step;
 typedef struct { int64_t cursor, newest; } Position;
 enum { NEEDS_CAST = -1 };
 

@@ -57,6 +57,8 @@ int blosc_advance(Decoder *decoder, size_t wanted); /* 0 if the stream is malfor
 /* planes.c: between `count` frames of outer * inner bytes and one stack shaped (outer, count, inner). */
 void interleave(uint8_t *stack, const uint8_t *frames, size_t outer, size_t count, size_t inner);
 void deinterleave(uint8_t *frames, const uint8_t *stack, size_t outer, size_t count, size_t inner);
+void stream(uint8_t *to, const uint8_t *from, size_t size); /* a copy that bypasses the cache; needs AVX2 and size >= 64 */
+void end_streams(void);
 
 /* pool.c: runs `work` on the caller and on up to threads - 1 helpers. `work` shares itself out. */
 void pool_init(void);
@@ -66,6 +68,9 @@ void pool_run(void (*work)(void *), void *argument, int threads);
 void guard_arm(void); /* both with the GIL held */
 void guard_disarm(void);
 int guarded(void (*work)(void *), void *argument); /* 0 after a SIGBUS */
+
+/* The start of each row of the step table. Mirrors LINK_COLUMNS in index/steps.py. */
+typedef struct __attribute__((packed)) { int64_t episode, t; int32_t env, prev, next; } Step;
 
 /* Where a chunk is. Mirrors CHUNK and its kinds in storage/heap.py. */
 typedef struct { const uint8_t *address; uint32_t size, kind; } Chunk;

@@ -8,6 +8,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#define STREAM_BYTES (4 << 20) /* more output than this would not stay in the cache anyway */
+#define READ_AHEAD_BYTES (128 << 10) /* Linux may cut a longer request short */
 #define MAX_SLOTS 16
 #define MAX_SLOT_BYTES (32 << 20)
 #define BYTES_PER_THREAD (256 << 10) /* less output than this does not repay waking a thread */
@@ -16,6 +18,7 @@ typedef struct {
     const Request *request;
     int64_t *rows[MAX_TARGETS]; /* each item's frames, oldest first; -1 stands for zeros */
     int64_t planes, grab, row_at_fault;
+    int streams;
     atomic_llong next_unit;
     atomic_int status;
 } Job;
@@ -27,13 +30,13 @@ typedef struct {
     size_t chunk_bytes;
     int slot_count, next_slot;
     volatile int64_t row;
-    int64_t held[MAX_SLOTS];
+    int64_t held[MAX_SLOTS], just_checked[MAX_SLOTS];
     Decoder slots[MAX_SLOTS];
 } Worker;
 
 static pthread_key_t scratch_key;
 static uintptr_t page_mask;
-static atomic_int reading_from_disk = 1;
+static atomic_int reading_from_disk = 1; /* whether the last call had to */
 
 void gather_init(void) {
     pthread_key_create(&scratch_key, free);
@@ -80,7 +83,9 @@ INLINE const uint8_t *fetch(Worker *worker, int64_t row) {
     if (kind == PLAIN) return chunk->address + offset;
     if (kind == PLAIN_IN_BLOSC) return chunk->address + BLOSC_HEADER + offset;
     if (kind == RAW) {
-        if (chunk->size != worker->chunk_bytes + 4 || !intact(chunk)) return fail(job, BAD_CHECKSUM, row);
+        int64_t *last = &worker->just_checked[row % MAX_SLOTS]; /* next_obs repeats most frames of obs */
+        if (*last != row && (chunk->size != worker->chunk_bytes + 4 || !intact(chunk))) return fail(job, BAD_CHECKSUM, row);
+        *last = row;
         return checked(heap, chunk, PLAIN, chunk->address + offset);
     }
     int slot = 0;
@@ -110,7 +115,8 @@ INLINE int read_item(Worker *worker, const int64_t *rows, uint8_t *out) {
         }
         const uint8_t *frame = fetch(worker, rows[plane]);
         if (!frame) return 0;
-        memcpy(frames + plane * size, frame, size);
+        if (worker->job->streams) stream(frames + plane * size, frame, size);
+        else memcpy(frames + plane * size, frame, size);
     }
     if (request->outer > 1) interleave(out, frames, request->outer, planes, size / request->outer);
     return 1;
@@ -151,7 +157,7 @@ static void work(void *argument) {
     size_t slot_bytes = worker.chunk_bytes + DECODE_SLACK;
     int64_t slots = LEAST((job->planes >> heap->chunk_shift) + 2, (int64_t)(MAX_SLOT_BYTES / slot_bytes));
     worker.slot_count = (int)MOST(1, LEAST(slots, MAX_SLOTS));
-    for (int slot = 0; slot < worker.slot_count; slot++) worker.held[slot] = -1;
+    for (int slot = 0; slot < MAX_SLOTS; slot++) worker.held[slot] = worker.just_checked[slot] = -1;
     size_t stack_bytes = job->request->outer > 1 ? job->planes * heap->row_bytes : 0;
     if (!(worker.slot_memory = scratch(worker.slot_count * slot_bytes + stack_bytes))) {
         fail(job, NO_MEMORY, 0);
@@ -159,6 +165,7 @@ static void work(void *argument) {
     }
     worker.frames = worker.slot_memory + worker.slot_count * slot_bytes;
     if (!guarded(read_units, &worker)) fail(job, BAD_MAP, worker.row);
+    if (job->streams) end_streams();
 }
 
 /* Expands each reference into its stack's rows, a level at a time so that the cache misses overlap. */
@@ -180,28 +187,51 @@ static int follow_links(Job *job, const int64_t *refs, int64_t count, int64_t *r
     return 1;
 }
 
-/* Checks that every chunk has an address, and asks for its bytes early: from the disk, all at once, when the last
- * call had to go there, and otherwise from memory. */
-static int announce(Job *job, const int64_t *rows, int64_t count) {
+/* The bytes that reading a row touches. */
+INLINE size_t extent(const Heap *heap, const Chunk *chunk, int64_t row, const uint8_t **start) {
+    uint32_t kind = kind_of(chunk);
+    int whole = kind == RAW || kind == BLOSC;
+    *start = chunk->address + (whole ? 0 : offset_in_chunk(heap, row) + (kind == PLAIN_IN_BLOSC ? BLOSC_HEADER : 0));
+    return whole ? chunk->size : (size_t)heap->row_bytes;
+}
+
+/* Checks that every chunk has an address, and starts loading the rows, if they are short, so that the misses overlap. */
+static int all_bound(Job *job, const int64_t *rows, int64_t count) {
     const Heap *heap = &job->request->heap;
-    const Chunk *previous = NULL;
-    int cold = reading_from_disk;
     for (int64_t i = 0; i < count; i++) {
         if (rows[i] < 0) continue;
         const Chunk *chunk = chunk_of(heap, rows[i]);
-        uint32_t kind = kind_of(chunk);
-        if (kind == UNBOUND) return fail(job, NEED_CHUNKS, rows[i]), 0;
-        int whole = kind == RAW || kind == BLOSC;
-        const uint8_t *start = chunk->address + (whole ? 0 : offset_in_chunk(heap, rows[i]));
-        size_t size = whole ? chunk->size : (size_t)heap->row_bytes;
-        if (whole && chunk == previous) continue;
-        previous = chunk;
-        if (cold) madvise((void *)((uintptr_t)start & ~page_mask), size + ((uintptr_t)start & page_mask), MADV_WILLNEED);
+        if (kind_of(chunk) == UNBOUND) return fail(job, NEED_CHUNKS, rows[i]), 0;
+        const uint8_t *start;
+        size_t size = extent(heap, chunk, rows[i], &start);
         __builtin_prefetch(start);
         if (size <= 256)
             for (size_t at = 63; at < size + 63; at += 64) __builtin_prefetch(start + LEAST(at, size - 1));
     }
     return 1;
+}
+
+/* Asks the disk for the whole batch at once. Page faults would ask for one page at a time, and wait for each. */
+static void read_ahead(const Job *job) {
+    const Request *request = job->request;
+    uintptr_t low = 0, high = 0;
+    for (int64_t unit = 0; unit < request->units; unit++)
+        for (int t = 0; t < request->target_count; t++) {
+            int64_t count = request->targets[t].items * job->planes;
+            for (const int64_t *row = job->rows[t] + unit * count; count--; row++) {
+                if (*row < 0) continue;
+                const uint8_t *start;
+                size_t size = extent(&request->heap, chunk_of(&request->heap, *row), *row, &start);
+                uintptr_t first = (uintptr_t)start & ~page_mask, stop = (uintptr_t)start + size;
+                if (first >= low && stop <= high) continue;
+                if (first < low || first > high || stop - low > READ_AHEAD_BYTES) {
+                    if (high) madvise((void *)low, high - low, MADV_WILLNEED);
+                    low = first;
+                }
+                high = stop;
+            }
+        }
+    if (high) madvise((void *)low, high - low, MADV_WILLNEED);
 }
 
 static long disk_reads(void) {
@@ -225,10 +255,13 @@ int gather(const Request *request, int64_t *row_at_fault) {
         filled += refs * request->heap.depth;
     }
     long reads = disk_reads();
-    if (job.status == DONE && announce(&job, rows, total)) {
+    if (job.status == DONE && all_bound(&job, rows, total)) {
+        if (reading_from_disk) read_ahead(&job);
         int64_t threads = LEAST(request->threads, request->units);
         threads = MOST(1, LEAST(threads, total * request->heap.row_bytes / BYTES_PER_THREAD));
         job.grab = threads > 1 ? MOST(1, request->units / (threads * 32)) : request->units;
+        job.streams = HAS_AVX2 && request->outer == 1 && request->heap.row_bytes >= 1024 &&
+                      total * request->heap.row_bytes >= STREAM_BYTES;
         pool_run(work, &job, (int)threads);
         reading_from_disk = disk_reads() != reads;
     }

@@ -76,6 +76,27 @@ static PyObject *call_take(Loans *loans, PyObject *const *args) {
 }
 FUNCTION(take, 5, 2 + MOST(0, PyList_Size(args[4])), call_take)
 
+/* walk(ring, row size, first live id, paths, length, backward, across episodes): see Steps.walk in index/steps.py. */
+static PyObject *call_walk(Loans *loans, PyObject *const *args) {
+    Py_buffer *ring = borrow(loans, args[0], PyBUF_SIMPLE), *out;
+    if (!ring || !(out = borrow(loans, args[3], PyBUF_WRITABLE))) return NULL;
+    int64_t row_size = PyLong_AsLongLong(args[1]), start = PyLong_AsLongLong(args[2]), length = PyLong_AsLongLong(args[4]);
+    int backward = PyObject_IsTrue(args[5]), across = PyObject_IsTrue(args[6]);
+    if (row_size < (int64_t)sizeof(Step) || ring->len < row_size || start < 0 || length < 1 || out->len / 8 % length)
+        return misuse("walk");
+    int64_t *paths = out->buf, count = out->len / 8, slots = ring->len / row_size;
+#define STEP(id) ((const Step *)((const uint8_t *)ring->buf + (id) % slots * row_size))
+    for (int64_t place = 1; place < length; place++) /* a step of every path at a time, so that the misses overlap */
+        for (int64_t at = place; at < count; at += length) {
+            int64_t id = paths[at - 1];
+            if (id < 0) continue;
+            int64_t gap = backward ? STEP(id)->prev : STEP(id)->next, found = backward ? id - gap : id + gap;
+            if (gap > 0 && found >= start && (across || STEP(backward ? id : found)->t > 0)) paths[at] = found;
+        }
+    Py_RETURN_NONE;
+}
+FUNCTION(walk, 7, 2, call_walk)
+
 /* seal(rows, chunk size, out): copies each chunk to `out`, followed by its checksum. */
 static PyObject *call_seal(Loans *loans, PyObject *const *args) {
     Py_buffer *rows = borrow(loans, args[0], PyBUF_SIMPLE), *out;
@@ -126,7 +147,7 @@ FUNCTION(tree_find, 4, 4, call_tree_find)
 static PyMethodDef methods[] = {
     METHOD("gather", py_gather),     METHOD("take", py_take),           METHOD("seal", py_seal),
     METHOD("tree_set", py_tree_set), METHOD("tree_find", py_tree_find), METHOD("append", append),
-    {NULL, NULL, 0, NULL},
+    METHOD("walk", py_walk),         {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
 

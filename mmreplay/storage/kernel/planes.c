@@ -1,4 +1,4 @@
-/* Moves between separate frames and a stack whose frames alternate, as in channel-last images. */
+/* Copying frames: into and out of stacks whose frames alternate, as in channel-last images, and past the cache. */
 #include "core.h"
 
 INLINE void weave(uint8_t *restrict to, const uint8_t *restrict from, size_t outer, size_t count, size_t inner, int join) {
@@ -38,3 +38,22 @@ void deinterleave(uint8_t *frames, const uint8_t *stack, size_t outer, size_t co
     if (HAS_AVX2) split_avx2(frames, stack, outer, count, inner);
     else weave_any(frames, stack, outer, count, inner, 0);
 }
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+AVX2 void stream(uint8_t *to, const uint8_t *from, size_t size) {
+    size_t at = -(uintptr_t)to & 63;
+    memcpy(to, from, at);
+    for (; at + 64 <= size; at += 64) {
+        _mm256_stream_si256((__m256i *)(to + at), _mm256_loadu_si256((const __m256i *)(from + at)));
+        _mm256_stream_si256((__m256i *)(to + at + 32), _mm256_loadu_si256((const __m256i *)(from + at + 32)));
+    }
+    memcpy(to + at, from + at, size - at);
+}
+
+void end_streams(void) { _mm_sfence(); }
+#else
+void stream(uint8_t *to, const uint8_t *from, size_t size) { memcpy(to, from, size); }
+void end_streams(void) {}
+#endif
