@@ -42,9 +42,7 @@ def report(buffer: mmreplay.ReplayBuffer) -> None:
     for _ in range(batches):
         buffer.sample(32)
     seconds = time.perf_counter() - start
-    print(
-        f"Sampling: {32 * batches / seconds:,.0f} transitions a second ({1e6 * seconds / batches:,.0f} µs a batch of 32)"
-    )
+    print(f"Sampling: {32 * batches / seconds:,.0f} steps a second ({1e6 * seconds / batches:,.0f} µs a batch of 32)")
 
 
 @click.command(help=__doc__)
