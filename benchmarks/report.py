@@ -32,10 +32,13 @@ def _ratios(races: list[Race]) -> str:
             f"**{_number(race.ratio())}×**",
             f"{_number(race.ratio(ONE_THREAD))}×" if ONE_THREAD in race.times else "",
             _verdict(race.ratio(), race.target, "×"),
+            f"{_number(race.times[OURS]['wall'] / race.times['SB3']['wall'])}×" if "SB3" in race.times else "",
         ]
         for race in races
     ]
-    return _table(["Workload", "mmreplay, µs", "Fastest peer, µs", "Ratio", "With 1 thread", "Target"], rows)
+    return _table(
+        ["Workload", "mmreplay, µs", "Fastest peer, µs", "Ratio", "With 1 thread", "Target", "Over SB3"], rows
+    )
 
 
 def _everyone(races: list[Race]) -> str:
@@ -84,7 +87,7 @@ def _chart(races: list[Race], file: Path) -> None:
     axes.set(
         xlim=(0, edge + 0.65),
         xticks=[0, 0.5, 1, edge],
-        xlabel="mmreplay's time over the fastest peer's (lower is better)",
+        xlabel="Time over the fastest peer's; bars stop at 1.5",
     )
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
