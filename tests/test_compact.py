@@ -14,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmreplay
-from mmreplay.storage import fs
+from mmreplay.storage import fs, lock
+from mmreplay.store.writer import Writer
 from tests.model import ATARI, KINDS, ListBuffer, World, assert_same, play
 
 pytestmark = pytest.mark.usefixtures("no_fsync")
@@ -182,6 +183,8 @@ def test_a_full_disk_changes_nothing(path, monkeypatch, failing):
 KILLER = """
 import itertools, os, signal, sys
 import mmreplay
+from mmreplay.storage import lock
+from mmreplay.store.writer import Writer
 
 for line in sys.stdin:
     if not (child := os.fork()):
@@ -231,3 +234,19 @@ def test_killed_at_any_point_one_store_is_whole(path, tmp_path, in_place, rounds
             mmreplay.open(path, "r+").close()
             assert len(list(path.glob("data_*"))) == 1 and not list(path.glob("*/tmp-*/*"))
     assert seen == {True, False}
+
+
+def test_an_interrupt_while_the_new_store_closes_leaves_no_lock_held(path, monkeypatch):
+    with mmreplay.ReplayBuffer(path, 10) as buffer:
+        buffer.add(1)
+    stop, held = Writer.stop, set(lock._held)
+
+    def interrupted(writer):
+        monkeypatch.setattr(Writer, "stop", stop)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Writer, "stop", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        mmreplay.compact(path)
+    assert lock._held <= held
+    assert mmreplay.open(path).get(0).obs == 1

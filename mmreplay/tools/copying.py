@@ -133,7 +133,11 @@ def new_store(root: Path, like: Manifest, *, first_id: int = 0, archive: bool = 
             target.state = replace(target.state, meta_id=min(like.meta_id, target.table.steps.stop))
         target.commit()
     finally:
-        target.close(commit=False)
+        try:
+            target.close(commit=False)
+        except BaseException:  # No caller has this store, to finish an interrupted close and free its lock.
+            target.close(commit=False)
+            raise
 
 
 def check_apart(target: Path, source: Path) -> None:

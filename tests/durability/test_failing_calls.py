@@ -13,6 +13,7 @@ import pytest
 
 import mmreplay
 from mmreplay.storage import fs, lock
+from mmreplay.storage.worker import Worker
 from tests.durability.disk import Recorder, essence, subtree
 from tests.durability.processes import in_child, share_out
 from tests.durability.workloads import Script, check_readable, check_resumable, check_state, some
@@ -143,8 +144,21 @@ def wind_up(buffer):
             buffer.close()
 
 
+@pytest.fixture
+def in_lock_step(monkeypatch):
+    """Wait for each background task, so that the nth call is the same one in every run."""
+    submit = Worker.submit
+
+    def submit_and_wait(*arguments):
+        task = submit(*arguments)
+        task.wait()
+        return task
+
+    monkeypatch.setattr(Worker, "submit", submit_and_wait)
+
+
 @pytest.mark.parametrize("phase", PHASES)
-def test_each_call_fails(phase, tmp_path, depth):
+def test_each_call_fails(phase, tmp_path, depth, in_lock_step):
     trial = Trial(tmp_path / "prepared", PHASES[phase])
     calls = trial.run(tmp_path)
     faults = {
