@@ -1,0 +1,50 @@
+"""What a release offered stays: its signatures, CLI flags and JSON keys. test_format1.py holds its stores."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests import surface
+
+RELEASES = sorted((Path(__file__).parent / "data").glob("surface-*.json"))
+
+
+@pytest.fixture(scope="module")
+def now(tmp_path_factory):
+    return surface.describe(tmp_path_factory.mktemp("surface"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda file: file.stem)
+def released(request):
+    return json.loads(request.param.read_text())
+
+
+def accepts_every_call(old, new):
+    """Whether parameters keep their names, kinds, defaults and positions, and new ones can be left out."""
+
+    def positional(parameters):
+        return [name for name, kind, *_ in parameters if kind.startswith("POSITIONAL")]
+
+    by_name = {parameter[0]: parameter for parameter in new}
+    kept = all(by_name.pop(parameter[0], [])[: len(parameter)] == parameter for parameter in old)
+    optional = all(len(parameter) == 3 or parameter[1].startswith("VAR") for parameter in by_name.values())
+    return kept and optional and positional(new)[: len(positional(old))] == positional(old)
+
+
+def test_the_comparison_tells_a_break_from_an_addition():
+    a, b = ["a", "POSITIONAL_OR_KEYWORD"], ["b", "POSITIONAL_OR_KEYWORD", "1"]
+    assert accepts_every_call([a, b], [[*a, "0"], b, ["c", "KEYWORD_ONLY", "None"]])
+    for broken in ([a], [b, a], [a, [*b[:2], "2"]], [a, ["b", "KEYWORD_ONLY", "1"]], [a, b, ["c", "KEYWORD_ONLY"]]):
+        assert not accepts_every_call([a, b], broken)
+
+
+def test_signatures(released, now):
+    assert released["library"].keys() - now["library"].keys() == set()
+    for name, old in released["library"].items():
+        assert old is None or accepts_every_call(old, now["library"][name]), name
+
+
+@pytest.mark.parametrize("part", ["command line", "json"])
+def test_flags_and_keys(released, now, part):
+    assert {name: now[part].get(name, "gone") for name in released[part]} == released[part]
