@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-KERNEL := $(wildcard mmreplay/storage/kernel/*.[ch])
+KERNEL := $(wildcard mmreplay/kernel/*.[ch])
 # The release that the tests run against. `make test TORCH=torch` takes any.
 TORCH ?= torch==2.13.0
 

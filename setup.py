@@ -9,9 +9,9 @@ setup(
     package_dir={"mmreplay_cli": "cli"},
     ext_modules=[
         Extension(
-            "mmreplay.storage.kernel._native",
-            sources=sorted(glob("mmreplay/storage/kernel/*.c")),
-            depends=sorted(glob("mmreplay/storage/kernel/*.h")),
+            "mmreplay.kernel._native",
+            sources=sorted(glob("mmreplay/kernel/*.c")),
+            depends=sorted(glob("mmreplay/kernel/*.h")),
             extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-ffp-contract=off", "-pthread"],
             extra_link_args=["-pthread"],
             py_limited_api=True,

@@ -20,6 +20,7 @@ import mmreplay
 from benchmarks.results import Figure
 from benchmarks.timing import compare, in_turns, warm
 from benchmarks.workloads import MS_PACMAN, PONG, VECTOR, Steps, Workload
+from mmreplay.fields.mapped import Mapped
 
 MILLION = 1_000_000
 
@@ -58,17 +59,17 @@ def _cold_batches(path: Path) -> Iterator[Figure]:
     """Before each batch, every page of the store is unmapped and dropped, as if the store were far larger than RAM."""
     with mmreplay.open(path) as reader:
         reader.sample(4096)
-        table, seen = reader._store.table, []
-        heap = table.heaps["frames_obs"]
+        contents, seen = reader._store.contents, []
+        heap = contents.fields["obs"].heap
         for _ in range(41):
-            for shard in heap.shards.values():
-                shard.file.drop_pages()
+            heap.maps.drop_pages()
             _drop_from_cache(path)
             before, start = _counter("io", "read_bytes"), time.perf_counter()
             ids = reader.sample(32).ids
             took, read = time.perf_counter() - start, _counter("io", "read_bytes") - before
-            rows = heap.rows(np.concatenate([table.steps.column(name, ids) for name in ("ref_obs", "next_obs")]))
-            chunks = heap.chunks.take(np.unique(rows // heap.spec.chunk_rows))
+            rows = heap.rows(np.concatenate([contents.steps.column(name, ids) for name in ("ref_obs", "next_obs")]))
+            places = (divmod(chunk, heap.spec.shard_chunks) for chunk in np.unique(rows // heap.spec.chunk_rows))
+            chunks = np.array([heap.maps.ready.members[shard].table.entries[at] for shard, at in places])
             first, last = chunks["address"] // mmap.PAGESIZE, (chunks["address"] + chunks["size"] - 1) // mmap.PAGESIZE
             seen.append(
                 (1e3 * took, read / 1e3, chunks["size"].sum() / 1e3, (last - first + 1).sum() * mmap.PAGESIZE / 1e3)
@@ -124,10 +125,10 @@ def ten_times(workload: Workload, size: int, repeats: int, scratch: Path) -> Ite
     steps = [episode.rows(i) for episode in workload.episodes(2000) for i in range(len(episode.obs))]
     times = in_turns({name: partial(_add_all, buffer, steps, repeats) for name, buffer in stores.items()}, 7)
     yield Figure(f"{workload.title} `add`, 10M steps over 1M", times["10M"]["wall"] / times["1M"]["wall"], "×", 1.3)
-    table = stores["10M"]._store.table
-    index = table.steps.ring.data.nbytes + sum(
-        heap.links.data.nbytes + heap.chunks.data.nbytes for heap in table.heaps.values()
-    )
+    contents = stores["10M"]._store.contents
+    heaps = [field.heap for field in contents.fields.values() if isinstance(field, Mapped)]
+    index = contents.steps.ring.data.nbytes + sum(heap.links.data.nbytes for heap in heaps)
+    index += sum(shard.table.entries.nbytes for heap in heaps for shard in heap.maps.ready.members.values())
     values = steps[0].action.nbytes + steps[0].reward.nbytes
     yield Figure(
         f"{workload.title} index memory a step, less action and reward", index / (10 * MILLION) - values, "bytes", 64

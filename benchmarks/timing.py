@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 import mmreplay
-from mmreplay.storage import kernel
+from mmreplay import kernel
 
 Times = dict[str, dict[str, float]]  # by contestant: microseconds of "wall" and of "cpu", over all threads
 OURS, ONE_THREAD = "mmreplay", "mmreplay, 1 thread"

@@ -23,23 +23,26 @@ from mmreplay.errors import (
     StoreNotFoundError,
     VersionError,
 )
+from mmreplay.formats.common.source import Transfer
 from mmreplay.formats.exporting import export
 from mmreplay.formats.importing import import_from
 from mmreplay.sampling.episodes import Episode
 from mmreplay.sampling.hindsight import Hindsight
 from mmreplay.sampling.history import History
 from mmreplay.sampling.mixing import Mix
+from mmreplay.sampling.prefetch import Prefetcher
 from mmreplay.sampling.view import View
 from mmreplay.tools.compaction import compact, merge
-from mmreplay.tools.salvage import repair
+from mmreplay.tools.salvage import Repair, repair
 from mmreplay.tools.summary import inspect
-from mmreplay.tools.verification import verify
+from mmreplay.tools.verification import Damage, verify
 
 __version__ = "1.0.0"
 
 __all__ = [
     "ArgumentError",
     "Batch",
+    "Damage",
     "DamageError",
     "EmptyError",
     "Episode",
@@ -53,11 +56,14 @@ __all__ = [
     "MMReplayWarning",
     "MissingExtraError",
     "Mix",
+    "Prefetcher",
+    "Repair",
     "ReplayBuffer",
     "StateError",
     "StorageError",
     "StoreExistsError",
     "StoreNotFoundError",
+    "Transfer",
     "VersionError",
     "View",
     "compact",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -74,7 +75,7 @@ class Batch(Mapping[str, Any]):
         self._weight_scale = 0.0  # The log of the largest weight, before it was scaled to 1.
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._fields:
+        if not isinstance(name, str) or name not in self._fields:
             raise NoFieldError(self._no_field(name))
         return self._fields[name]
 
@@ -92,15 +93,18 @@ class Batch(Mapping[str, Any]):
         return f"this batch has no field {name!r}; it has {', '.join(map(repr, self._fields)) or 'none'}"
 
     def unpack(self, *names: str) -> tuple[Any, ...]:
-        """The named fields, or facts such as ``"weights"``, as a tuple. With no names, every field."""
+        """The fields with these ``names``, or facts such as ``"weights"``, as a tuple. With none, every field."""
         facts = ("ids", "weights", *_WHY_ABSENT)
         return tuple(getattr(self, n) if n in facts and n not in self._fields else self[n] for n in names or self)
 
     def to_torch(self, device: Any = "cpu", *, dtypes: Mapping[str, Any] | None = None, float64: bool = False) -> Batch:
         """A batch of tensors, which on the CPU share this batch's memory.
 
-        float64 becomes float32 unless ``float64=True``. ``dtypes`` maps field names (or nested keys) to torch dtypes,
-        and casts on the device, after the transfer; the entry for ``"obs"`` covers ``"next_obs"`` too.
+        Args:
+            device: Where the tensors go.
+            dtypes: Torch dtypes by field name, or by nested key, to cast to on the device, after the transfer. The
+                entry for ``"obs"`` covers ``"next_obs"`` too.
+            float64: Keep float64, which otherwise becomes float32.
         """
         torch = sys.modules.get("torch") or checks.require("torch", "torch")
         moves = str(device) != "cpu"
@@ -130,6 +134,25 @@ class Batch(Mapping[str, Any]):
         if wanted and "obs" in wanted and "next_obs" in self._fields:
             wanted.setdefault("next_obs", wanted["obs"] if "obs" in self._fields else wanted.pop("obs"))
         return Batch(convert(self._fields, wanted), convert({**self._facts, "weights": self.weights}))
+
+
+class Weights(NamedTuple):
+    scaled: np.ndarray  # so that the largest is 1
+    log_largest: float  # before that
+
+
+def facts_of(batch: Batch) -> dict[str, Any]:
+    """The dict that holds a batch's ``ids``, ``weights`` and the like."""
+    return batch._facts
+
+
+def set_weights(batch: Batch, weights: Weights) -> Batch:
+    batch._facts["weights"], batch._weight_scale = weights
+    return batch
+
+
+def first_row(batch: Batch) -> Batch:
+    return Batch(trees.apply(itemgetter(0), batch._fields), trees.apply(itemgetter(0), batch._facts))
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:

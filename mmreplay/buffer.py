@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -14,23 +13,21 @@ import numpy as np
 from mmreplay import checks, limits
 from mmreplay.errors import ArgumentError
 from mmreplay.sampling.mixing import Mix
-from mmreplay.sampling.view import View
+from mmreplay.sampling.source import Source
+from mmreplay.sampling.view import View, source_of
 from mmreplay.settings import Settings
-from mmreplay.storage.manifest import Manifest
-from mmreplay.store import ingest, opening, snapshots, store
+from mmreplay.store import adding, ending, opening, snapshots, store
+from mmreplay.store.manifest import Manifest
 
 StrPath = str | os.PathLike[str]
 _COMMIT_INTERVAL = 30.0
-
-
-def _interval(seconds: float | None) -> float | None:
-    return None if seconds is None else checks.real("commit_interval", seconds, 1e-3, 1e6)
 
 
 class ReplayBuffer(View):
     """A replay buffer on disk. Creates the store at ``path``, or resumes it; it never wipes one. Calls are thread-safe.
 
     Args:
+        path: The store's folder.
         capacity: The most steps to keep, over all environments. A store can be resumed with a larger one.
         frame_stack: Each observation passed in is a stack of this many frames, each of which is then stored once.
             For dict observations, a dict by key, or one number for every leaf that it fits.
@@ -61,11 +58,12 @@ class ReplayBuffer(View):
             generator=dict(checks.generator(seed).bit_generator.state),
             alpha=None if alpha is None else checks.real("alpha", alpha, 0, limits.ALPHA),
         )
-        self._attach(store.writer(opening.as_root(path), asked, _interval(commit_interval), resume=resume))
+        self._attach(store.writer(opening.as_root(path), asked, checks.interval(commit_interval), resume=resume))
 
     def _attach(self, opened: store.Store) -> Self:
-        View.__init__(self, opened, opened.rng)
-        weakref.finalize(self, opened.abandon)  # Also runs when the interpreter exits.
+        View.__init__(self, Source(opened, opened.rng))
+        self._store = opened
+        ending.close_with(self, opened)
         return self
 
     def add(
@@ -84,14 +82,21 @@ class ReplayBuffer(View):
     ) -> int:
         """Copy one step into the store, and return its id.
 
-        Values are numbers, arrays, tensors or nested dicts of them; ``extras`` maps further field names to values. The
-        first add fixes the fields, dtypes and shapes, and a step that does not fit them raises FieldError. An episode
-        ends at either flag, at a reopening, or where ``obs`` is not this ``env``'s last ``next_obs``; ``first`` forces
-        a start (True) or a continuation (False). ``priority`` defaults to the highest so far.
+        Values are numbers, arrays, tensors or nested dicts of them. The first add fixes the fields, dtypes and shapes,
+        and a step that does not fit them raises FieldError.
+
+        Args:
+            obs: What the agent saw. It is the only value that a store needs.
+            action, reward, next_obs: What it did, what it got, and what it saw then.
+            terminated, truncated: Whether the episode ended here: by its own rules, or by being cut off.
+            extras: Further fields, by name.
+            env: The number of the environment that the step is from.
+            first: True starts an episode, and False continues one. By default an episode starts after either flag,
+                after a reopening, and where ``obs`` is not this environment's last ``next_obs``.
+            priority: For a store with ``alpha``. By default, the highest so far.
         """
-        return ingest.add(
-            self._store, [obs, action, reward, next_obs, terminated, truncated], extras, env, first, priority
-        )
+        standard = [obs, action, reward, next_obs, terminated, truncated]
+        return adding.add(self._store, standard, extras, env, first, priority)
 
     def add_batch(
         self,
@@ -110,11 +115,14 @@ class ReplayBuffer(View):
     ) -> np.ndarray:
         """Add one step from each of n environments, as arrays shaped (n, ...), and return their ids.
 
-        ``envs`` numbers them, 0 to n - 1 by default. Those for which ``where`` is false are skipped, with an id of -1.
-        ``first`` and ``priority`` are one value, or n.
+        Args:
+            obs, action, reward, next_obs, terminated, truncated, extras: As for ``add``, with a row for each step.
+            envs: The numbers of the environments. By default, 0 to n - 1.
+            where: Flags. A step whose flag is false is skipped, and gets an id of -1.
+            first, priority: As for ``add``: one value, or n.
         """
         standard = [obs, action, reward, next_obs, terminated, truncated]
-        return ingest.add_batch(self._store, standard, extras, envs, where, first, priority)
+        return adding.add_batch(self._store, standard, extras, envs, where, first, priority)
 
     def extend(
         self,
@@ -132,11 +140,14 @@ class ReplayBuffer(View):
     ) -> np.ndarray:
         """Add consecutive steps of one environment, as arrays shaped (T, ...), and return their ids.
 
-        ``first`` is one flag, for the first of the steps, or T of them.
+        Args:
+            obs, action, reward, next_obs, terminated, truncated, extras: As for ``add``, with a row for each step.
+            env: The number of the environment.
+            first: As for ``add``: one flag, for the first of the steps, or T of them.
+            priority: As for ``add``: one value, or T.
         """
-        return ingest.extend(
-            self._store, [obs, action, reward, next_obs, terminated, truncated], extras, env, first, priority
-        )
+        standard = [obs, action, reward, next_obs, terminated, truncated]
+        return adding.extend(self._store, standard, extras, env, first, priority)
 
     def commit(self, meta: Mapping[str, Any] | None = None) -> None:
         """Return once the steps, priorities and generator are durable. ``meta`` replaces the stored JSON dict."""
@@ -176,38 +187,50 @@ class ReplayBuffer(View):
         self.close()
 
     def __repr__(self) -> str:
-        state = "closed" if self._store.closed else "writer" if self._store.writer else "reader"
+        state = "closed" if self._store.closed else "writer" if self._store.committer else "reader"
         return f"<ReplayBuffer {os.fspath(self.path)!r}: {len(self):,} of {self.capacity:,} steps, {state}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles as a reader with a fresh seed. A writer commits first, so that the reader sees its steps."""
-        if self._store.writer is not None:
+        if self._store.committer is not None:
             self.commit()
         return _unpickle, (self.path,)
 
 
 def _unpickle(path: Path) -> ReplayBuffer:
     buffer = open(path)
-    buffer._rng.bit_generator.state = checks.generator(None).bit_generator.state
+    source_of(buffer).rng = checks.generator(None)
     return buffer
 
 
 def open(path: StrPath, mode: str = "r", *, commit_interval: float | None = _COMMIT_INTERVAL) -> ReplayBuffer:
-    """Open an existing store with its own settings: to read its last commit (``"r"``), or to write (``"r+"``)."""
+    """Open an existing store with its own settings.
+
+    Args:
+        path: The store's folder.
+        mode: ``"r"`` reads its last commit, and ``"r+"`` becomes its one writer.
+        commit_interval: For a writer: seconds between automatic commits, or None for none.
+    """
     checks.one_of("mode", mode, "r", "r+")
-    root, interval = opening.as_root(path), _interval(commit_interval)
+    root, interval = opening.as_root(path), checks.interval(commit_interval)
     return object.__new__(ReplayBuffer)._attach(
         store.reader(root) if mode == "r" else store.writer(root, None, interval)
     )
 
 
 def restore(snapshot: StrPath, path: StrPath) -> None:
-    """Put the store at ``path`` back to one of its snapshots, or create it from one. Atomic; the snapshot is kept."""
+    """Put the store at ``path`` back to its ``snapshot``, or create it from that. Atomic; the snapshot is kept."""
     snapshots.restore(opening.as_root(snapshot), opening.as_root(path))
 
 
 def mix(stores: Iterable[View | StrPath], shares: Sequence[float] | None = None, *, seed: int | None = None) -> Mix:
-    """Sample buffers, views or paths (opened as readers) as one: by their sizes, or by fixed ``shares``."""
+    """Sample many stores as one.
+
+    Args:
+        stores: Buffers, views, or paths, which are opened as readers.
+        shares: Each store's fixed share of a batch. By default they count by their sizes.
+        seed: For the mix's generator.
+    """
     if isinstance(stores, str) or not isinstance(stores, Iterable):
         raise ArgumentError(f"stores: got {stores!r}, expected a list of buffers, views or paths")
     return Mix([item if isinstance(item, View) else open(item) for item in stores], shares, seed)

@@ -7,6 +7,7 @@ import json
 import math
 import numbers
 import operator
+import os
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -14,7 +15,9 @@ from typing import Any
 import numpy as np
 
 from mmreplay import limits
-from mmreplay.errors import ArgumentError, MissingExtraError
+from mmreplay.errors import ArgumentError, MissingExtraError, NoMemoryError
+
+_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def whole(name: str, value: Any, low: int, high: int = limits.CAPACITY) -> int:
@@ -35,6 +38,26 @@ def real(name: str, value: Any, low: float, high: float) -> float:
     if (type(value) is not float and not isinstance(value, numbers.Real)) or not low <= float(value) <= high:
         raise ArgumentError(f"{name}: got {value!r}, expected a number from {low:g} to {high:g}")
     return float(value)
+
+
+def interval(seconds: Any) -> float | None:
+    return None if seconds is None else real("commit_interval", seconds, 1e-3, 1e6)
+
+
+def flag(name: str, value: Any) -> bool:
+    try:
+        return bool(value)
+    except (ValueError, RuntimeError):  # an array, or a tensor
+        raise ArgumentError(f"{name}: got {value!r:.80}, expected true or false") from None
+
+
+def fits_memory(name: str, steps: int, bytes_each: int) -> None:
+    """Refuse a read that could only end with the process being killed."""
+    if steps * bytes_each > _MEMORY_BYTES:
+        raise NoMemoryError(
+            f"{name}: reading {steps:,} steps at once takes {steps * bytes_each:,} bytes, over the limit of "
+            f"{_MEMORY_BYTES:,}, which is this machine's memory. Ask for fewer"
+        )
 
 
 def one_of(name: str, value: Any, *choices: Any) -> None:

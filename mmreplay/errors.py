@@ -74,6 +74,10 @@ class AbsentError(MMReplayError, AttributeError):
     """The batch has no such attribute."""
 
 
+class NoMemoryError(ArgumentError, MemoryError):
+    """A call asks for more memory than there is."""
+
+
 class NoFieldError(MMReplayError, KeyError):
     """The batch has no such key."""
 

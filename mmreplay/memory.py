@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,17 @@ def _references(blocks: Blocks, index: int) -> int:
 
 
 _UNUSED = _references([(np.empty(0), 0)], 0)
+
+
+def grown(array: np.ndarray, rows: int, fill: Any = None) -> np.ndarray:
+    """``array``, or a copy of it with at least this many rows. New rows are zeros unless ``fill`` is given."""
+    if len(array) >= rows:
+        return array
+    larger = np.zeros((rows, *array.shape[1:]), array.dtype)
+    larger[: len(array)] = array
+    if fill is not None:
+        larger[len(array) :] = fill
+    return larger
 
 
 class Recycler:

@@ -17,12 +17,6 @@ from mmreplay.errors import FieldError
 STANDARD = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 FLAGS = ("terminated", "truncated")
 
-# Where a leaf's values are kept.
-COLUMN = "column"  # one row a step, also held in RAM
-ROWS = "rows"  # one row a step, read from the map
-FRAMES = "frames"  # observations: frames stored once, and referred to by the steps
-NOWHERE = "nowhere"  # the shape has a zero in it
-
 
 @dataclass(frozen=True, eq=False)
 class Leaf:
@@ -32,7 +26,7 @@ class Leaf:
     dtype: np.dtype
     shape: tuple[int, ...]
     name: str  # Safe in a file name. A leaf of next_obs has the name of its twin in obs.
-    place: str
+    place: str  # names the kind of field that holds it: see fields/
     rounds: bool = False  # The dtype was declared, so floats may be rounded to it.
     stack: int = 1
     axis: int = 0
@@ -45,20 +39,6 @@ class Leaf:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    @cached_property
-    def column(self) -> str:
-        """The step table's column for this leaf: its values, or its references to frames."""
-        return f"{ {'obs': 'ref', 'next_obs': 'next'}.get(self.path[0], 'field') }_{self.name}"
-
-    @cached_property
-    def heap(self) -> str:
-        """The mapped array that holds this leaf's values."""
-        return f"frames_{self.name}" if self.place == FRAMES else self.column
-
-    @property
-    def links(self) -> str:
-        return f"links_{self.name}"
-
     @property
     def frame_shape(self) -> tuple[int, ...]:
         if self.stack == 1:
@@ -70,11 +50,6 @@ class Leaf:
     def outer(self) -> int:
         """A stack's bytes are shaped (outer, stack, inner)."""
         return math.prod(self.shape[: self.axis]) if self.stack > 1 else 1
-
-    def frames(self, value: np.ndarray) -> np.ndarray:
-        """The bytes of one contiguous value, as (stack, bytes of a frame)."""
-        woven = value.reshape(-1).view(np.uint8).reshape(self.outer, self.stack, -1)
-        return np.ascontiguousarray(woven.swapaxes(0, 1)).reshape(self.stack, -1)
 
     def conform(self, value: Any, steps: int | None) -> np.ndarray:
         """``value`` as a contiguous array of this leaf's dtype and shape, with a leading axis of ``steps`` if given."""
@@ -150,6 +125,10 @@ class Schema:
         self.fields = tuple(self._tree)
         # Dicts iterate in tree order, which differs from the leaves' only if a manifest lists siblings apart.
         self.leaves = tuple(self.by_path[path] for path, _ in trees.walk(self._tree))
+
+    @cached_property
+    def step_bytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.leaves)
 
     def under(self, *prefix: str) -> list[Leaf]:
         return [leaf for leaf in self.leaves if leaf.path[: len(prefix)] == prefix]

@@ -13,10 +13,8 @@ import numpy as np
 
 from mmreplay import casting, checks, limits, trees
 from mmreplay.errors import ArgumentError, FieldError
-from mmreplay.schema import COLUMN, FLAGS, FRAMES, NOWHERE, ROWS, Leaf, Schema, leaves_of
-
-COLUMN_BYTES = 64  # A wider value is read from the map, not held in RAM,
-RESIDENT_BYTES = 192  # and so is any that would take a step's values in RAM past this.
+from mmreplay.fields import place_for
+from mmreplay.schema import FLAGS, Leaf, Schema, leaves_of
 
 
 def _lookup(setting: Any, keys: trees.Path, default: Any) -> Any:
@@ -64,7 +62,6 @@ class Settings:
         """The schema of a store whose first add has these fields."""
         leaves: list[Leaf] = []
         names: set[str] = set()
-        resident = 0
         for path, value in leaves_of(fields).items():
             if path[0] == "next_obs":
                 continue
@@ -75,12 +72,9 @@ class Settings:
                     f"{trees.label(path)}: got {size:,} bytes a step in {len(shape)} dimensions, over the limit of "
                     f"{limits.VALUE_BYTES:,} bytes in {limits.DIMENSIONS}"
                 )
-            narrow = path[0] in FLAGS or (size <= COLUMN_BYTES and resident + size <= RESIDENT_BYTES)
-            place = NOWHERE if not size else FRAMES if path[0] == "obs" else COLUMN if narrow else ROWS
-            resident += size * (place == COLUMN)
-            leaf = Leaf(path, dtype, shape, _unused_name(path, names), place, self._declared(path) is not None)
+            leaf = Leaf(path, dtype, shape, _unused_name(path, names), "", self._declared(path) is not None)
             stack, axis = self._stacking(leaf)
-            leaves.append(replace(leaf, stack=stack, axis=axis))
+            leaves.append(replace(leaf, place=place_for(leaf, leaves), stack=stack, axis=axis))
         schema = Schema(leaves, "next_obs" in fields)
         self._check_all_apply(schema)
         return schema
@@ -122,7 +116,7 @@ class Settings:
 
     def _stacking(self, leaf: Leaf) -> tuple[int, int]:
         stack = _lookup(self.frame_stack, leaf.path[1:], 1)
-        if leaf.place != FRAMES or stack == 1:
+        if leaf.path[0] != "obs" or not leaf.nbytes or stack == 1:
             return 1, 0
         axis, shape = _lookup(self.stack_axis, leaf.path[1:], 0), leaf.shape
         if -len(shape) <= axis < len(shape) and shape[axis] % stack == 0:

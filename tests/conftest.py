@@ -1,7 +1,10 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mmreplay.storage import fs, geometry, heap, kernel
+from mmreplay import kernel
+from mmreplay.disk import fs
+from mmreplay.disk.codecs import CODECS
+from mmreplay.fields import sizing, staging
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -13,8 +16,8 @@ settings.load_profile("seeded")
 def both_paths(request, monkeypatch):
     """Run the test with the C kernel and without it."""
     if request.param == "numpy":
-        monkeypatch.setattr(kernel, "native", None)
-    elif kernel.native is None:
+        monkeypatch.setattr(kernel, "active", kernel.reference)
+    elif kernel.active is kernel.reference:
         pytest.skip("the C kernel is not built")
     return request.param
 
@@ -28,9 +31,10 @@ def no_fsync(monkeypatch):
 @pytest.fixture
 def tiny_chunks(monkeypatch):
     """Shrink chunks and blocks, so that a few dozen small steps cross every kind of boundary."""
-    monkeypatch.setattr(geometry, "_CHUNK_BYTES", {"raw": 64, "lz4hc": 2400, "zstd": 4800})
-    monkeypatch.setattr(geometry, "_COLUMN_CHUNK_ROWS", (4, 4))
-    monkeypatch.setattr(heap, "_BLOCK_BYTES", 4800)
+    for name, size in {"raw": 64, "lz4hc": 2400, "zstd": 4800}.items():
+        monkeypatch.setattr(CODECS[name], "chunk_bytes", size)
+    monkeypatch.setattr(sizing, "_COLUMN_CHUNK_ROWS", (4, 4))
+    monkeypatch.setattr(staging, "_BLOCK_BYTES", 4800)
 
 
 @pytest.fixture

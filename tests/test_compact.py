@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmreplay
-from mmreplay.storage import fs, lock
-from mmreplay.store.writer import Writer
+from mmreplay.disk import fs, lock
+from mmreplay.store.committer import Committer
 from tests.model import ATARI, KINDS, ListBuffer, World, assert_same, play
 
 pytestmark = pytest.mark.usefixtures("no_fsync")
@@ -183,8 +183,6 @@ def test_a_full_disk_changes_nothing(path, monkeypatch, failing):
 KILLER = """
 import itertools, os, signal, sys
 import mmreplay
-from mmreplay.storage import lock
-from mmreplay.store.writer import Writer
 
 for line in sys.stdin:
     if not (child := os.fork()):
@@ -239,13 +237,13 @@ def test_killed_at_any_point_one_store_is_whole(path, tmp_path, in_place, rounds
 def test_an_interrupt_while_the_new_store_closes_leaves_no_lock_held(path, monkeypatch):
     with mmreplay.ReplayBuffer(path, 10) as buffer:
         buffer.add(1)
-    stop, held = Writer.stop, set(lock._held)
+    stop, held = Committer.stop, set(lock._held)
 
     def interrupted(writer):
-        monkeypatch.setattr(Writer, "stop", stop)
+        monkeypatch.setattr(Committer, "stop", stop)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Writer, "stop", interrupted)
+    monkeypatch.setattr(Committer, "stop", interrupted)
     with pytest.raises(KeyboardInterrupt):
         mmreplay.compact(path)
     assert lock._held <= held

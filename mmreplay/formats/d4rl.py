@@ -38,7 +38,7 @@ def record_of(path: Path) -> record.Record | None:
 
 def write(path: Path, selection: Selection) -> None:
     arrays = selection.flat(_HEADS, reserved=[_TRUNCATED], extras="infos", first="infos/is_first")
-    rows, stamp = len(selection.ids), selection.record
+    rows, about = len(selection.ids), selection.record
     for name, dtype in (("action", np.float32), ("reward", np.float32), ("terminated", bool)):
         if not selection.has(name):
             arrays[_HEADS[name]] = columns.zeros(rows, (), dtype)
@@ -51,7 +51,7 @@ def write(path: Path, selection: Selection) -> None:
         timeouts[unfinished] = True
         selection.notes.append(f"Set timeouts at the end of {counted(len(unfinished), 'unfinished episode')}")
         if "timeouts" in arrays:
-            arrays[_TRUNCATED], stamp.fields[_TRUNCATED] = arrays["timeouts"], stamp.fields.pop("timeouts")
-    if "timeouts" not in stamp.fields:
-        stamp.fillers.append("timeouts")
-    hdf5.write(path, [("/", {record.KEY: stamp.text()}, {**arrays, "timeouts": timeouts})])
+            arrays[_TRUNCATED], about.fields[_TRUNCATED] = arrays["timeouts"], about.fields.pop("timeouts")
+    if "timeouts" not in about.fields:
+        about.fillers.append("timeouts")
+    hdf5.write(path, [("/", {record.KEY: about.text()}, {**arrays, "timeouts": timeouts})])

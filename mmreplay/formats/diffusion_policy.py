@@ -30,12 +30,12 @@ def read(path: Path, job: Job) -> Source:
 
 def write(path: Path, selection: Selection) -> None:
     # Its readers take every key of ``data`` to be an array, and the keys of a dict observation to be among them.
-    arrays, stamp = {}, selection.record
-    nested, described, stamp.fields = selection.flat(first=""), stamp.fields, {}
+    arrays, about = {}, selection.record
+    nested, described, about.fields = selection.flat(first=""), about.fields, {}
     for old, column in nested.items():
         key = old.removeprefix("obs/").replace("/", "_")
-        while key.lower() in map(str.lower, stamp.fields) or (key != old and key in nested):
+        while key.lower() in map(str.lower, about.fields) or (key != old and key in nested):
             key += "_"
-        arrays[f"data/{key}"], stamp.fields[key] = column, described[old]
-    with zarr_groups.creating(path, 2, selection.name.lower().endswith(".zip"), stamp) as group:
+        arrays[f"data/{key}"], about.fields[key] = column, described[old]
+    with zarr_groups.creating(path, 2, selection.name.lower().endswith(".zip"), about) as group:
         zarr_groups.write(group, {**arrays, ENDS: selection.ends.astype(np.int64)})

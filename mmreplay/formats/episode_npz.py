@@ -60,16 +60,16 @@ def _has_fractions(file: Path) -> bool:
 
 def read(path: Path, job: Job) -> Source:
     folder, files = (path, files_of(path)) if path.is_dir() else (path.parent, [path])
-    stamp = record_of(folder)
-    keep_discount = stamp is not None or _DISCOUNT in job.rename or any(map(_has_fractions, files))
+    about = record_of(folder)
+    keep_discount = about is not None or _DISCOUNT in job.rename or any(map(_has_fractions, files))
 
     def opener(name: str, cleanup: ExitStack) -> dict[str, Column]:
         arrays = _arrays(folder / name, cleanup)
-        if stamp is None and any(naming.role_of(key) == "next_obs" for key in arrays):
+        if about is None and any(naming.role_of(key) == "next_obs" for key in arrays):
             raise ArgumentError(
                 f"{name} has next observations, so it holds flat steps. Import each file, with --append"
             )
-        if stamp is None and _DISCOUNT in arrays:
+        if about is None and _DISCOUNT in arrays:
             discount = arrays[_DISCOUNT][:]
             arrays[_DISCOUNT] = discount = discount.reshape(-1) if discount.size == len(discount) else discount
             if not any(naming.role_of(key) == "terminated" for key in arrays):
@@ -79,7 +79,7 @@ def read(path: Path, job: Job) -> Source:
         return arrays
 
     names = [file.name for file in files]
-    return Episodes(names, opener, job, stamp, longer=True, rest_is_obs=True, unguessed=[_DISCOUNT]).source({})
+    return Episodes(names, opener, job, about, longer=True, rest_is_obs=True, unguessed=[_DISCOUNT]).source({})
 
 
 def write(path: Path, selection: Selection) -> None:

@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 
 from mmreplay import buffer, checks
+from mmreplay.disk import fs
 from mmreplay.errors import ArgumentError, EmptyError, MissingExtraError, StoreExistsError
 from mmreplay.formats import catalog
 from mmreplay.formats.common import record
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import Transfer
-from mmreplay.sampling import reading
+from mmreplay.sampling import drafts
 from mmreplay.sampling.episodes import Episode
 from mmreplay.sampling.ids import as_ids, check_stored
-from mmreplay.sampling.view import View
-from mmreplay.storage import fs, manifest
-from mmreplay.storage.audit import Progress
-from mmreplay.store import opening
+from mmreplay.sampling.view import View, store_of
+from mmreplay.store import manifest, opening
+from mmreplay.store.audit import Progress
 from mmreplay.tools import copying
 
 StrPath = str | os.PathLike[str]
@@ -32,12 +32,12 @@ StrPath = str | os.PathLike[str]
 def _is_export(path: Path) -> bool:
     """Whether this is an export, with no file added to it since."""
     try:
-        stamp = catalog.WRITERS[catalog.detect(path)].record_of(path)
+        about = catalog.WRITERS[catalog.detect(path)].record_of(path)
     except MissingExtraError:
         raise
     except Exception:  # What cannot be read as an export is not plainly one.
         return False
-    return stamp is not None and (path.is_file() or stamp.listing == record.listing(path))
+    return about is not None and (path.is_file() or about.listing == record.listing(path))
 
 
 def _check_replaceable(target: Path, force: bool) -> None:
@@ -93,8 +93,8 @@ def _chosen(view: View, episodes: Any, steps: Any) -> tuple[list[np.ndarray], bo
     parts = [episode.ids for episode in listed]
     if steps is not None and parts:
         ids = as_ids(steps).reshape(-1)
-        with view._store.lock:
-            check_stored(view._store.readable().steps, None, ids)
+        with store_of(view).lock:
+            check_stored(store_of(view).readable().steps, None, ids)
         masks = np.split(np.isin(np.concatenate(parts), ids), np.cumsum([len(part) for part in parts])[:-1])
         parts = [part[mask] for part, mask in zip(parts, masks, strict=True)]
         # Where steps are skipped, what follows must not pass for their continuation.
@@ -114,14 +114,17 @@ def export(
     force: bool = False,
     progress: Progress | None = None,
 ) -> Transfer:
-    """Write a store (a path, a buffer or a view) in another project's format, episode by episode. All, or nothing.
+    """Write a store in another project's format, episode by episode. All, or nothing.
 
     Args:
+        source: The store's path, a buffer or a view.
+        out: The file or folder to write.
         format: Follows from the suffix of ``out`` unless given.
         episodes: Episodes, or their ids, as for ``view``.
         steps: Ids of steps, such as a range. With ``episodes``, the steps that are in both.
         fields: Names, or tuples of keys, as for ``sample``.
         force: Replace an earlier export at ``out``. Nothing else is ever replaced.
+        progress: Called now and then with the work done, and all that there is.
 
     Returns the ``format``, the numbers of ``steps`` and ``episodes``, and ``notes`` on what was left out or filled in.
     """
@@ -129,12 +132,12 @@ def export(
     checks.one_of("format", format, *catalog.WRITERS, None)
     with ExitStack() as cleanup:
         view = source if isinstance(source, View) else cleanup.enter_context(buffer.open(source))
-        table = view._store.readable()
-        copying.check_apart(target, table.root)
+        contents = store_of(view).readable()
+        copying.check_apart(target, contents.root)
         format = format or catalog.by_suffix(target)
-        if table.schema is None:
-            raise EmptyError(f"{table.root} has no steps to export")
-        if not (leaves := reading.chosen(table.schema, fields)):
+        if contents.schema is None:
+            raise EmptyError(f"{contents.root} has no steps to export")
+        if not (leaves := drafts.chosen(contents.schema, fields)):
             raise ArgumentError("fields: got none, expected at least one")
         parts, many_envs = _chosen(view, episodes, steps)
         if not parts:
@@ -142,7 +145,7 @@ def export(
         selection = Selection(view, leaves, parts, target.name, progress)
         with _staged(target, force) as path:
             catalog.WRITERS[format].write(path, selection)
-    if format != "gif" and table.priorities is not None:
+    if format != "gif" and contents.priorities is not None:
         selection.notes.append("Left out the priorities: the format has no place for them")
     if format != "gif" and many_envs:
         selection.notes.append("Left out which environment played each episode: episodes follow one another")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -18,7 +17,6 @@ from mmreplay.errors import (
     ArgumentError,
     EmptyError,
     MMReplayError,
-    MMReplayWarning,
     StorageError,
     StoreExistsError,
     StoreNotFoundError,
@@ -26,13 +24,12 @@ from mmreplay.errors import (
 from mmreplay.formats import catalog
 from mmreplay.formats.common import stacking
 from mmreplay.formats.common.source import REWARD, Job, Piece, Source, Transfer, counted
-from mmreplay.index.steps import T
+from mmreplay.kernel.interface import T
 from mmreplay.schema import STANDARD
 from mmreplay.settings import Settings
-from mmreplay.storage import manifest
-from mmreplay.storage.audit import Progress
-from mmreplay.storage.manifest import Manifest
-from mmreplay.store import ingest, opening, store
+from mmreplay.store import adding, manifest, opening, store
+from mmreplay.store.audit import Progress
+from mmreplay.store.manifest import Manifest
 from mmreplay.tools import copying
 
 StrPath = str | os.PathLike[str]
@@ -62,7 +59,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def _add(target: store.Store, piece: Piece) -> None:
-    values, schema = dict(piece.values), target.table.schema
+    values, schema = dict(piece.values), target.contents.schema
     for leaf in schema.leaves if schema else ():  # A column of (N, 1) fits a store of scalars, and the other way round.
         if (value := values.get(leaf.path)) is not None and _squeezed(value.shape[1:]) == _squeezed(leaf.shape):
             values[leaf.path] = value.reshape(len(value), *leaf.shape)
@@ -71,13 +68,11 @@ def _add(target: store.Store, piece: Piece) -> None:
         fields = trees.build((path, value[rows]) for path, value in values.items())
         return [fields.pop(name, None) for name in STANDARD], fields or None
 
-    with warnings.catch_warnings():  # Its advice is about the arguments of add, which the caller does not choose.
-        warnings.simplefilter("ignore", MMReplayWarning)
-        if piece.envs == 1:
-            ingest.extend(target, *arguments(slice(None)), 0, piece.first, None)
-            return
-        for at in range(0, len(next(iter(values.values()))), piece.envs):
-            ingest.add_batch(target, *arguments(slice(at, at + piece.envs)), None, None, None, None)
+    if piece.envs == 1:
+        adding.extend(target, *arguments(slice(None)), 0, piece.first, None)
+        return
+    for at in range(0, len(next(iter(values.values()))), piece.envs):
+        adding.add_batch(target, *arguments(slice(at, at + piece.envs)), None, None, None, None)
 
 
 def _fill(
@@ -86,13 +81,14 @@ def _fill(
     """Add every step in one commit, or none. Returns how many steps and episodes of them the store then has."""
     target = store.writer(root, asked, None)
     try:
-        before = target.table.steps.stop
+        target.adviser.mute("resets", "unshifted", "unstacked")  # The caller does not choose the arguments of add.
+        before = target.contents.steps.stop
         for piece in source.pieces:
             _add(target, piece)
             if progress is not None:
-                progress(target.table.steps.stop - before, source.steps)
+                progress(target.contents.steps.stop - before, source.steps)
         target.commit(meta or None)
-        steps = target.table.steps
+        steps = target.contents.steps
         start = max(before, steps.start)
         starts = sum(int((steps.ring.read(a, b, T) == 0).sum()) for a, b in steps.spans(start))
         return steps.stop - start, starts + bool(steps.column(T, np.array([start]))[0])
@@ -134,7 +130,7 @@ def _append(
         counts = _fill(root, asked, source, None, progress)
     except BaseException:
         with suppress(MMReplayError):  # Opening clears the files that were not committed, now or the next time.
-            opening.claim(root, None)[0].release()
+            opening.open_locked(root, None)[0].release()
         raise
     if asked.capacity > stored.capacity:
         notes.append(f"The capacity grew from {stored.capacity:,} to {asked.capacity:,}")
@@ -166,12 +162,15 @@ def import_from(
     """Read another project's file or folder into the store at ``path``, a few steps at a time. All of it, or nothing.
 
     Args:
+        source: The file or folder to read.
+        path: The store's folder.
         format: Detected from the contents unless given.
         append: Add to the store if there is one.
         force: Replace the store if there is one.
         capacity: By default the source's own, or enough for every step. With a smaller one, the newest steps stay.
         rename: Fields for the source's arrays, as in ``{"img": "obs/pixels"}``. None leaves an array out.
         frame_stack, stack_axis: As for ReplayBuffer. Detected from the first steps unless given.
+        progress: Called now and then with the work done, and all that there is.
 
     Returns the ``format``, the numbers of ``steps`` and ``episodes``, and ``notes`` on what was left out or filled in.
     """

@@ -64,8 +64,8 @@ def read(path: Path, job: Job) -> Source:
     def opener(name: str, _: object) -> dict[str, Column]:
         return {key: _decoded(dataset) for key, dataset in hdf5.datasets(file[name]).items()}
 
-    stamp = record.parse(json.dumps(metadata))
-    episodes = Episodes(names, opener, job, stamp, longer=True, own=_HEADS.values(), actions=False)
+    about = record.parse(json.dumps(metadata))
+    episodes = Episodes(names, opener, job, about, longer=True, own=_HEADS.values(), actions=False)
     return episodes.source(flat.as_meta({key: metadata[key] for key in _KEPT if key in metadata}))
 
 

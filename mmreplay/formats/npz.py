@@ -25,10 +25,10 @@ def record_of(path: Path) -> record.Record | None:
 
 
 def write(path: Path, selection: Selection) -> None:
-    arrays, stamp = selection.flat(), selection.record
-    if len(stamp.text()) > _COMMENT_BYTES and stamp.meta:
-        stamp.meta = {}
+    arrays, about = selection.flat(), selection.record
+    if len(about.text()) > _COMMENT_BYTES and about.meta:
+        about.meta = {}
         selection.notes.append("Left out the meta: an npz file has no room for that much")
-    if len(stamp.text()) > _COMMENT_BYTES:
+    if len(about.text()) > _COMMENT_BYTES:
         raise ArgumentError("an npz file has no room to describe this many fields. Choose --fields, or another format")
-    npy.write_npz(path, arrays, stamp.text().encode())
+    npy.write_npz(path, arrays, about.text().encode())

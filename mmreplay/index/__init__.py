@@ -1,1 +1,1 @@
-"""What a store keeps in RAM about its steps: ids, links, episodes and priority sums. No I/O."""
+"""What a store keeps in RAM about its steps: ids, links, episodes and the sum tree. No I/O."""

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.buffer import ReplayBuffer
+from mmreplay.sampling.view import store_of
 
 _ORIGIN = "slot_origin"
 
@@ -15,19 +13,21 @@ _ORIGIN = "slot_origin"
 class Slots:
     """Step ``origin`` was put in slot 0, and each later one in the next. Earlier steps are hidden.
 
-    The origin is 0 until the ring is emptied, or grows after it has wrapped. It is then kept in the store's meta, so
+    The origin is 0 until the ring is emptied, or grows after it has wrapped. It is then kept in the store's notes, so
     that a snapshot has the same numbering.
     """
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self.buffer = buffer
-        self._origin = buffer.meta.get(_ORIGIN, 0)
+        store_of(buffer).adviser.mute("resets")  # Both reset environments, or change between them, with no flag.
+        self._origin = store_of(buffer).state.notes.get(_ORIGIN, 0)
         if self._origin < buffer.ids.start and len(buffer) < buffer.capacity:
             self._move_origin(buffer.ids.start)
 
     def _move_origin(self, origin: int) -> None:
-        if self.buffer._store.writer is not None:
-            self.buffer.commit({**self.buffer.meta, _ORIGIN: origin})
+        if (store := store_of(self.buffer)).committer is not None:
+            store.note({_ORIGIN: origin})
+            store.commit()
         self._origin = origin
 
     @property
@@ -49,15 +49,5 @@ class Slots:
 
     def empty(self) -> None:
         """Hide every step. They stay in the store until new ones evict them."""
-        self.buffer._store.writable()
+        store_of(self.buffer).writable()
         self._move_origin(self.buffer.ids.stop)
-
-
-def differing(one: Any, other: Any) -> np.ndarray:
-    """Which rows differ in their bytes, for two arrays, or dicts of arrays, of the same shapes and dtypes."""
-
-    def compare(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        left, right = (np.ascontiguousarray(array).view(np.uint8) for array in (left[..., None], right[..., None]))
-        return (left != right).any(axis=tuple(range(1, left.ndim)))
-
-    return np.logical_or.reduce([rows for _, rows in trees.walk({"obs": trees.apply(compare, one, other)})])

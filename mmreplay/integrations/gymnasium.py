@@ -13,6 +13,7 @@ from mmreplay import checks, limits, trees
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.casting import as_array
 from mmreplay.errors import ArgumentError, FieldError, StateError
+from mmreplay.sampling.view import store_of
 from mmreplay.schema import STANDARD
 
 checks.require("gymnasium", "gymnasium")
@@ -40,14 +41,14 @@ def record(env: Any, buffer: ReplayBuffer, *, first_env: int = 0) -> Any:
         raise ArgumentError(f"env: got {type(env).__name__}, expected a gymnasium Env or VectorEnv")
     if not isinstance(buffer, ReplayBuffer):
         raise ArgumentError(f"buffer: got {type(buffer).__name__}, expected an mmreplay.ReplayBuffer")
-    buffer._store.writable()
+    store_of(buffer).writable()
     count = env.num_envs if isinstance(env, VectorEnv) else 1
     first_env = checks.whole("first_env", first_env, 0, limits.ENVS - count)
     return _VectorRecorder(env, buffer, first_env) if isinstance(env, VectorEnv) else _Recorder(env, buffer, first_env)
 
 
 def _fields(buffer: ReplayBuffer, observation_space: Any, action_space: Any) -> tuple[Field, Field]:
-    fields, schema = (Field("obs", observation_space), Field("action", action_space)), buffer._store.table.schema
+    fields, schema = (Field("obs", observation_space), Field("action", action_space)), store_of(buffer).contents.schema
     for field in fields:
         field.check_stored(buffer.path, schema)
     if schema is not None and set(schema.fields) != set(STANDARD):

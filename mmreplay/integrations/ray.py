@@ -13,10 +13,10 @@ from typing import Any, Self
 import numpy as np
 
 from mmreplay import checks
-from mmreplay.batch import Batch
+from mmreplay.batch import Batch, facts_of
 from mmreplay.casting import as_array
 from mmreplay.errors import ArgumentError, MMReplayError, StateError
-from mmreplay.index import priorities as priority
+from mmreplay.fields import priorities as priority
 from mmreplay.sampling import mixing
 from mmreplay.schema import Schema
 from mmreplay.store.opening import as_root
@@ -25,7 +25,7 @@ checks.require("ray", "ray")
 
 import ray
 
-from mmreplay.integrations._shard import OPENINGS, Shard
+from mmreplay.integrations._actor import OPENINGS, StoreActor
 
 __all__ = ["ReplayBuffer", "Writer"]
 
@@ -126,7 +126,7 @@ class ReplayBuffer:
         self._closed = False
         self._actors: list[Any] = []
         try:
-            actor_class: Any = ray.remote(Shard)
+            actor_class: Any = ray.remote(StoreActor)
             for path, own in zip(self._paths, each, strict=True):
                 seeded = {**options, "seed": int(self._rng.integers(2**63))}
                 self._actors.append(actor_class.options(**{**_ACTOR_DEFAULTS, **own}).remote(path, capacity, seeded))
@@ -178,15 +178,15 @@ class ReplayBuffer:
         It takes the batch because ids are not enough: a restarted actor gives those past its last commit to new steps.
         Updates to a store that has restarted since the batch was sampled are dropped.
         """
-        if not isinstance(batch, Batch) or OPENINGS not in batch._facts:
+        if not isinstance(batch, Batch) or OPENINGS not in facts_of(batch):
             raise ArgumentError(
                 f"batch: got {type(batch).__name__}, expected a batch from this buffer's sample. "
                 "On Ray, pass the batch itself and not its ids"
             )
         if not self._prioritized:
             raise ArgumentError("these stores are not prioritized. Make the buffer with alpha=0.6")
-        numbers, ids = mixing.locate(batch._facts.get("anchors", batch.ids), len(self._live()))
-        values, openings = priority.checked(priorities, ids.shape), as_array(batch._facts[OPENINGS], "batch")
+        numbers, ids = mixing.locate(facts_of(batch).get("anchors", batch.ids), len(self._live()))
+        values, openings = priority.checked(priorities, ids.shape), as_array(facts_of(batch)[OPENINGS], "batch")
         rows = {int(number): numbers == number for number in np.unique(numbers)}
         _results([self._actors[n].update_priorities.remote(ids[r], openings[r], values[r]) for n, r in rows.items()])
 

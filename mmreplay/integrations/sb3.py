@@ -13,12 +13,11 @@ import numpy as np
 
 import mmreplay
 from mmreplay import casting, checks, limits, trees
-from mmreplay.buffer import _interval
 from mmreplay.errors import ArgumentError, EmptyError, FieldError, LockedError, StateError
-from mmreplay.integrations._slots import Slots, differing
+from mmreplay.integrations._slots import Slots
 from mmreplay.schema import STANDARD
 from mmreplay.settings import Settings
-from mmreplay.storage import manifest
+from mmreplay.store import manifest
 from mmreplay.store.advice import find_stacking
 from mmreplay.store.opening import as_root
 
@@ -42,10 +41,6 @@ def _guess_stacking(obs: Any, next_obs: Any) -> tuple[Any, Any]:
         return find_stacking(obs, next_obs) or (1, 0)
     found = {key: stacking for key in obs if (stacking := find_stacking(obs[key], next_obs[key]))}
     return {key: k for key, (k, _) in found.items()} or 1, {key: axis for key, (_, axis) in found.items()} or 0
-
-
-def _bytes(obs: Any) -> list[bytes]:
-    return [part.tobytes() for part in (obs.values() if isinstance(obs, dict) else [obs])]
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -102,10 +97,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if frame_stack is None and stack_axis is not None:
             raise ArgumentError("stack_axis: got one without frame_stack. Pass both, or neither to have them detected")
         self._stacking = None if frame_stack is None else Settings.checked(frame_stack, stack_axis or 0)
-        self._root, self._resume, self._commit_interval = as_root(path), resume, _interval(commit_interval)
+        self._root, self._resume, self._commit_interval = as_root(path), resume, checks.interval(commit_interval)
         self._slots: Slots | None = None
         self._writing = self._was_loaded = False
-        self._last: tuple[Any, list[bytes], np.ndarray] | None = None  # next_obs, its bytes, and which episodes ended
         self._stored()
 
     def _stored(self) -> manifest.Manifest | None:
@@ -129,7 +123,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             stacking = stacking or stored.settings
         stacking = stacking or Settings.checked(*(_guess_stacking(*first_step) if first_step else ()))
 
-        def claim() -> mmreplay.ReplayBuffer:
+        def open_writer() -> mmreplay.ReplayBuffer:
             return mmreplay.ReplayBuffer(
                 self._root,
                 capacity,
@@ -141,10 +135,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
             )
 
         try:
-            buffer = claim()
+            buffer = open_writer()
         except LockedError:
             gc.collect()  # A model that was dropped may still hold the store, through a cycle of references.
-            buffer = claim()
+            buffer = open_writer()
         self._slots, self._writing, self._resume, self._was_loaded = Slots(buffer), True, True, False
         _writers[self._root] = self
         return self._slots
@@ -209,20 +203,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
             )
         return self._per_env("infos", [info.get("TimeLimit.truncated", False) for info in infos], bool)
 
-    def _firsts(self, obs: Any) -> np.ndarray | None:
-        """Which episodes begin, if any do that no flag announced. ``learn`` resets that way, and so does CleanRL."""
-        if self._last is None or _bytes(obs) == self._last[1]:
-            return None
-        return self._last[2] | differing(obs, self._last[0])
-
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Add one step from each environment."""
         obs, next_obs = self._obs_field.arrays(obs, self.n_envs), self._obs_field.arrays(next_obs, self.n_envs)
         action, reward = self._action_field.arrays(action, self.n_envs), self._per_env("reward", reward, np.float32)
         done, timeouts = self._per_env("done", done, bool), self._timeouts(infos)
         slots = self._slots if self._writing and self._slots is not None else self._start_writing((obs, next_obs))
-        slots.buffer.add_batch(obs, action, reward, next_obs, done & ~timeouts, timeouts, first=self._firsts(obs))
-        self._last = next_obs, _bytes(next_obs), done | timeouts
+        slots.buffer.add_batch(obs, action, reward, next_obs, done & ~timeouts, timeouts)
 
     def reset(self) -> None:
         """Sample none of the steps so far, also after a resume. They stay on disk until new ones evict them."""
@@ -277,7 +264,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """Commit, and let go of the store. A later call opens it again."""
         if self._slots is not None:
             self._slots.buffer.close()
-        self._slots, self._writing, self._last = None, False, None
+        self._slots, self._writing = None, False
 
     def __getstate__(self) -> dict[str, Any]:
         """``save_replay_buffer`` commits, and saves a reference to the store: the steps are not copied."""
@@ -285,7 +272,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if self._writing:
             self.buffer.commit()
         stop = 0 if slots is None else slots.buffer.ids.stop
-        return {**self.__dict__, "_slots": None, "_writing": False, "_last": None, "_was_loaded": True, "stop": stop}
+        return {**self.__dict__, "_slots": None, "_writing": False, "_was_loaded": True, "stop": stop}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The first ``add`` takes the store over from any buffer of this process that is writing to it."""

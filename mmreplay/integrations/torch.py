@@ -13,11 +13,11 @@ import numpy as np
 
 import mmreplay
 from mmreplay import checks, trees
-from mmreplay.batch import Batch
+from mmreplay.batch import Batch, facts_of
 from mmreplay.errors import ArgumentError, EvictedError
-from mmreplay.sampling.mixing import Mix
-from mmreplay.sampling.view import View, prefetch_options
-from mmreplay.storage import manifest
+from mmreplay.sampling.mixing import Mix, sources_of
+from mmreplay.sampling.view import View, drawing_options
+from mmreplay.store import manifest
 
 checks.require("torch", "torch")
 
@@ -48,11 +48,11 @@ class _LoaderBatch(Batch, MutableMapping[str, Any]):
 
 
 def _catch_up(source: View | Mix) -> None:
-    for view in source._views if isinstance(source, Mix) else [source]:
-        table = view._store.table
+    for store in (each.store for each in sources_of(source)):
+        contents = store.contents
         # A writer's forked child has steps that no commit has yet, and must not go back in time.
-        if not table.is_private or manifest.read(table.root).stop >= table.steps.stop:
-            view._store.refresh()
+        if not contents.is_private or manifest.read(store.root).stop >= contents.steps.stop:
+            store.refresh()
 
 
 class ReplayDataset(IterableDataset):
@@ -78,7 +78,7 @@ class ReplayDataset(IterableDataset):
     ) -> None:
         if not isinstance(source, View | Mix | str | os.PathLike):
             raise ArgumentError(f"source: got {type(source).__name__}, expected a buffer, a view, a mix or a path")
-        prefetch_options(options)
+        drawing_options(options)
         if "beta" in options:  # A schedule would run apart in each worker.
             checks.real("beta", options["beta"], 0, 1)
         self._batch_size, self._options = checks.whole("batch_size", batch_size, 1), options
@@ -113,4 +113,4 @@ class ReplayDataset(IterableDataset):
                 _catch_up(source)
                 due = time.monotonic() + self._interval
             batch = self._draw(source).to_torch()
-            yield _LoaderBatch(batch._fields, batch._facts)
+            yield _LoaderBatch(dict(batch), facts_of(batch))

@@ -8,7 +8,6 @@ import secrets
 import shutil
 from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +16,12 @@ import numpy as np
 import mmreplay
 from mmreplay import checks, trees
 from mmreplay.casting import as_array
+from mmreplay.disk import fs
 from mmreplay.errors import ArgumentError, EmptyError, FieldError, IdError, NoFieldError, StateError, StoreNotFoundError
-from mmreplay.integrations._slots import Slots, differing
+from mmreplay.integrations._slots import Slots
 from mmreplay.sampling.ids import as_ids
-from mmreplay.schema import FLAGS, STANDARD, by_name
-from mmreplay.storage import fs, manifest
+from mmreplay.sampling.view import store_of
+from mmreplay.store import manifest
 
 checks.require("torchrl", "torchrl")
 
@@ -94,7 +94,6 @@ class Storage(BaseStorage):
     def _use(self, buffer: mmreplay.ReplayBuffer) -> None:
         self._slots = Slots(buffer)
         self._layout: _tensordicts.Layout = {}
-        self._last: tuple[Any, bool] | None = None  # the newest step's next_obs, and whether it ended its episode
         self._changed()
 
     def _changed(self) -> None:
@@ -156,22 +155,10 @@ class Storage(BaseStorage):
         if not slots.size:
             return
         fields = _tensordicts.to_fields(data if slots.ndim else data.unsqueeze(0))
-        if "next_obs" not in fields:
-            self.buffer.extend(**fields)
-            return
-        if (schema := self.buffer._store.table.schema) is not None:  # The comparisons below need shapes that fit.
-            schema.conform(by_name([fields.get(name) for name in STANDARD], fields["extras"]), slots.size)
-        # A collector strings together pieces of several environments, with no flag where one piece ends.
-        obs, next_obs = fields["obs"], fields["next_obs"]
-        ended = np.logical_or.reduce([fields.get(flag, np.zeros(slots.size, bool)) for flag in FLAGS])
-        first = np.ones(slots.size, bool)
-        first[1:] = ended[:-1] | differing(_rows(obs, slice(1, None)), _rows(next_obs, slice(-1)))
-        first[0] = self._last is None or self._last[1] or differing(_rows(obs, slice(1)), self._last[0])[0]
-        self.buffer.extend(**fields, first=first)
-        self._last = trees.apply(np.copy, _rows(next_obs, slice(-1, None))), bool(ended[-1])
+        self.buffer.extend(**fields, first=None if len(self) else True)  # An episode does not outlast ``empty``.
 
     def _select(self, index: Any) -> _Selection:
-        schema, size = self.buffer._store.table.schema, len(self)
+        schema, size = store_of(self.buffer).contents.schema, len(self)
         if schema is None or not size:
             raise EmptyError(f"{self.buffer.path} is empty. Add steps first")
         if isinstance(index, tuple):
@@ -203,15 +190,14 @@ class Storage(BaseStorage):
 
     def _empty(self) -> None:
         self._slots.empty()
-        self._last = None
         self._changed()
 
     def _position(self) -> dict[str, Any]:
-        return {"store": self.buffer._store.state.store_id, "stop": self.buffer.ids.stop, "length": len(self)}
+        return {"store": store_of(self.buffer).state.store_id, "stop": self.buffer.ids.stop, "length": len(self)}
 
     def state_dict(self) -> dict[str, Any]:
         """Commits, and says where the store stands. The steps are not copied."""
-        if self.buffer._store.writer is not None:
+        if store_of(self.buffer).committer is not None:
             self.buffer.commit()
         return self._position()
 
@@ -243,7 +229,7 @@ class Storage(BaseStorage):
             raise StoreNotFoundError(f"{path} holds nothing that this storage's dumps wrote ({error})") from error
         if (saved := manifest.read(snapshot).capacity) != self.max_size:
             raise ArgumentError(f"max_size: got {self.max_size:,}, but {path} was saved with {saved:,}. Pass that")
-        self.buffer._store.writable()
+        store_of(self.buffer).writable()
         root = self.buffer.path
         self.buffer.close()
         try:
@@ -253,7 +239,3 @@ class Storage(BaseStorage):
 
     def __repr__(self) -> str:
         return f"Storage({self.buffer!r})"
-
-
-def _rows(tree: Any, rows: slice) -> Any:
-    return trees.apply(itemgetter(rows), tree)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mmreplay.batch import Batch
-from mmreplay.index.steps import ENV, EPISODE, Steps, T
-from mmreplay.sampling.reading import read_now
+from mmreplay.errors import ArgumentError
+from mmreplay.index.steps import Steps
+from mmreplay.kernel.interface import ENV, EPISODE, T
 from mmreplay.schema import FLAGS
-from mmreplay.store.table import Table
+from mmreplay.store.contents import Contents
+from mmreplay.store.lineage import Lineage
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,13 +30,28 @@ class Episode:
     truncated: bool
     ids: np.ndarray = field(repr=False)
     _get: Callable[..., Batch] = field(repr=False)
+    _origin: tuple[Path, Lineage] | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def read(self, start: int | None = None, stop: int | None = None, *, fields: Any = None) -> Batch:
-        """The steps ``ids[start:stop]``, shaped (T, ...). Nothing else is read."""
-        return self._get(self.ids[start:stop], fields=fields)
+        """Read some or all of the episode's steps, shaped (T, ...), and nothing else.
+
+        Args:
+            start, stop: The steps ``ids[start:stop]``.
+            fields: Read only these, as for ``sample``.
+        """
+        try:
+            ids = self.ids[start:stop]
+        except TypeError:
+            raise ArgumentError(f"start and stop: got {start!r} and {stop!r}, expected whole numbers or None") from None
+        return self._get(ids, fields=fields)
+
+
+def lineage_of(episode: Episode, root: Path) -> Lineage | None:
+    """What its ids meant when it was listed, if that was from the store at ``root``."""
+    return episode._origin[1] if episode._origin and episode._origin[0] == root else None
 
 
 def steps_of(steps: Steps, episodes: np.ndarray) -> np.ndarray:
@@ -43,26 +61,28 @@ def steps_of(steps: Steps, episodes: np.ndarray) -> np.ndarray:
     return np.concatenate([np.empty(0, np.int64), *found])
 
 
-def listed(table: Table, members: np.ndarray | None, get: Callable[..., Batch]) -> list[Episode]:
-    steps, schema = table.steps, table.schema
+def plan_list(contents: Contents, members: np.ndarray | None) -> Callable[..., list[Episode]]:
+    """Group the steps, under the lock. The function returned, given each episode's private fields, needs none."""
+    steps, schema = contents.steps, contents.schema
     numbers = steps.ring.read(steps.start, steps.stop, EPISODE) if members is None else steps.column(EPISODE, members)
     if schema is None or not len(numbers):
-        return []
+        return lambda *private: []
     order = np.argsort(numbers, kind="stable")
     ids = order + steps.start if members is None else members[order]
     ids.flags.writeable = False
     starts = np.flatnonzero(np.diff(numbers[order], prepend=-1))
     stops = np.append(starts[1:], len(ids))
-    reward, totals = schema.by_path.get(("reward",)), [None] * len(starts)
+    reward, rewards = schema.by_path.get(("reward",)), None
     if reward is not None and reward.nbytes == reward.dtype.itemsize and reward.dtype.kind != "c":
-        with np.errstate(all="ignore"):
-            totals = np.add.reduceat(read_now(table, (reward,), ids)[0].ravel(), starts, dtype=np.float64).tolist()
-    flags = [
-        steps.column(schema.by_path[(name,)].column, ids[stops - 1]).tolist()
-        if name in schema.fields
-        else [False] * len(starts)
-        for name in FLAGS
-    ]
+        rewards = contents.plan_read((reward,), ids)
     facts = [steps.column(column, ids[starts]).tolist() for column in (EPISODE, ENV, T)]
-    parts = (ids[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True))
-    return [Episode(*row, _get=get) for row in zip(*facts, totals, *flags, parts, strict=True)]  # type: ignore[misc]
+    flags = [contents.flag(name, ids[stops - 1]).tolist() for name in FLAGS]
+
+    def finish(*private: Any) -> list[Episode]:
+        with np.errstate(all="ignore"):
+            totals = rewards and np.add.reduceat(rewards()[0].ravel(), starts, dtype=np.float64).tolist()
+        parts = (ids[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True))
+        rows = zip(*facts, totals or [None] * len(starts), *flags, parts, strict=True)
+        return [Episode(*row, *private) for row in rows]
+
+    return finish

@@ -10,10 +10,12 @@ import numpy as np
 
 from mmreplay import casting, checks, limits
 from mmreplay.errors import ArgumentError
-from mmreplay.index.steps import Steps, T
-from mmreplay.sampling.reading import read_now
+from mmreplay.fields.reading import Reading
+from mmreplay.index.steps import Steps
+from mmreplay.kernel.interface import T
+from mmreplay.sampling.history import History, repeat
 from mmreplay.schema import Leaf, Schema
-from mmreplay.store.table import Table
+from mmreplay.store.contents import Contents
 
 GoalFunction = Callable[[np.ndarray, np.ndarray], Any]
 
@@ -22,10 +24,13 @@ GoalFunction = Callable[[np.ndarray, np.ndarray], Any]
 class Hindsight:
     """Relabel a share ``ratio`` of each batch with a goal that its episode achieved.
 
-    ``reward(achieved, desired)`` takes two arrays with a row for each step, and returns their rewards. ``strategy``
-    takes the goal from this step or a later one (``"future"``), the last (``"final"``) or any (``"episode"``).
-    ``achieved`` and ``desired`` are keys of a dict observation. Where reaching the goal ends an episode, pass
-    ``terminated``, called like ``reward``, to replace that flag too.
+    Args:
+        reward: A function of (achieved, desired), two arrays with a row for each step, that returns their rewards.
+        strategy: Take the goal from this step or a later one (``"future"``), the last (``"final"``) or any
+            (``"episode"``).
+        ratio: The share of steps to relabel, from 0 to 1.
+        achieved, desired: The keys of the two goals in the dict observation.
+        terminated: A function like ``reward`` that replaces that flag too, for where reaching the goal ends an episode.
     """
 
     reward: GoalFunction
@@ -41,6 +46,8 @@ class Hindsight:
             raise ArgumentError("hindsight: reward and terminated must be functions of (achieved, desired)")
         checks.one_of("strategy", self.strategy, "future", "final", "episode")
         checks.real("ratio", self.ratio, 0, 1)
+        if not isinstance(self.achieved, str) or not isinstance(self.desired, str):
+            raise ArgumentError(f"achieved and desired: got {self.achieved!r} and {self.desired!r}, expected keys")
 
 
 class Goals(NamedTuple):
@@ -49,6 +56,39 @@ class Goals(NamedTuple):
     hindsight: Hindsight
     rows: np.ndarray
     sources: np.ndarray
+
+    def plan(self, contents: Contents, reading: Reading, window: np.ndarray) -> Callable[..., np.ndarray]:
+        """Find the goals under the lock. Once they are decoded, the function returned relabels: it is given the
+        rewards and the terminated flags of the steps in ``window``, rewrites them, and returns the new goals."""
+        assert contents.schema is not None
+        hindsight, (achieved, desired) = self.hindsight, _goal_leaves(contents.schema, self.hindsight)
+        which, places = np.nonzero(window[self.rows] >= 0)
+        rows = self.rows[which]
+        (goals,), (reached,) = (
+            contents.read(reading, (achieved,), ids) for ids in (self.sources, window[rows, places])
+        )
+
+        def relabel(rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+            new = goals.astype(desired.dtype, copy=False)
+            if not len(which):
+                return new
+            result = _call("reward", hindsight.reward, reached, new[which], rewards.shape[2:])
+            rewards[rows, places], lost = casting.cast(result, rewards.dtype, rounds=True)
+            if lost is not None:
+                raise ArgumentError(
+                    f"hindsight: reward returned {lost[0]}, which the store's {rewards.dtype} cannot hold"
+                )
+            if hindsight.terminated is not None:
+                terminated[rows, places] = _call("terminated", hindsight.terminated, reached, new[which], ())
+            return new
+
+        return relabel
+
+    def put(self, goals: np.ndarray, values: dict[Leaf, np.ndarray], history: History | None) -> None:
+        """Write the new goals into a batch's observations."""
+        for leaf, value in values.items():
+            if leaf.path in (("obs", self.hindsight.desired), ("next_obs", self.hindsight.desired)):
+                value[self.rows] = goals if history is None else repeat(history, leaf, goals)
 
 
 def _goal_leaves(schema: Schema, hindsight: Hindsight) -> tuple[Leaf, Leaf]:
@@ -93,23 +133,3 @@ def _call(
             f"{(len(achieved), *shape)}. It is called with a whole batch at once"
         )
     return result.reshape(len(achieved), *shape)
-
-
-def relabel(
-    table: Table, schema: Schema, goals: Goals, window: np.ndarray, rewards: np.ndarray, terminated: np.ndarray
-) -> np.ndarray:
-    """Rewrite the rewards and flags of the steps in ``window`` for the new goals, and return those."""
-    hindsight, (achieved, desired) = goals.hindsight, _goal_leaves(schema, goals.hindsight)
-    new = read_now(table, (achieved,), goals.sources)[0].astype(desired.dtype, copy=False)
-    which, places = np.nonzero(window[goals.rows] >= 0)
-    if len(which):
-        rows = goals.rows[which]
-        pair = read_now(table, (achieved,), window[rows, places])[0], new[which]
-        result = _call("reward", hindsight.reward, *pair, rewards.shape[2:])
-        result, lost = casting.cast(result, rewards.dtype, rounds=True)
-        if lost is not None:
-            raise ArgumentError(f"hindsight: reward returned {lost[0]}, which the store's {rewards.dtype} cannot hold")
-        rewards[rows, places] = result
-        if hindsight.terminated is not None:
-            terminated[rows, places] = _call("terminated", hindsight.terminated, *pair, ())
-    return new

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +9,24 @@ import numpy as np
 
 from mmreplay import checks, limits
 from mmreplay.errors import ArgumentError
-from mmreplay.index.steps import Steps, T
-from mmreplay.sampling.reading import Reading
-from mmreplay.schema import FRAMES, Leaf
+from mmreplay.fields.frames import arrange
+from mmreplay.fields.reading import Reading
+from mmreplay.index.steps import Steps
+from mmreplay.kernel.interface import T
+from mmreplay.schema import Leaf
+from mmreplay.store.contents import Contents
 
 
 @dataclass(frozen=True)
 class History:
     """The last ``k`` observations, oldest first, with an episode's first one repeated before its start.
 
-    They go on a new axis of the observation at ``axis``, or with ``concat`` are joined along an existing one: three
-    (3, 84, 84) images give (3, 3, 84, 84), or (9, 84, 84). A plain ``history=k`` means ``History(k)``.
+    Three (3, 84, 84) images give (3, 3, 84, 84), or with ``concat``, (9, 84, 84). ``history=k`` means ``History(k)``.
+
+    Args:
+        k: How many observations.
+        axis: The axis of the observation that they go along.
+        concat: Join them along an axis that exists, instead of on a new one.
     """
 
     k: int
@@ -45,12 +51,6 @@ def is_stored(steps: Steps, ids: np.ndarray, k: int) -> np.ndarray:
     return (steps.walk(ids, k, backward=True) >= 0).sum(axis=1) == np.minimum(steps.column(T, ids) + 1, k)
 
 
-def past(steps: Steps, ids: np.ndarray, k: int) -> np.ndarray:
-    """(n, k): the steps up to each of ``ids``, oldest first, with the earliest repeated."""
-    paths = steps.walk(ids, k, backward=True)
-    return np.minimum.accumulate(np.where(paths < 0, ids[:, None], paths), axis=1)[:, ::-1]
-
-
 def _layout(history: History, leaf: Leaf) -> tuple[int, tuple[int, ...]]:
     """The axis, counted from the front, and the shape of a leaf with its history."""
     shape, k = leaf.shape, history.k
@@ -58,33 +58,28 @@ def _layout(history: History, leaf: Leaf) -> tuple[int, tuple[int, ...]]:
     if not -dimensions <= history.axis < dimensions:
         raise ArgumentError(f"history: got axis {history.axis}, which {leaf.label} of shape {shape} does not have")
     axis = history.axis % dimensions
-    return axis, (*shape[:axis], k * shape[axis], *shape[axis + 1 :]) if history.concat else (
-        *shape[:axis],
-        k,
-        *shape[axis:],
-    )
+    along = (k * shape[axis], *shape[axis + 1 :]) if history.concat else (k, *shape[axis:])
+    return axis, (*shape[:axis], *along)
 
 
-def arrange(history: History, leaf: Leaf, values: np.ndarray, out: np.ndarray) -> None:
-    """Copy values shaped (n, k or 1, ...) into their places in ``out``."""
-    axis = _layout(history, leaf)[0]
-    out.reshape(len(out), *leaf.shape[:axis], history.k, *leaf.shape[axis:])[...] = np.moveaxis(values, 1, 1 + axis)
-
-
-def read(reading: Reading, history: History, leaf: Leaf, paths: np.ndarray) -> np.ndarray:
-    """A leaf of obs or next_obs for the last step of each of ``paths``, with its history."""
-    table, (axis, shape) = reading.table, _layout(history, leaf)
-    out = table.outputs.empty((len(paths), *shape), leaf.dtype)
-    if leaf.place != FRAMES:
-        return out
-    refs = np.ascontiguousarray(table.steps.column(f"ref_{leaf.name}", paths))
-    if leaf.path[0] == "next_obs":
-        refs = np.concatenate([refs[:, 1:], table.steps.column(leaf.column, paths[:, -1:])], axis=1)
-    outer = math.prod(leaf.shape[:axis])
-    if leaf.stack == 1 or outer == leaf.outer == 1:
-        reading.stacks(leaf, refs, out, history.k, outer)
-    else:
-        whole = table.outputs.empty(refs.shape + leaf.shape, leaf.dtype)
-        reading.stacks(leaf, refs, whole)
-        reading.afterwards(lambda: arrange(history, leaf, whole, out))
+def repeat(history: History, leaf: Leaf, values: np.ndarray) -> np.ndarray:
+    """Each value as a whole history of itself."""
+    axis, shape = _layout(history, leaf)
+    out = np.empty((len(values), *shape), values.dtype)
+    arrange(leaf, axis, history.k, values[:, None], out)
     return out
+
+
+def read(
+    contents: Contents, reading: Reading, history: History, leaves: list[Leaf], ids: np.ndarray
+) -> dict[Leaf, np.ndarray]:
+    """Leaves of obs or next_obs for these steps, each with its history."""
+    paths = contents.steps.walk(ids, history.k, backward=True)
+    paths = np.minimum.accumulate(np.where(paths < 0, ids[:, None], paths), axis=1)[:, ::-1]  # The earliest repeats.
+    values = {}
+    for leaf in leaves:
+        axis, shape = _layout(history, leaf)
+        checks.fits_memory("history", len(ids) * history.k, leaf.nbytes)
+        values[leaf] = reading.empty((len(ids), *shape), leaf.dtype)
+        contents.fields[leaf.name].read_history(reading, leaf, paths, axis, values[leaf])
+    return values

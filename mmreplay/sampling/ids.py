@@ -1,28 +1,35 @@
-"""Checks on the ids that a caller passes, and the generators that draw new ones."""
+"""Checks on the ids that a caller passes."""
 
 from __future__ import annotations
 
-import os
-import weakref
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from mmreplay import casting
+from mmreplay import casting, checks, limits
 from mmreplay.errors import ArgumentError, EvictedError, FieldError, IdError
 from mmreplay.index.steps import Steps
-from mmreplay.sampling import select
 
 
 def as_ids(ids: Any) -> np.ndarray:
     """A new int64 array of the same shape."""
+    if isinstance(ids, range) and ids and max(abs(ids[0]), abs(ids[-1])) < 2 * limits.ID:
+        checks.fits_memory("ids", len(ids), 64)
+        return np.arange(len(ids)) * (ids.step if len(ids) > 1 else 0) + ids.start
     try:
         array = casting.as_array(ids, "ids")
-    except FieldError:
+    except (FieldError, MemoryError, OverflowError):
         raise ArgumentError(f"ids: got {ids!r:.80}, expected integers") from None
     if array.dtype.kind not in "iu" and array.size:
         raise ArgumentError(f"ids: got {array.dtype}, expected integers")
     return array.astype(np.int64, order="C")
+
+
+def contains(members: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Which of ``ids`` are in the sorted array ``members``."""
+    if not len(members):
+        return np.zeros(ids.shape, bool)
+    return members.take(np.searchsorted(members, ids), mode="clip") == ids
 
 
 def check_issued(steps: Steps, ids: np.ndarray, least: int) -> None:
@@ -35,25 +42,5 @@ def check_stored(steps: Steps, members: np.ndarray | None, ids: np.ndarray) -> N
     check_issued(steps, ids, 0)
     if ids.size and ids.min() < steps.start:
         raise EvictedError(f"ids: step {ids.min()} has been evicted. The store has range({steps.start}, {steps.stop})")
-    if members is not None and not (inside := select.contains(members, ids)).all():
+    if members is not None and not (inside := contains(members, ids)).all():
         raise IdError(f"ids: step {ids[~inside].flat[0]} is not in this view")
-
-
-class Random(Protocol):
-    _rng: np.random.Generator
-
-
-_owners: weakref.WeakSet[Random] = weakref.WeakSet()
-
-
-def reseed_after_fork(owner: Random) -> None:
-    """Forked workers would otherwise all draw the same ids."""
-    _owners.add(owner)
-
-
-def _reseed() -> None:
-    for owner in _owners:
-        owner._rng.bit_generator.state = np.random.PCG64().state
-
-
-os.register_at_fork(after_in_child=_reseed)

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmreplay import checks, limits
-from mmreplay.batch import Batch, concatenate
+from mmreplay import checks, interruptions, limits
+from mmreplay.batch import Batch, concatenate, facts_of
 from mmreplay.errors import ArgumentError, EmptyError, FieldError, IdError
-from mmreplay.index import priorities as priority
-from mmreplay.sampling.ids import as_ids, check_issued, reseed_after_fork
+from mmreplay.fields import priorities as priority
+from mmreplay.sampling.ids import as_ids, check_issued
 from mmreplay.sampling.prefetch import Planned, Prefetcher
-from mmreplay.sampling.view import View, prefetch_options
+from mmreplay.sampling.source import Source
+from mmreplay.sampling.view import View, drawing_options, source_of
 from mmreplay.schema import Schema
 
 MOST_STORES = 2**63 // limits.ID
@@ -93,9 +94,9 @@ def locate(ids: Any, stores: int) -> tuple[np.ndarray, np.ndarray]:
 def join(numbers: Sequence[int], batches: Sequence[Batch]) -> Batch:
     """One batch from those of the stores with these numbers, with each store's number in the top bits of its ids."""
     for number, batch in zip(numbers, batches, strict=True):
-        for name in {"ids", "anchors"} & batch._facts.keys():
-            ids = batch._facts[name]
-            batch._facts[name] = np.where(ids < 0, ids, ids + number * limits.ID)
+        facts = facts_of(batch)
+        for name in {"ids", "anchors"} & facts.keys():
+            facts[name] = np.where(facts[name] < 0, facts[name], facts[name] + number * limits.ID)
     return concatenate(batches)
 
 
@@ -119,75 +120,79 @@ class Mix:
             raise ArgumentError(f"stores: got {len(stores):,}, expected from 1 to {MOST_STORES:,}")
         self._stores, self._shares = list(stores), checked_shares(shares, len(stores))
         self._rng = checks.generator(seed)
-        self._views = [store.view(seed=int(self._rng.integers(2**63))) for store in stores]
+        self._sources = [source_of(store.view(seed=int(self._rng.integers(2**63)))) for store in stores]
+        for source in self._sources:
+            source.in_mix = True
         self._checked: list[tuple[str, Schema]] = []
         self._check_fields()
-        reseed_after_fork(self)
+        interruptions.watch(self, Mix._after_fork)
+
+    def _after_fork(self) -> None:
+        self._rng = checks.generator(None)
 
     def _check_fields(self) -> None:
-        tables = [view._store.table for view in self._views]
-        schemas = [(os.fspath(table.root), table.schema) for table in tables if table.schema is not None]
+        held = [source.store.contents for source in self._sources]
+        schemas = [(os.fspath(contents.root), contents.schema) for contents in held if contents.schema is not None]
         if schemas != self._checked:
             check_alike(schemas)
             self._checked = schemas
 
     def __len__(self) -> int:
-        return sum(map(len, self._views))
+        return sum(len(source.ids()) for source in self._sources)
 
-    def _draw(
-        self, batch_size: Any, options: dict[str, Any], part: Callable[[View, int], Part]
-    ) -> tuple[list[int], list[Part]]:
-        def start(pairs: list[tuple[int, int]]) -> list[Callable[[], Part]]:
-            return [partial(part, self._views[number], count) for number, count in pairs]
+    def _plan(self, batch_size: Any, options: dict[str, Any]) -> Planned:
+        def start(pairs: list[tuple[int, int]]) -> list[Callable[[], Any]]:
+            return [partial(self._sources[number].draw, count, options) for number, count in pairs]
 
-        sizes = [len(view) for view in self._views]
+        sizes, replace = [len(source.ids()) for source in self._sources], options.get("replace", True)
         self._check_fields()
-        return draw(self._rng, batch_size, sizes, self._shares, options.get("replace", True), start)
+        numbers, drafts = draw(self._rng, batch_size, sizes, self._shares, checks.flag("replace", replace), start)
+        return drafts, partial(join, numbers)
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
-        """As ``ReplayBuffer.sample``."""
-        return join(*self._draw(batch_size, options, partial(View.sample, **options)))
+        """Draw ``batch_size`` transitions over all the stores, with the ``options`` of ``ReplayBuffer.sample``."""
+        drafts, joined = self._plan(batch_size, drawing_options(options)())
+        return joined([draft.finish() for draft in drafts])
 
     def sample_sequences(self, batch_size: int, length: int, **options: Any) -> Batch:
-        """As ``ReplayBuffer.sample_sequences``."""
-        return join(*self._draw(batch_size, options, partial(View.sample_sequences, length=length, **options)))
+        """Draw ``batch_size`` windows of ``length`` steps, with the ``options`` of a buffer's ``sample_sequences``."""
+        return self.sample(batch_size, length=length, **options)
 
     def prefetch(self, batch_size: int, *, depth: int = 2, **options: Any) -> Prefetcher:
-        """As ``ReplayBuffer.prefetch``."""
-        current: Callable[[], dict[str, Any]] = prefetch_options(options)
-
-        def plan() -> Planned:
-            numbers, planned = self._draw(batch_size, options, partial(View._plan_ahead, options=current()))
-            return planned, partial(join, numbers)
-
-        return Prefetcher(plan, depth)
+        """An endless iterator of batches. ``batch_size``, ``depth`` and ``options`` are as for a buffer's."""
+        size, current = checks.whole("batch_size", batch_size, 1), drawing_options(options)
+        return Prefetcher(lambda: self._plan(size, current()), depth)
 
     def locate(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:
-        """For each id of a batch, the position of its store in the mix and its id there; -1 and -1 for padding."""
-        return locate(ids, len(self._views))
+        """For each of a batch's ``ids``: its store's position in the mix, and its id there. Padding gives -1 and -1."""
+        return locate(ids, len(self._sources))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        """Send each priority to its store. The steps of a store without ``alpha`` are skipped."""
+        """Send ``priorities`` to the stores of a batch's ``ids``. Stores without ``alpha`` are skipped."""
         numbers, local = self.locate(ids)
         values = priority.checked(priorities, numbers.shape).reshape(numbers.shape)
-        prioritized = [(n, view) for n, view in enumerate(self._views) if view._store.state.alpha is not None]
+        prioritized = [(n, source) for n, source in enumerate(self._sources) if source.store.state.alpha is not None]
         if not prioritized:
             raise ArgumentError("no store in the mix is prioritized. Open them with ReplayBuffer(..., alpha=0.6)")
-        updates = [(view, numbers == n) for n, view in prioritized if (numbers == n).any()]
-        for view, mine in updates:
-            view._store.writable()
-            check_issued(view._store.table.steps, local[mine], 0)
-        for view, mine in updates:
-            view.update_priorities(local[mine], values[mine])
+        updates = [(source, numbers == n) for n, source in prioritized if (numbers == n).any()]
+        for source, mine in updates:
+            source.store.writable()
+            check_issued(source.store.contents.steps, local[mine], 0)
+        for source, mine in updates:
+            source.update_priorities(local[mine], values[mine])
 
     def refresh(self) -> None:
         """Move each reader on to its store's newest commit."""
-        for view in self._views:
-            view._store.refresh()
+        for source in self._sources:
+            source.store.refresh()
 
     def view(self, *, seed: int | None = None) -> Mix:
-        """The same mix with a generator of its own."""
+        """The same mix with a generator of its own, which starts from ``seed``."""
         return Mix(self._stores, self._shares, seed)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mix, (self._stores, self._shares, None)
+
+
+def sources_of(sampled: View | Mix) -> list[Source]:
+    return sampled._sources if isinstance(sampled, Mix) else [source_of(sampled)]

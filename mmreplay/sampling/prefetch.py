@@ -6,67 +6,87 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from queue import SimpleQueue
 
-from mmreplay import checks
+from mmreplay import checks, interruptions
 from mmreplay.batch import Batch
 from mmreplay.errors import EmptyError
-from mmreplay.sampling.reading import Deferred
+from mmreplay.sampling.drafts import Draft
 
-# The parts of one batch, each with the reading that completes it, and how to join them.
-Planned = tuple[list[tuple[Batch, Deferred]], Callable[[list[Batch]], Batch]]
-
-
-def _decode(queue: SimpleQueue[Deferred | None]) -> None:
-    while (deferred := queue.get()) is not None:
-        deferred.finish()
+Planned = tuple[list[Draft], Callable[[list[Batch]], Batch]]  # the parts of one batch, and how to join them
 
 
-def _stop(queue: SimpleQueue[Deferred | None], ahead: deque[Planned]) -> None:
-    while ahead:
-        for _, deferred in ahead.popleft()[0]:
-            deferred.finish(cancel=True)
-    queue.put(None)
+class _Pending:
+    """A batch for whichever thread gets to it first. Its lock is never taken under another."""
+
+    def __init__(self, planned: Planned) -> None:
+        (self._drafts, self._join), self._lock = planned, threading.RLock()
+
+    def decode(self) -> None:
+        with self._lock, suppress(Exception):  # ``take`` meets the same error, and raises it to the caller.
+            for draft in self._drafts:
+                draft.reading.decode()
+
+    def take(self) -> Batch:
+        with self._lock:
+            drafts, self._drafts = self._drafts, []
+        return self._join([draft.finish() for draft in drafts])
+
+
+def _decode(queue: SimpleQueue[weakref.ref[_Pending] | None]) -> None:
+    while (reference := queue.get()) is not None:
+        if (pending := reference()) is not None:
+            pending.decode()
+        del pending
 
 
 class Prefetcher(Iterator[Batch]):
-    """An endless iterator of batches, and a context manager.
+    """An endless iterator of batches, and a context manager. Made by ``prefetch``.
 
     Each ``next`` draws the ids for the batch ``depth`` calls later, on the caller's thread, so the batches depend on
     the seed and on the order of calls, never on timing.
     """
 
     def __init__(self, plan: Callable[[], Planned], depth: int) -> None:
-        self._plan, self._depth = plan, checks.whole("depth", depth, 1, 64)
-        self._lock = threading.RLock()
-        self._ahead: deque[Planned] = deque()
-        self._queue: SimpleQueue[Deferred | None] = SimpleQueue()
-        self._stop = weakref.finalize(self, _stop, self._queue, self._ahead)
-        threading.Thread(target=_decode, args=[self._queue], name="mmreplay prefetch", daemon=True).start()
+        self._plan, self._depth, self._closed = plan, checks.whole("depth", depth, 1, 64), False
+        self._ahead: deque[_Pending] = deque()
+        self._queue: SimpleQueue[weakref.ref[_Pending] | None] | None = None
+        interruptions.watch(self, Prefetcher._after_fork)
+
+    def _after_fork(self) -> None:
+        """A child has no thread, and draws batches of its own."""
+        self._ahead, self._queue = deque(), None
+
+    def _plan_one(self) -> None:
+        if (queue := self._queue) is None:
+            self._queue = queue = SimpleQueue()
+            weakref.finalize(self, queue.put, None)
+            threading.Thread(target=_decode, args=[queue], name="mmreplay prefetch", daemon=True).start()
+        self._ahead.append(pending := _Pending(self._plan()))
+        queue.put(weakref.ref(pending))
 
     def __next__(self) -> Batch:
-        with self._lock:
-            if not self._stop.alive:
-                raise StopIteration
-            while len(self._ahead) <= self._depth:
-                try:
-                    self._ahead.append(self._plan())
-                except EmptyError:
-                    if not self._ahead:
-                        raise
-                    break
-                for _, deferred in self._ahead[-1][0]:
-                    self._queue.put(deferred)
-            parts, join = self._ahead.popleft()
-        for _, deferred in parts:
-            deferred.finish()
-            if deferred.error is not None:
-                raise deferred.error
-        return join([batch for batch, _ in parts])
+        while not self._closed:
+            try:
+                while len(self._ahead) <= self._depth:
+                    self._plan_one()
+            except EmptyError:
+                if not self._ahead:
+                    raise
+            try:
+                pending = self._ahead.popleft()
+            except IndexError:  # Other threads took them all.
+                continue
+            return pending.take()
+        raise StopIteration
 
     def close(self) -> None:
-        with self._lock:
-            self._stop()
+        """Drop the batches that are waiting, and end the thread."""
+        self._closed = True
+        self._ahead.clear()
+        if self._queue is not None:
+            self._queue.put(None)
 
     def __enter__(self) -> Prefetcher:
         return self

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,12 @@ import numpy as np
 from mmreplay import checks
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
-from mmreplay.sampling import hindsight, history
-from mmreplay.sampling.reading import Reading, chosen, nested, read_now
+from mmreplay.fields.reading import Reading
+from mmreplay.sampling import history
+from mmreplay.sampling.drafts import INDEX_BYTES, Draft, chosen, nested
+from mmreplay.sampling.hindsight import Goals
 from mmreplay.schema import FLAGS, Leaf, Schema
-from mmreplay.store.table import Table
+from mmreplay.store.contents import Contents
 
 _FROM_LAST_STEP = ("next_obs", *FLAGS)
 
@@ -21,11 +22,11 @@ _FROM_LAST_STEP = ("next_obs", *FLAGS)
 class Transitions:
     """The checked options of one ``sample`` or ``get``."""
 
-    __slots__ = ("_gamma", "_leaves", "_n_step", "_schema", "_table", "history")
+    __slots__ = ("_gamma", "_leaves", "_n_step", "_schema", "contents", "history")
 
-    def __init__(self, table: Table, schema: Schema, n_step: Any, gamma: Any, past: Any, fields: Any) -> None:
-        self._table, self._schema = table, schema
-        self._n_step = checks.whole("n_step", n_step, 1, table.commit.capacity)
+    def __init__(self, contents: Contents, schema: Schema, n_step: Any, gamma: Any, past: Any, fields: Any) -> None:
+        self.contents, self._schema = contents, schema
+        self._n_step = checks.whole("n_step", n_step, 1, contents.commit.capacity)
         self._gamma = None if gamma is None else checks.real("gamma", gamma, 0, 1)
         self.history = history.checked(past)
         self._leaves = chosen(schema, fields)
@@ -34,69 +35,74 @@ class Transitions:
         if self._n_step > 1 and gamma is None:
             raise ArgumentError(f"n_step: got {n_step} without gamma. Pass gamma=, which has no default")
 
+    def check_size(self, name: str, count: int) -> None:
+        whole = self._leaves is self._schema.leaves
+        size = self._schema.step_bytes if whole else sum(leaf.nbytes for leaf in self._leaves)
+        checks.fits_memory(
+            name if self._n_step == 1 else f"{name} and n_step", count, size + INDEX_BYTES * self._n_step
+        )
+
     def has_history(self, ids: np.ndarray) -> np.ndarray:
         assert self.history is not None
-        return history.is_stored(self._table.steps, ids, self.history.k)
+        return history.is_stored(self.contents.steps, ids, self.history.k)
 
-    def _flag(self, name: str, ids: np.ndarray) -> np.ndarray:
-        leaf = self._schema.by_path.get((name,))
-        return self._table.steps.column(leaf.column, ids) if leaf else np.zeros(ids.shape, bool)
+    def _read(self, reading: Reading, leaves: list[Leaf], ids: np.ndarray) -> dict[Leaf, np.ndarray]:
+        observed = [leaf for leaf in leaves if self.history and leaf.path[0] in ("obs", "next_obs")]
+        values = history.read(self.contents, reading, self.history, observed, ids) if self.history and observed else {}
+        rest = tuple(leaf for leaf in leaves if leaf not in values)
+        return values | dict(zip(rest, self.contents.read(reading, rest, ids), strict=True))
 
-    def assemble(self, ids: np.ndarray, goals: hindsight.Goals | None = None) -> tuple[Batch, Reading]:
-        reading, facts = Reading(self._table, len(ids)), {"ids": ids}
-        if self._n_step == 1 and self.history is None and goals is None:
-            if self._gamma is not None:
-                facts["discounts"] = ~self._flag("terminated", ids) * np.float32(self._gamma)
-            return Batch(nested(self._schema, self._leaves, reading.leaves(self._leaves, ids)), facts), reading
-
-        last, values, new_goals = self._look_ahead(ids, goals, facts)
-        for at_end, where in ((False, ids), (True, last)):
-            leaves = [
-                leaf for leaf in self._leaves if (leaf.path[0] in _FROM_LAST_STEP) == at_end and leaf not in values
-            ]
-            observed = [leaf for leaf in leaves if leaf.path[0] in ("obs", "next_obs")]
-            if self.history is not None and observed:
-                paths = history.past(self._table.steps, where, self.history.k)
-                values.update({leaf: history.read(reading, self.history, leaf, paths) for leaf in observed})
-            rest = tuple(leaf for leaf in leaves if leaf not in values)
-            values.update(zip(rest, reading.leaves(rest, where), strict=True))
-        if goals is not None:
-            for leaf in self._leaves:
-                if leaf.path in (("obs", goals.hindsight.desired), ("next_obs", goals.hindsight.desired)):
-                    reading.afterwards(partial(self._set_goals, leaf, values[leaf], goals.rows, new_goals))
-        return Batch(nested(self._schema, self._leaves, [values[leaf] for leaf in self._leaves]), facts), reading
-
-    def _look_ahead(
-        self, ids: np.ndarray, goals: hindsight.Goals | None, facts: dict[str, np.ndarray]
-    ) -> tuple[np.ndarray, dict[Leaf, np.ndarray], Any]:
-        """The last step of each transition, the values that depend on all of its steps, and any new goals."""
-        schema, rows = self._schema, np.arange(len(ids))
-        window = self._table.steps.walk(ids, self._n_step)
-        leaves = tuple(schema.under("reward"))
-        rewards = read_now(self._table, leaves, window, padded=True)
-        terminated, new_goals = self._flag("terminated", window), None
-        if goals is not None:
-            new_goals = hindsight.relabel(self._table, schema, goals, window, rewards[0], terminated)
-        taken = window >= 0
-        taken[:, 1:] &= ~np.logical_or.accumulate(terminated | self._flag("truncated", window), axis=1)[:, :-1]
-        count = taken.sum(axis=1)
-        terminated = terminated[rows, count - 1]
-        values = dict.fromkeys(schema.under("terminated"), terminated)
+    def draft(self, ids: np.ndarray, goals: Goals | None = None) -> Draft:
+        contents, reading, facts = self.contents, self.contents.reading(), {"ids": ids}
+        if self._n_step > 1 or self.history is not None or goals is not None:
+            return self._draft_windows(reading, ids, goals)
         if self._gamma is not None:
-            facts["discounts"] = (~terminated * self._gamma**count).astype(np.float32)
-        for leaf, reward in zip(leaves, rewards, strict=True):
-            values[leaf] = reward[:, 0] if self._n_step == 1 else self._discounted_sum(reward, taken)
-        return window[rows, count - 1], values, new_goals
+            facts["discounts"] = ~contents.flag("terminated", ids) * np.float32(self._gamma)
+        batch = Batch(nested(self._schema, self._leaves, contents.read(reading, self._leaves, ids)), facts)
+        return Draft(reading, lambda: batch)
+
+    def _draft_windows(self, reading: Reading, ids: np.ndarray, goals: Goals | None) -> Draft:
+        """Each transition covers the steps of its window, up to the first that ends the episode."""
+        contents, schema, rows = self.contents, self._schema, np.arange(len(ids))
+        window = contents.steps.walk(ids, self._n_step)
+        terminated, truncated = (contents.flag(name, window) for name in FLAGS)
+        reward_leaves = tuple(schema.under("reward"))
+        rewards = contents.read(reading, reward_leaves, window)
+        relabel = goals and goals.plan(contents, reading, window)
+
+        def steps_taken() -> np.ndarray:
+            taken = window >= 0
+            taken[:, 1:] &= ~np.logical_or.accumulate(terminated | truncated, axis=1)[:, :-1]
+            return taken
+
+        # Where the caller's function decides which step is the last, each one is read, and the choice is made later.
+        open_ended = goals is not None and goals.hindsight.terminated is not None
+        taken = steps_taken()
+        last = np.maximum(window, ids[:, None]).ravel() if open_ended else window[rows, taken.sum(axis=1) - 1]
+        wanted = [leaf for leaf in self._leaves if leaf.path[0] not in ("reward", "terminated")]
+        values = self._read(reading, [leaf for leaf in wanted if leaf.path[0] not in _FROM_LAST_STEP], ids)
+        ends = self._read(reading, [leaf for leaf in wanted if leaf.path[0] in _FROM_LAST_STEP], last)
+
+        def build() -> Batch:
+            new_goals = relabel(rewards[0], terminated) if relabel else None
+            included, facts = steps_taken() if open_ended else taken, {"ids": ids}
+            count = included.sum(axis=1)
+            values.update(
+                {leaf: v[rows * self._n_step + count - 1] for leaf, v in ends.items()} if open_ended else ends
+            )
+            values.update(dict.fromkeys(schema.under("terminated"), ended := terminated[rows, count - 1]))
+            for leaf, reward in zip(reward_leaves, rewards, strict=True):
+                values[leaf] = reward[:, 0] if self._n_step == 1 else self._discounted_sum(reward, included)
+            if self._gamma is not None:
+                facts["discounts"] = (~ended * self._gamma**count).astype(np.float32)
+            if goals is not None and new_goals is not None:
+                goals.put(new_goals, values, self.history)
+            return Batch(nested(schema, self._leaves, [values[leaf] for leaf in self._leaves]), facts)
+
+        return Draft(reading, build)
 
     def _discounted_sum(self, rewards: np.ndarray, taken: np.ndarray) -> np.ndarray:
         assert self._gamma is not None
         rewards[~taken] = 0
         total = np.einsum("bn...,n->b...", rewards, self._gamma ** np.arange(self._n_step))
         return total.astype(rewards.dtype if rewards.dtype.kind in "fc" else np.float64, order="C", copy=False)
-
-    def _set_goals(self, leaf: Leaf, out: np.ndarray, rows: np.ndarray, goals: np.ndarray) -> None:
-        if self.history is not None:
-            stacked = out[rows]
-            history.arrange(self.history, leaf, goals[:, None], stacked)
-            goals = stacked
-        out[rows] = goals

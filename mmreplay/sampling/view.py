@@ -1,118 +1,56 @@
-"""The read calls, which a buffer and its views share: each checks, then chooses ids, then assembles."""
+"""The public read calls, which a buffer and its views share. ``source.Source`` does the work."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from mmreplay import checks, trees
-from mmreplay.batch import Batch
-from mmreplay.errors import ArgumentError, EmptyError, EvictedError, IdError
-from mmreplay.index import priorities as priority
-from mmreplay.sampling import episodes as episode
-from mmreplay.sampling import hindsight as relabelling
-from mmreplay.sampling import select
+from mmreplay import checks
+from mmreplay.batch import Batch, first_row
+from mmreplay.errors import ArgumentError
+from mmreplay.fields import priorities as priority
+from mmreplay.sampling.drafts import Draft
+from mmreplay.sampling.episodes import Episode, lineage_of, plan_list
+from mmreplay.sampling.hindsight import Hindsight
 from mmreplay.sampling.history import History
-from mmreplay.sampling.ids import as_ids, check_issued, check_stored, reseed_after_fork
-from mmreplay.sampling.prefetch import Planned, Prefetcher
-from mmreplay.sampling.reading import Deferred, Reading
-from mmreplay.sampling.sequences import Sequences
-from mmreplay.sampling.transitions import Transitions
-from mmreplay.schema import Schema
+from mmreplay.sampling.ids import as_ids
+from mmreplay.sampling.prefetch import Prefetcher
+from mmreplay.sampling.source import Source
+from mmreplay.store.lineage import Lineage
 from mmreplay.store.store import Store
-from mmreplay.store.table import Table
 
 
-def _without_batch_axis(batch: Batch) -> Batch:
-    return Batch(trees.apply(itemgetter(0), batch._fields), trees.apply(itemgetter(0), batch._facts))
+def _get(ids: Any, draft: Callable[[np.ndarray], Draft]) -> Batch:
+    array = as_ids(ids)
+    if array.ndim > 1:
+        raise ArgumentError(f"ids: got shape {array.shape}, expected one id or a flat list of them")
+    batch = draft(array.reshape(-1)).finish()
+    return batch if array.ndim else first_row(batch)
 
 
 class View:
     """Some or all of a store's steps, with a generator of its own. Made by ``view``; every ReplayBuffer is one too."""
 
-    def __init__(
-        self, store: Store, rng: np.random.Generator, members: np.ndarray | None = None, owner: View | None = None
-    ) -> None:
-        self._store, self._rng, self._members = store, rng, members
+    def __init__(self, source: Source, owner: View | None = None) -> None:
+        self._source = source
         self._owner = owner  # The buffer closes its store once nothing refers to it.
-        reseed_after_fork(self)
-
-    def _live_members(self) -> np.ndarray | None:
-        if self._members is None:
-            return None
-        steps = self._store.table.steps
-        return self._members[slice(*np.searchsorted(self._members, [steps.start, steps.stop]))]
-
-    def _stocked(self) -> tuple[Table, Schema]:
-        table = self._store.readable()
-        if table.schema is None:
-            raise EmptyError(f"{table.root} is empty. Add steps first, or refresh() a reader once they are committed")
-        return table, table.schema
 
     def __len__(self) -> int:
-        with self._store.lock:
-            return select.Pool(self._store.table.steps, self._live_members()).size()
+        return len(self._source.ids())
 
     @property
     def ids(self) -> Any:
         """The ids of the stored steps: a range, or for a view of chosen episodes, a sorted array."""
-        with self._store.lock:
-            steps, members = self._store.table.steps, self._live_members()
-            return range(steps.start, steps.stop) if members is None else members.copy()
+        ids = self._source.ids()
+        return ids if isinstance(ids, range) else ids.copy()
 
     @property
     def capacity(self) -> int:
         """The most steps that the store keeps, over all environments."""
-        return self._store.state.capacity
-
-    def _choose(
-        self, table: Table, pool: select.Pool, count: Any, replace: bool, beta: Any
-    ) -> tuple[np.ndarray, select.Weights | None]:
-        count, beta = checks.whole("batch_size", count, 1), checks.real("beta", beta, 0, 1)
-        if table.priorities is None:
-            return select.uniform(self._rng, pool, count, replace), None
-        return select.prioritized(self._rng, pool, table.priorities, count, replace, beta)
-
-    def _pool_for(self, table: Table, transitions: Transitions) -> select.Pool:
-        if transitions.history is None:
-            return select.Pool(table.steps, self._live_members())
-        return select.Pool(
-            table.steps, self._live_members(), 1, transitions.has_history, "steps whose history is stored"
-        )
-
-    def _plan_transitions(
-        self, batch_size: Any, replace: Any = True, n_step: Any = 1, gamma: Any = None, history: Any = 1,
-        beta: Any = 0.4, fields: Any = None, hindsight: Any = None,
-    ) -> tuple[Batch, Reading]:  # fmt: skip
-        table, schema = self._stocked()
-        transitions = Transitions(table, schema, n_step, gamma, history, fields)
-        if hindsight is not None:
-            relabelling.check(schema, hindsight)
-        ids, weights = self._choose(table, self._pool_for(table, transitions), batch_size, replace, beta)
-        goals = None if hindsight is None else relabelling.choose(self._rng, table.steps, ids, hindsight)
-        batch, reading = transitions.assemble(ids, goals)
-        if weights is not None:
-            batch._facts["weights"], batch._weight_scale = weights
-        return batch, reading
-
-    def _plan_sequences(
-        self, batch_size: Any, length: Any, before: Any = 0, stride: Any = 1, pad: Any = "zero",
-        cross_episodes: Any = False, beta: Any = 0.4, fields: Any = None,
-    ) -> tuple[Batch, Reading]:  # fmt: skip
-        (table, schema), members = self._stocked(), self._live_members()
-        sequences = Sequences(table, schema, members, length, before, pad, cross_episodes, fields)
-        pool = select.Pool(table.steps, members, checks.whole("stride", stride, 1), what="anchors on the stride")
-        if pad is None:
-            pool = pool._replace(test=sequences.is_full, what=f"full windows of {sequences.total} steps")
-        anchors, weights = self._choose(table, pool, batch_size, True, beta)
-        batch, reading = sequences.assemble(anchors)
-        if weights is not None:
-            batch._facts["weights"], batch._weight_scale = weights
-        return batch, reading
+        return self._source.store.state.capacity
 
     def sample(
         self,
@@ -124,21 +62,24 @@ class View:
         history: int | History = 1,
         beta: float = 0.4,
         fields: Any = None,
-        hindsight: relabelling.Hindsight | None = None,
+        hindsight: Hindsight | None = None,
     ) -> Batch:
         """Draw transitions, shaped (batch_size, ...): by priority if the store has ``alpha``, else uniformly.
 
-        With ``n_step``, the reward is the discounted sum over up to that many steps of the episode; the flags and
-        ``next_obs`` come from the last step taken, and all else from the first. ``beta`` is the exponent of the
-        importance weights. ``fields`` lists names, or tuples of keys, to read.
         Raises EmptyError if too few steps qualify.
+
+        Args:
+            batch_size: How many to draw.
+            replace: If False, no step comes twice in the batch.
+            n_step: The reward becomes the discounted sum over up to this many steps of the episode. The flags and
+                ``next_obs`` then come from the last step taken, and all else from the first. Needs ``gamma``.
+            gamma: The discount, from 0 to 1. With it, the batch has ``discounts``.
+            history: Stack this many of the episode's latest observations, on a new axis or as a ``History`` says.
+            beta: The exponent of the importance weights, from 0 to 1. It has no effect without priorities.
+            fields: Read only these: a list of names, or of tuples of keys such as ``("obs", "pixels")``.
+            hindsight: Replace the goals and rewards of some of the steps, as this ``Hindsight`` says.
         """
-        with self._store.lock:
-            batch, reading = self._plan_transitions(
-                batch_size, replace, n_step, gamma, history, beta, fields, hindsight
-            )
-            reading.finish()
-        return batch
+        return self._source.sample(batch_size, replace, n_step, gamma, history, beta, fields, hindsight).finish()
 
     def sample_sequences(
         self,
@@ -154,37 +95,32 @@ class View:
     ) -> Batch:
         """Draw windows of one environment's steps, shaped (batch_size, before + length, ...).
 
-        Each starts ``before`` steps ahead of an anchor, a step at a multiple of ``stride`` in its episode, drawn as by
-        ``sample``. Where it runs out of steps, ``pad`` fills in ``"zero"`` or the nearest step (``"edge"``); None draws
-        only full windows. ``fields`` may also map names to slices of time.
-        """
-        with self._store.lock:
-            batch, reading = self._plan_sequences(batch_size, length, before, stride, pad, cross_episodes, beta, fields)
-            reading.finish()
-        return batch
+        Each is placed by its anchor, a step that is drawn as by ``sample``.
 
-    def _get(self, ids: Any, assemble: Callable[[Table, Schema, np.ndarray], tuple[Batch, Reading]]) -> Batch:
-        array = as_ids(ids)
-        if array.ndim > 1:
-            raise ArgumentError(f"ids: got shape {array.shape}, expected one id or a flat list of them")
-        with self._store.lock:
-            check_stored(self._store.readable().steps, self._live_members(), array)
-            batch, reading = assemble(*self._stocked(), array.reshape(-1))
-            reading.finish()
-        return batch if array.ndim else _without_batch_axis(batch)
+        Args:
+            batch_size: How many windows to draw.
+            length: The steps in a window from its anchor on.
+            before: The steps in a window ahead of its anchor, as for a burn-in.
+            stride: Anchors are the steps at multiples of this in their episodes.
+            pad: What fills a window that runs out of steps: ``"zero"``, or the nearest step (``"edge"``). The batch's
+                ``valid`` marks the rest. None draws only full windows.
+            cross_episodes: Let a window run on into its environment's next episode. ``is_first`` marks where.
+            beta: The exponent of the importance weights, from 0 to 1. It has no effect without priorities.
+            fields: Read only these, as for ``sample``. A dict maps each name to a slice of the window, or to None.
+        """
+        options = before, stride, pad, cross_episodes, beta, fields
+        return self._source.sample_sequences(batch_size, length, *options).finish()
 
     def get(
         self, ids: Any, *, n_step: int = 1, gamma: float | None = None, history: int | History = 1, fields: Any = None
     ) -> Batch:
-        """The transitions with these ids, as by ``sample``. One id gives no batch axis. Raises IdError."""
+        """Read chosen transitions. Raises IdError, or EvictedError, if one is not stored.
 
-        def assemble(table: Table, schema: Schema, ids: np.ndarray) -> tuple[Batch, Reading]:
-            transitions = Transitions(table, schema, n_step, gamma, history, fields)
-            if transitions.history is not None and not (stored := transitions.has_history(ids)).all():
-                raise EvictedError(f"ids: part of the history of step {ids[~stored][0]} has been evicted")
-            return transitions.assemble(ids)
-
-        return self._get(ids, assemble)
+        Args:
+            ids: A list or array of step ids. One id alone gives a batch with no batch axis.
+            n_step, gamma, history, fields: As for ``sample``.
+        """
+        return _get(ids, lambda array: self._source.get(array, n_step, gamma, history, fields))
 
     def get_sequences(
         self,
@@ -196,63 +132,54 @@ class View:
         cross_episodes: bool = False,
         fields: Any = None,
     ) -> Batch:
-        """The windows at these anchors, as by ``sample_sequences``. One id gives no batch axis."""
+        """Read the windows at chosen anchors. Raises IdError, or EvictedError, if one is not stored.
 
-        def assemble(table: Table, schema: Schema, ids: np.ndarray) -> tuple[Batch, Reading]:
-            return Sequences(table, schema, self._live_members(), length, before, pad, cross_episodes, fields).assemble(
-                ids
-            )
-
-        return self._get(ids, assemble)
-
-    def _priorities(self) -> priority.Priorities:
-        priorities = self._store.readable().priorities
-        if priorities is None:
-            raise ArgumentError(f"{self._store.root} is not prioritized. Open it with ReplayBuffer(..., alpha=0.6)")
-        return priorities
+        Args:
+            ids: The anchors. One id alone gives a batch with no batch axis.
+            length, before, pad, cross_episodes, fields: As for ``sample_sequences``. With ``pad=None``, a window that
+                is not full is an error.
+        """
+        return _get(ids, lambda array: self._source.get_sequences(array, length, before, pad, cross_episodes, fields))
 
     def priorities(self, ids: Any) -> np.ndarray:
-        """The raw priorities of these steps, as float64."""
-        array = as_ids(ids)
-        with self._store.lock:
-            priorities = self._priorities()
-            check_stored(self._store.table.steps, self._live_members(), array)
-            return priorities.get(array)
+        """The raw priorities of the steps with these ``ids``, as float64."""
+        return self._source.priorities(as_ids(ids))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set raw priorities: a step is drawn in proportion to ``priority ** alpha``, with no epsilon added.
 
-        Evicted ids and -1 are skipped, and of two values for one id the later wins. If any is NaN, infinite or
-        negative, none is changed.
+        Args:
+            ids: The steps. Evicted ids and -1 are skipped, and of two values for one id the later wins.
+            priorities: One for each id, or one for all. If any is NaN, infinite or negative, none is changed.
         """
         array = as_ids(ids)
-        values = priority.checked(priorities, array.shape)
-        with self._store.lock:
-            self._store.writable()
-            current = self._priorities()
-            check_issued(self._store.table.steps, array, -1)
-            current.update(array.reshape(-1), values)
+        self._source.update_priorities(array.reshape(-1), priority.checked(priorities, array.shape))
 
-    def episodes(self) -> list[episode.Episode]:
+    def episodes(self) -> list[Episode]:
         """The episodes with stored steps, in the order that they began. No frame is read."""
-        with self._store.lock:
-            return episode.listed(self._store.readable(), self._live_members(), self.get)
+        source, store = self._source, self._source.store
+        with store.lock:
+            finish, lineage = plan_list(store.readable(), source.live_members(store.contents)), store.lineage
+        return finish(View(Source(store, source.rng, source.members, lineage), self).get, (store.root, lineage))
 
-    def view(self, episodes: Iterable[episode.Episode | int] | None = None, *, seed: int | None = None) -> View:
-        """A view with its own generator: of the steps that these episodes have now, or else of all that this sees."""
-        rng, members = checks.generator(seed), self._members
-        if episodes is not None:
-            if not isinstance(episodes, Iterable):
-                raise ArgumentError(f"episodes: got {episodes!r}, expected a list of episodes or of their ids")
-            numbers = as_ids([item.id if isinstance(item, episode.Episode) else item for item in episodes])
-            with self._store.lock:
-                steps = self._store.readable().steps
-                found = episode.steps_of(steps, numbers)
-                members = found if members is None else found[select.contains(members, found)]
-                unknown = np.setdiff1d(numbers, steps.column(episode.EPISODE, members))
-                if (unknown := unknown[(unknown >= steps.start) | (unknown < 0)]).size:
-                    raise IdError(f"episodes: got {unknown[0]}, which is not the id of one of episodes()")
-        return View(self._store, rng, members, self)
+    def view(self, episodes: Iterable[Episode | int] | None = None, *, seed: int | None = None) -> View:
+        """Make a view, which samples with a generator of its own.
+
+        Args:
+            episodes: Limit it to the steps that these episodes have now, given as ``Episode`` objects or their ids.
+                By default it sees all that this does.
+            seed: For its generator.
+        """
+        source, rng = self._source, checks.generator(seed)
+        if episodes is None:
+            return View(Source(source.store, rng, source.members, source.lineage), self)
+        if not isinstance(episodes, Iterable):
+            raise ArgumentError(f"episodes: got {episodes!r}, expected a list of episodes or of their ids")
+        listed = as_ids(episodes).tolist() if isinstance(episodes, range) else list(episodes)
+        for item in listed:
+            if isinstance(item, Episode):
+                source.check_meaning(lineage_of(item, source.store.root), item.ids[:1])
+        return View(source.narrowed(as_ids([e.id if isinstance(e, Episode) else e for e in listed]), rng), self)
 
     def epoch(
         self,
@@ -264,60 +191,52 @@ class View:
         history: int | History = 1,
         fields: Any = None,
     ) -> Iterator[Batch]:
-        """One shuffled pass over the steps stored now, each exactly once. Any evicted meanwhile are left out."""
-        size, options = checks.whole("batch_size", batch_size, 1), (n_step, gamma, history, fields)
-        with self._store.lock:
-            table, schema = self._stocked()
-            order = self._pool_for(table, Transitions(table, schema, *options)).everything()
-            self._rng.shuffle(order)
+        """One shuffled pass over the steps stored now, each exactly once. Any evicted meanwhile are left out.
 
-        def batches() -> Iterator[Batch]:
-            for at in range(0, len(order), size):
-                with self._store.lock:
-                    table, schema = self._stocked()
-                    transitions, ids = Transitions(table, schema, *options), order[at : at + size]
-                    ids = self._pool_for(table, transitions).keep(
-                        ids[(ids >= table.steps.start) & (ids < table.steps.stop)]
-                    )
-                    if len(ids) < (size if drop_last else 1):
-                        continue
-                    batch, reading = transitions.assemble(ids)
-                    reading.finish()
-                yield batch
-
-        return batches()
-
-    def _plan_ahead(self, batch_size: int, options: dict[str, Any]) -> tuple[Batch, Deferred]:
-        plan: Any = self._plan_sequences if "length" in options else self._plan_transitions
-        with self._store.lock:
-            batch, reading = plan(batch_size, **options)
-            return batch, Deferred(reading)
+        Args:
+            batch_size: The steps in each batch.
+            drop_last: Leave out a batch that has fewer.
+            n_step, gamma, history, fields: As for ``sample``.
+        """
+        size = checks.whole("batch_size", batch_size, 1)
+        return self._source.epoch(
+            size, size if checks.flag("drop_last", drop_last) else 1, n_step, gamma, history, fields
+        )
 
     def prefetch(self, batch_size: int, *, depth: int = 2, **options: Any) -> Prefetcher:
-        """An endless iterator of batches, decoded up to ``depth`` ahead on a background thread.
+        """An endless iterator of batches, which a background thread decodes.
 
-        ``options`` are those of ``sample``, or of ``sample_sequences`` if ``length`` is among them. ``beta`` may be a
-        function, which is called for each batch.
+        Args:
+            batch_size: As for ``sample``.
+            depth: How many batches to keep ahead, from 1 to 64.
+            options: Those of ``sample``, or of ``sample_sequences`` if ``length`` is among them. ``beta`` may be a
+                function with no arguments, which is called for each batch.
         """
-
-        def plan(current: Callable[[], dict[str, Any]]) -> Planned:
-            return [self._plan_ahead(batch_size, current())], itemgetter(0)
-
-        return Prefetcher(partial(plan, prefetch_options(options)), depth)
+        size, current = checks.whole("batch_size", batch_size, 1), drawing_options(options)
+        return Prefetcher(lambda: ([self._source.draw(size, current())], itemgetter(0)), depth)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles as a view of a reader, with a fresh seed."""
-        return _view_of, (self._owner, self._members)
+        return _view_of, (self._owner, self._source.members, self._source.lineage)
 
 
-def _view_of(owner: View, members: np.ndarray | None) -> View:
-    return View(owner._store, checks.generator(None), members, owner)
+def _view_of(owner: View, members: np.ndarray | None, lineage: Lineage | None = None) -> View:
+    return View(Source(store_of(owner), checks.generator(None), members, lineage), owner)
 
 
-def prefetch_options(options: dict[str, Any]) -> Callable[[], dict[str, Any]]:
-    """Check the names of the options, and return a function that gives their values for the next batch."""
-    known = (View.sample_sequences if "length" in options else View.sample).__kwdefaults__ or {}
+def source_of(view: View) -> Source:
+    return view._source
+
+
+def store_of(view: View) -> Store:
+    return view._source.store
+
+
+def drawing_options(options: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+    """Check the names of the options of a draw, and return a function that gives all of them for the next batch."""
+    defaults = (View.sample_sequences if "length" in options else View.sample).__kwdefaults__ or {}
     for name in options:
-        if name not in known and name != "length":
-            raise ArgumentError(f"prefetch: got the option {name!r}, expected some of {', '.join(known)}")
-    return lambda: {**options, "beta": options["beta"]()} if callable(options.get("beta")) else options
+        if name not in defaults and name != "length":
+            raise ArgumentError(f"got the option {name!r}, expected some of {', '.join(defaults)}")
+    full = defaults | options
+    return lambda: {**full, "beta": full["beta"]()} if callable(full["beta"]) else full

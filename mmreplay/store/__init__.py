@@ -1,1 +1,1 @@
-"""An open store: its steps and frames, how they are appended, and how they are committed."""
+"""An open store: what it holds, how steps are appended to it, and how it is committed and recovered."""

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import sys
 import warnings
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mmreplay.errors import MMReplayWarning
-from mmreplay.index.steps import ALARM, RESETS, UNSHIFTED
-from mmreplay.schema import FRAMES
-from mmreplay.store.table import Table
+from mmreplay.kernel.interface import ALARM, RESETS, UNSHIFTED
+
+if TYPE_CHECKING:
+    from mmreplay.store.store import Store
 
 _EVIDENCE = 16  # steps
 
@@ -33,6 +35,10 @@ class Adviser:
         self._opened_at = opened_at
         self._pending = {"resets", "unshifted", *([] if opened_at else ["unstacked"])}
 
+    def mute(self, *topics: str) -> None:
+        """For a caller who knows what it is doing: "resets", "unshifted" or "unstacked"."""
+        self._pending -= set(topics)
+
     def _warn(self, topic: str, message: str) -> None:
         self._pending.discard(topic)
         frame, level = sys._getframe(), 1
@@ -40,10 +46,10 @@ class Adviser:
             frame, level = frame.f_back, level + 1
         warnings.warn(message, MMReplayWarning, stacklevel=level)
 
-    def review(self, table: Table, envs: int) -> None:
-        counters = table.steps.counters
+    def review(self, store: Store, envs: int) -> None:
+        """Call it with no lock held: a warning runs the caller's code."""
+        counters, added = store.contents.steps.counters, store.contents.steps.stop - self._opened_at
         counters[ALARM] = 0
-        added = table.steps.stop - self._opened_at
         if "resets" in self._pending and counters[RESETS] >= _EVIDENCE + envs:
             self._warn(
                 "resets",
@@ -58,17 +64,19 @@ class Adviser:
             )
         if "unstacked" in self._pending and added >= _EVIDENCE:
             self._pending.discard("unstacked")
-            self._look_for_stacks(table)
+            self._look_for_stacks(store)
 
-    def _look_for_stacks(self, table: Table) -> None:
-        steps, schema = table.steps, table.schema
-        for leaf in schema.under("next_obs") if schema else ():
-            if leaf.place == FRAMES and leaf.stack == 1 and len(leaf.shape) >= 3 and leaf.nbytes <= 1 << 20:
-                ids = np.arange(max(steps.start, steps.stop - 4), steps.stop)
-                pair = np.empty((2, len(ids), *leaf.shape), leaf.dtype)
-                refs = [steps.column(f"{kind}_{leaf.name}", ids) for kind in ("ref", "next")]
-                table.heaps[leaf.heap].read(list(zip(refs, pair, strict=True)), len(ids))
-                if found := find_stacking(*pair):
+    def _look_for_stacks(self, store: Store) -> None:
+        contents, steps = store.contents, store.contents.steps
+        assert contents.schema is not None
+        for leaf in contents.schema.under("next_obs"):
+            if leaf.stack == 1 and len(leaf.shape) >= 3 and 0 < leaf.nbytes <= 1 << 20:
+                with store.lock:
+                    if store.closed:
+                        return
+                    ids = np.arange(max(steps.start, steps.stop - 4), steps.stop)
+                    decode = contents.plan_read((contents.schema.by_path["obs", *leaf.path[1:]], leaf), ids)
+                if found := find_stacking(*decode()):
                     self._warn(
                         "unstacked",
                         f"{leaf.label} looks like a stack of {found[0]} frames, so each frame is stored {found[0]} "

@@ -1,19 +1,30 @@
-"""Getting from a path to a loaded table: for a reader, for the writer of an existing store, or for a new one."""
+"""Getting from a path to loaded contents: for a reader, for the writer of an existing store, or for a new one."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from mmreplay.errors import ArgumentError, DamageError, StoreExistsError
-from mmreplay.storage import folder, fs, manifest
-from mmreplay.storage.lock import WriterLock
-from mmreplay.storage.manifest import Manifest
-from mmreplay.store.table import Table
+import numpy as np
+
+from mmreplay.disk import fs
+from mmreplay.disk.codecs import Codec
+from mmreplay.disk.lock import WriterLock
+from mmreplay.disk.shard import StoredArray
+from mmreplay.errors import ArgumentError, DamageError, NoMemoryError, StoreExistsError
+from mmreplay.fields import KINDS, arrays_of, sizing
+from mmreplay.fields.base import Move
+from mmreplay.kernel.interface import frames_of
+from mmreplay.schema import Schema
+from mmreplay.store import folder, manifest
+from mmreplay.store.contents import Contents
+from mmreplay.store.manifest import Manifest
+
+Result = TypeVar("Result")
 
 _TRIES = 200
 
@@ -36,36 +47,65 @@ def within_memory(root: Path, commit: Manifest) -> Iterator[None]:
     try:
         yield
     except MemoryError:
-        raise ArgumentError(
+        raise NoMemoryError(
             f"there is not enough memory for the index of {root}: {commit.stop - commit.start:,} steps, "
             f"with a capacity of {commit.capacity:,}"
         ) from None
 
 
-def load(root: Path, commit: Manifest) -> Table:
+def load(root: Path, commit: Manifest) -> Contents:
     with within_memory(root, commit):
-        table = Table(root, commit)
-        table.load(commit)
-    table.check_files()
-    return table
+        (contents := Contents(root, commit)).load()
+    for holder in contents.holders:
+        holder.check_files()
+    return contents
 
 
-def latest(root: Path, table: Table | None = None) -> Table:
-    """The newest commit, by moving ``table`` on where that can be done. A writer may be at work meanwhile."""
-    commit = manifest.read(root)
-    for tries_left in reversed(range(_TRIES)):
+def _with_newest(root: Path, read: Callable[[Manifest], Result]) -> Result:
+    """Read the newest commit. If a writer deletes its files meanwhile, start again with the next."""
+    commit, tries = manifest.read(root), 0
+    while True:
         try:
-            if table is None or not table.leads_to(commit):
-                return load(root, commit)
-            if commit.commit != table.commit.commit:
-                with within_memory(root, commit):
-                    table.load(commit)
-            return table
+            return read(commit)
         except DamageError:
-            tried, commit = commit, manifest.read(root)
-            if (tried.group, tried.commit) == (commit.group, commit.commit) or not tries_left:
+            tried, commit, tries = commit, manifest.read(root), tries + 1
+            if (tried.group, tried.commit) == (commit.group, commit.commit) or tries == _TRIES:
                 raise
-    raise AssertionError("unreachable")
+
+
+def latest(root: Path) -> Contents:
+    return _with_newest(root, lambda commit: load(root, commit))
+
+
+def prepare_latest(contents: Contents, now: Manifest) -> tuple[Contents, Move]:
+    """Contents for the newest commit, these where that can be done, and what is left to do under the lock."""
+
+    def prepare(commit: Manifest) -> tuple[Contents, Move]:
+        if not contents.leads_to(commit):
+            return load(contents.root, commit), lambda: None
+        with within_memory(contents.root, commit):
+            return contents, (lambda: None) if commit.commit == now.commit else contents.prepare_move(now, commit)
+
+    return _with_newest(contents.root, prepare)
+
+
+def with_fields(
+    empty: Manifest, schema: Schema, step: list[np.ndarray], first_id: int, codec: Codec | None
+) -> Manifest:
+    """An empty store's manifest with these fields. Without a ``codec``, each is chosen by the values of one step."""
+    values, codecs = {leaf.name: value for leaf, value in zip(schema.leaves, step, strict=True)}, {}
+    for leaf in schema.stored:
+        for array in (array for array in KINDS[leaf.place].arrays(leaf) if not array.resident):
+            codecs[array.name] = codec or sizing.fast_codec(
+                array, frames_of(values[leaf.name], leaf.stack, leaf.outer)[-1]
+            )
+    arrays = {}
+    for array in arrays_of(schema):
+        first_row = first_id if array.per_step else 0
+        arrays[array.name] = StoredArray(sizing.spec_for(array, empty.capacity, codecs), first_row, first_row)
+    commit = replace(empty, group=manifest.new_group(), schema=schema, arrays=arrays)
+    manifest.check_description(commit)
+    return commit
 
 
 def _reconciled(root: Path, stored: Manifest, asked: Manifest) -> Manifest:
@@ -88,7 +128,7 @@ def _stored(root: Path, resume: bool) -> Manifest:
     return manifest.read(root)
 
 
-def claim(root: Path, asked: Manifest | None, *, resume: bool = True) -> tuple[WriterLock, Table]:
+def open_locked(root: Path, asked: Manifest | None, *, resume: bool = True) -> tuple[WriterLock, Contents]:
     """Lock a store and recover it. With ``asked``, check its settings, or create it if there is none."""
     if asked is not None:
         manifest.check_description(asked)
@@ -101,15 +141,15 @@ def claim(root: Path, asked: Manifest | None, *, resume: bool = True) -> tuple[W
     try:
         folder.clear_scratch(root)
         if asked is not None and not manifest.is_store(root):
-            table = load(root, asked)
+            contents = load(root, asked)
             folder.prepare_scratch(root)
             folder.switch(root, asked)
-            return lock, table
+            return lock, contents
         stored = _stored(root, resume)
         # Loading comes first: recovery deletes, so it must not run on a manifest that does not fit the files.
-        table = load(root, stored if asked is None else _reconciled(root, stored, asked))
+        contents = load(root, stored if asked is None else _reconciled(root, stored, asked))
         folder.recover(root, stored)
-        return lock, table
+        return lock, contents
     except BaseException:
         lock.release()
         raise

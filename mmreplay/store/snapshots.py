@@ -6,11 +6,12 @@ import errno
 from dataclasses import replace
 from pathlib import Path
 
+from mmreplay.disk import fs, layout
+from mmreplay.disk.lock import WriterLock
+from mmreplay.disk.shard import Shard
 from mmreplay.errors import ArgumentError, DamageError, EvictedError, StoreExistsError
-from mmreplay.storage import audit, folder, fs, layout, manifest
-from mmreplay.storage.lock import WriterLock
-from mmreplay.storage.manifest import Manifest
-from mmreplay.storage.shard import Shard
+from mmreplay.store import audit, folder, manifest
+from mmreplay.store.manifest import Manifest
 from mmreplay.store.store import Store
 
 
@@ -19,19 +20,19 @@ def link_commit(source: Path, commit: Manifest, target: Path, group: str) -> Man
     linked = replace(commit, group=group)
     if commit.schema is None:
         return linked
-    origin, home = commit.home(source), linked.home(target)
-    folder.make_group(target, group, [stored.spec.name for stored in commit.all_arrays()])
-    for stored in commit.all_arrays():
+    origin, files = commit.files(source), linked.files(target)
+    folder.make_group(target, group, [stored.spec.name for stored in commit.arrays.values()])
+    for stored in commit.arrays.values():
         for number, stamp in stored.stamps.items():
             if not (file := origin.file(stored.spec, number)).exists():
                 raise DamageError(file, "the file is missing")
-            fs.link(file, home.file(stored.spec, number))
+            fs.link(file, files.file(stored.spec, number))
             try:
-                Shard(home, stored.spec, number, stamp).index(stored.stop)
+                Shard(files, stored.spec, number, stamp).index(stored.stop)
             except DamageError as error:
                 raise DamageError(file, error.problem) from None
-        fs.write_new(home.group / stored.spec.name / layout.METADATA, [stored.spec.metadata(stored.stop)])
-        fs.sync_dir(home.group / stored.spec.name)
+        fs.write_new(files.path / stored.spec.name / layout.METADATA, [stored.spec.metadata(stored.stop)])
+        fs.sync_dir(files.path / stored.spec.name)
     return linked
 
 
@@ -54,19 +55,17 @@ def _clone(source: Path, commit: Manifest, target: Path) -> None:
 def take(store: Store, target: Path) -> None:
     folder.check_outside(target, store.root)
     folder.check_vacant(target)
-    if store.writer is None:
-        with store.lock:
-            table = store.readable()
-            if table.is_private:
-                raise ArgumentError("a writer's forked child has no commit of its own to link. Call refresh() first")
-            try:
-                _clone(store.root, table.commit, target)
-            except OSError as error:
-                lost = isinstance(error, DamageError) or error.errno == errno.ENOENT
-                if not lost or manifest.read(store.root).commit == table.commit.commit:
-                    raise
-                raise EvictedError("the writer has moved on from this reader's commit. Call refresh() first") from None
-        return
+    if store.committer is None:
+        contents = store.readable()
+        if contents.is_private:
+            raise ArgumentError("a writer's forked child has no commit of its own to link. Call refresh() first")
+        try:
+            return _clone(store.root, commit := contents.commit, target)
+        except OSError as error:
+            lost = isinstance(error, DamageError) or error.errno == errno.ENOENT
+            if not lost or manifest.read(store.root).commit == commit.commit:
+                raise
+            raise EvictedError("the writer has moved on from this reader's commit. Call refresh() first") from None
     failures: list[Exception] = []
 
     def clone(commit: Manifest) -> None:

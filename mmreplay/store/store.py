@@ -1,13 +1,10 @@
-"""The life of an open store: its lock, its timed commits, closing, and what a fork does to it."""
+"""An open store: its lock, and the calls that change what it holds."""
 
 from __future__ import annotations
 
-import os
-import sys
 import threading
-import weakref
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,204 +13,221 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import checks, limits
+from mmreplay import checks, interruptions
+from mmreplay.disk.codecs import Codec
+from mmreplay.disk.lock import WriterLock
+from mmreplay.disk.worker import Task
 from mmreplay.errors import StateError
-from mmreplay.index.steps import START, STOP
+from mmreplay.interruptions import is_held, repeat_if_interrupted
 from mmreplay.schema import Schema
-from mmreplay.storage import folder, geometry, manifest
-from mmreplay.storage.heap import HEAD
-from mmreplay.storage.lock import WriterLock
-from mmreplay.storage.manifest import Manifest
-from mmreplay.storage.shard import StoredArray
-from mmreplay.storage.worker import Task
-from mmreplay.store import opening
+from mmreplay.store import folder, opening
 from mmreplay.store.advice import Adviser
-from mmreplay.store.table import Table
-from mmreplay.store.writer import Intake, Writer
+from mmreplay.store.appender import Appender
+from mmreplay.store.committer import Committer, Then
+from mmreplay.store.contents import Contents
+from mmreplay.store.lineage import Lineage
+from mmreplay.store.manifest import Manifest
 
 
 class Store:
     """``lock`` guards every attribute. The worker thread never takes it, so its holder may wait for the worker."""
 
-    def __init__(self, table: Table, claim: WriterLock | None = None, commit_interval: float | None = None) -> None:
-        self.root, self.table = table.root, table
-        self.state = table.commit  # the settings and meta for the next commit
-        self.lock = threading.RLock()
+    def __init__(self, contents: Contents, claim: WriterLock | None = None, interval: float | None = None) -> None:
+        self.root, self.contents = contents.root, contents
+        self.state = contents.commit  # the settings and meta for the next commit
+        self.lock = interruptions.new_lock()
+        self.timer_lock = threading.RLock()  # Its holder keeps timed commits away. It is taken before ``lock``.
         self.rng = checks.generator(0)
-        self.rng.bit_generator.state = self.state.generator
-        self.closed = False
-        self.writer: Writer | None = None
-        self.intake: Intake | None = None
-        self.adviser = Adviser(table.steps.stop)
-        self._claim, self._inherited = claim, False
-        self._timer: threading.Thread | None = None
+        self.rng.bit_generator.state = self._saved_generator = self.state.generator
+        self.adviser = Adviser(contents.steps.stop)
+        self.committer: Committer | None = None
+        self.appender: Appender | None = None
+        self._claim, self._closed, self._inherited = claim, "", False  # ``_closed`` says why
+        self._converting: list[int] = []
         self._stop_timer: SimpleQueue[None] = SimpleQueue()  # An interrupt can break an Event.
-        self._committed: tuple[Any, ...] = ()
+        interruptions.watch(self, Store.after_fork)
         if claim is not None:
-            self._start_writing(commit_interval)
-        _stores.add(self)
+            self._start_writing(interval)
 
-    def _start_writing(self, commit_interval: float | None) -> None:
+    def _start_writing(self, interval: float | None) -> None:
         try:
-            self.writer = Writer(self.root, self.state)
-            if self.table.schema is not None:
-                with opening.within_memory(self.root, self.state):
-                    self.intake = Intake(self.table, self.writer)
-            if commit_interval is not None:
-                self._timer = threading.Thread(
-                    target=self._tick, args=[commit_interval], name="mmreplay timer", daemon=True
-                )
-                self._timer.start()
-            _close_at_process_exit(self)
+            with opening.within_memory(self.root, self.state):
+                self.committer = Committer(self.contents)
+                self.appender = Appender(self.contents, self.committer) if self.contents.schema else None
+            if interval is not None:
+                threading.Thread(target=self._tick, args=[interval], name="mmreplay timer", daemon=True).start()
         except BaseException:
             self._stop_writing()
             raise
 
-    def readable(self) -> Table:
-        if self.closed:
-            raise StateError(f"{self.root} is closed. Open it again")
-        return self.table
+    @property
+    def closed(self) -> bool:
+        return bool(self._closed)
 
-    def writable(self) -> Writer:
+    @property
+    def lineage(self) -> Lineage:
+        return self.committer.lineage if self.committer else self.state.lineage
+
+    def readable(self) -> Contents:
+        if self._closed:
+            raise StateError(f"{self.root} {self._closed}. Open it again")
+        return self.contents
+
+    def writable(self) -> Committer:
         self.readable()
-        if self.writer is None:
+        if (committer := self.committer) is None:
             how = "A forked process can only read" if self._inherited else 'Open it with mode="r+" to change it'
             raise StateError(f"{self.root} is open for reading. {how}")
-        self.writer.check()
-        return self.writer
+        committer.check()
+        return committer
 
-    def define(
-        self, schema: Schema, frames: Mapping[str, np.ndarray], *, first_id: int = 0, archive: bool = False
-    ) -> None:
-        """Give an empty store its fields. ``frames`` has a typical row of each mapped array."""
-        writer, per_step = self.writable(), {array.name for array in geometry.arrays(schema) if array.per_step}
-        arrays = {}
-        for spec in geometry.plan(schema, self.state.capacity, frames, archive=archive):
-            first_row = first_id if spec.name in per_step else 0
-            arrays[spec.name] = StoredArray(spec, first_row, first_row)
-        commit = replace(self.state, group=manifest.new_group(), schema=schema, arrays=arrays)
-        manifest.check_description(commit)
-        with opening.within_memory(self.root, commit):
-            table = Table(self.root, commit)
-        table.steps.counters[START] = table.steps.counters[STOP] = first_id
-        for name, heap in table.heaps.items():
-            heap.evict(arrays[name].start)
-            heap.numbers[HEAD] = arrays[name].stop
-        writer.worker.submit(partial(folder.make_group, self.root, commit.group, list(arrays), writer.scratch))
-        self.table, self.intake = table, Intake(table, writer)
+    def refuse_nested(self) -> None:
+        """For calls that would move the store under the one that a signal handler has broken into."""
+        if is_held(self.lock):
+            raise StateError(f"a signal handler broke into a call on {self.root}, and can only read, commit or close")
 
-    def _progress(self) -> tuple[Any, ...]:
-        priorities = self.table.priorities
-        if priorities is not None:
-            priorities.catch_up()
-        return self.table.steps.stop, priorities and priorities.changes, self.rng.bit_generator.state
+    @contextmanager
+    def converting(self) -> Iterator[None]:
+        """Marks the part of an add that runs the caller's code, and so holds no lock, for ``close`` to see."""
+        self._converting.append(thread := threading.get_ident())
+        try:
+            yield
+        finally:
+            self._converting.remove(thread)
 
-    def _queue_commit(
-        self, writer: Writer, then: Callable[[Manifest], None] | None = None, *, nested: bool = False
-    ) -> Task:
-        if self.intake is not None and not nested and self.table.steps.stop < limits.ID:
-            self.intake.make_room()  # so that the commit frees all that it can
-        state = replace(self.state, generator=dict(self.rng.bit_generator.state))
-        task = writer.commit(state, self.table, self.intake, then)
-        self._committed = () if nested else self._progress()
-        if nested:
-            writer.doubt_priorities()
-        return task
+    def define(self, schema: Schema, step: list[np.ndarray], *, first_id: int = 0, codec: Codec | None = None) -> None:
+        """Give a store its fields, unless it has them. ``step`` has a typical value of each leaf."""
+        commit = opening.with_fields(self.state, schema, step, first_id, codec)
+        self.refuse_nested()
+        with self.lock, opening.within_memory(self.root, commit):
+            committer = self.writable()
+            if self.appender is None:
+                (contents := Contents(self.root, commit)).load()
+                make = partial(
+                    folder.make_group, self.root, commit.group, list(commit.arrays), committer.output.scratch
+                )
+                committer.worker.submit(make)
+                self.contents, self.appender = contents, Appender(contents, committer)
 
-    def _is_nested(self) -> bool:
-        """Whether a signal handler has broken into another call on this store, whose state must not move under it."""
-        return self.lock._is_owned()  # type: ignore[attr-defined]
-
-    def commit(self, meta: dict[str, Any] | None = None, then: Callable[[Manifest], None] | None = None) -> None:
-        nested = self._is_nested()
+    def append(self, values: list[Any], count: int, envs: Any, firsts: Any, priorities: np.ndarray | None) -> Any:
+        """As ``Appender.append``. Steps get their ``priorities`` even if the call is interrupted."""
+        self.refuse_nested()
         with self.lock:
-            writer = self.writable()
+            appender, committer = self.appender, self.committer
+            if appender is None or committer is None or committer.worker.error is not None:
+                self.writable()
+            assert appender is not None
+            if priorities is None:
+                return appender.append(values, count, envs, firsts)
+            with self.contents.priorities.given(priorities):  # type: ignore[union-attr]
+                return appender.append(values, count, envs, firsts)
+
+    def _current(self) -> Manifest:
+        self._saved_generator = dict(self.rng.bit_generator.state)
+        return replace(self.state, generator=self._saved_generator)
+
+    def _queue_commit(self, committer: Committer, then: Then = None, *, nested: bool = False) -> Task:
+        def capture() -> Task:
+            if self.appender is not None and not nested:
+                self.appender.flush()  # so that the commit frees all that it can
+            return committer.commit(self._current, self.contents, then, nested=nested)
+
+        return committer.worker.reserve.run(capture)
+
+    def commit(self, meta: dict[str, Any] | None = None, then: Then = None) -> None:
+        nested = is_held(self.lock)
+        if threading.current_thread().name == "mmreplay writer":
+            raise StateError("a finalizer that runs on a writer's own thread cannot wait for a commit")
+        with self.lock:
+            committer = self.writable()
             if meta is not None:
-                self.state = replace(self.state, meta=meta, meta_id=self.table.steps.stop)
-            task = self._queue_commit(writer, then, nested=nested)
+                self.state = replace(self.state, meta=meta, meta_id=self.contents.steps.stop)
+            task = self._queue_commit(committer, then, nested=nested)
         task.wait()
-        writer.check()
+        committer.check()
+
+    def note(self, notes: Mapping[str, Any]) -> None:
+        """Have the next commit keep some of an integration's own state: see ``manifest.NOTES``."""
+        with self.lock:
+            self.state = replace(self.state, notes={**self.state.notes, **notes})
+
+    def _queue_unasked_commit(self, wanted: Callable[[Committer], bool]) -> Task | None:
+        """For a commit that nobody asked for, whose failure the next call reports."""
+        committer = self.committer
+        if committer is None or self._closed or committer.worker.error is not None:
+            return None
+        try:
+            return self._queue_commit(committer) if wanted(committer) else None
+        except Exception as error:
+            committer.fail(error)
+            return None
+
+    def _has_changes(self, committer: Committer) -> bool:
+        return committer.has_changes(self.contents) or self.rng.bit_generator.state != self._saved_generator
 
     def _tick(self, interval: float) -> None:
         while True:
             with suppress(Empty):
                 return self._stop_timer.get(timeout=interval)
-            with self.lock:
-                writer = self.writer
-                if self.closed or writer is None or writer.worker.error is not None:
-                    return
-                try:
-                    task = self._queue_commit(writer) if self._progress() != self._committed else None
-                except Exception as error:
-                    writer.worker.error = writer.worker.error or error
-                    writer.failure_reported = False
-                    return
+            with self.timer_lock, self.lock:
+                task = self._queue_unasked_commit(self._has_changes)
             if task is not None:
                 task.wait()
 
     def refresh(self) -> None:
-        with self.lock:
-            table = self.readable()
-            if self.writer is None:
-                table.settle()
-                self.table = opening.latest(self.root, table)
-                self.state = self.table.commit
+        """The new commit is read with no lock held. If another thread moves the store meanwhile, it starts again."""
+        self.refuse_nested()
+        while self.readable() and self.committer is None:
+            contents, now = self.contents, self.contents.commit
+            newest, move = opening.prepare_latest(contents, now)
+            with self.lock:
+                if self.readable() is contents and contents.commit is now:
+                    return repeat_if_interrupted(partial(self._move, newest, move))
+
+    def _move(self, contents: Contents, move: Callable[[], None]) -> None:
+        move()
+        self.contents, self.state = contents, contents.commit
 
     def _stop_writing(self) -> None:
         self._stop_timer.put(None)
-        if self.writer is not None:
-            self.writer.stop()
+        if self.committer is not None:
+            self.committer.stop()
         if self._claim is not None:
             self._claim.release()
-        self.writer = self.intake = None
+        self.committer = self.appender = None
 
     def close(self, *, commit: bool = True) -> None:
         """If this is interrupted, calling it again finishes the job."""
-        if self._is_nested():  # The call that was broken into may go on, so the rest is left to the exit.
-            if self.writer is not None and commit and not self.closed:
-                self.commit()
-            return
+        if self.committer is not None and self.committer.is_inherited():
+            self.after_fork()
+        if threading.current_thread().name in ("mmreplay writer", "mmreplay timer"):
+            return self.close_elsewhere(partial(self.close, commit=commit))  # The collector brought us here.
+        if is_held(self.lock) or threading.get_ident() in self._converting:
+            # The call that was broken into may go on, so the rest is left to the exit.
+            return self.commit() if commit and self.committer and not self._closed else None
         with self.lock:
-            writer = self.writer
-            if writer is not None and writer.worker.error is None and commit and not self.closed:
-                try:
-                    self._queue_commit(writer).wait()
-                except Exception as error:
-                    writer.worker.error = writer.worker.error or error
-                    writer.failure_reported = False
-            self.table.settle()
-            self.closed, self.intake = True, None
+            committer = self.committer
+            if (task := self._queue_unasked_commit(lambda _: commit)) is not None:
+                task.wait()
+            self._closed, self.appender = self._closed or "is closed", None
             self._stop_writing()
-            for heap in self.table.heaps.values():
-                heap.release()
-            self.table.outputs.clear()
-            if writer is not None and not writer.failure_reported:
-                writer.check()
+            self.contents.release()
+            if committer is not None and not committer.failure_reported:
+                committer.check()
 
-    def abandon(self) -> None:
-        """Close a store that nothing refers to. The collector can call this on the store's own threads."""
-        own = (self._timer, self.writer.worker.thread if self.writer else None)
-        if threading.current_thread() in own:
-            threading.Thread(target=self.close, name="mmreplay closer").start()
-        else:
-            self.close()
+    @staticmethod
+    def close_elsewhere(close: Callable[[], None]) -> None:
+        threading.Thread(target=close, name="mmreplay closer", daemon=False).start()
 
-    def _become_child(self) -> None:
-        if self.writer is not None:
-            self.writer = self.intake = self._claim = self._timer = None
-            self._inherited = self.table.is_private = True
-            self._stop_timer = SimpleQueue()
-
-
-def _close_if_alive(reference: weakref.ref[Store]) -> None:
-    if (store := reference()) is not None:
-        store.close()
-
-
-def _close_at_process_exit(store: Store) -> None:
-    """A process that ``multiprocessing`` forked ends without running ``atexit``, but it runs that module's hooks."""
-    if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process() is not None:
-        sys.modules["multiprocessing.util"].Finalize(store, _close_if_alive, [weakref.ref(store)], exitpriority=-200)
+    def after_fork(self) -> None:
+        """A child is a reader of what the parent held, uncommitted steps included."""
+        if not self.lock.acquire(blocking=False):
+            self._closed = "was in use by another thread when this process was forked"
+        self.lock = interruptions.new_lock()
+        if self.committer is not None:
+            self.state = replace(self.state, lineage=self.lineage)
+            self._inherited = self.contents.is_private = True
+            self._stop_timer, self._claim, self.committer, self.appender = SimpleQueue(), None, None, None
 
 
 def reader(root: Path) -> Store:
@@ -221,39 +235,12 @@ def reader(root: Path) -> Store:
 
 
 def writer(root: Path, asked: Manifest | None, commit_interval: float | None, *, resume: bool = True) -> Store:
-    claim, table = opening.claim(root, asked, resume=resume)
+    for thread in threading.enumerate():  # A buffer that was just dropped may still be letting go of this store.
+        if thread.name == "mmreplay closer" and thread.is_alive() and thread is not threading.current_thread():
+            thread.join()
+    claim, contents = opening.open_locked(root, asked, resume=resume)
     try:
-        return Store(table, claim, commit_interval)
+        return Store(contents, claim, commit_interval)
     except BaseException:
         claim.release()
         raise
-
-
-_stores: weakref.WeakSet[Store] = weakref.WeakSet()
-_fork_lock = threading.Lock()
-_forking: list[Store] = []
-
-
-def _before_fork() -> None:
-    """A child must not inherit a store in the middle of a call."""
-    _fork_lock.acquire()
-    for store in list(_stores):
-        store.lock.acquire()
-        _forking.append(store)
-        store.table.settle()
-
-
-def _after_fork(*, child: bool) -> None:
-    while _forking:
-        store = _forking.pop()
-        if child:
-            store._become_child()
-        store.lock.release()
-    _fork_lock.release()
-
-
-os.register_at_fork(
-    before=_before_fork,
-    after_in_parent=partial(_after_fork, child=False),
-    after_in_child=partial(_after_fork, child=True),
-)

@@ -2,35 +2,41 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import secrets
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from mmreplay import checks, limits
-from mmreplay.errors import ArgumentError
-from mmreplay.index.steps import ENV
+from mmreplay.disk.codecs import CODECS, Codec
+from mmreplay.errors import ArgumentError, StorageError
+from mmreplay.kernel.interface import ENV
 from mmreplay.sampling.mixing import check_alike
-from mmreplay.storage import layout
-from mmreplay.storage.audit import Progress
 from mmreplay.store import opening
-from mmreplay.store.table import Table
+from mmreplay.store.audit import Progress
+from mmreplay.store.contents import Contents
 from mmreplay.tools import copying
 
 StrPath = str | os.PathLike[str]
 
 
-def is_archive(table: Table) -> bool:
-    return any(heap.spec.codec == layout.ZSTD for heap in table.heaps.values())
+def archive_codec(*sources: Contents) -> Codec | None:
+    """Zstandard, if these stores all use it. Otherwise a copy's codecs are chosen by its frames."""
+    zstd = CODECS["zstd"]
+    return zstd if all(any(a.spec.codec is zstd for a in c.commit.arrays.values()) for c in sources) else None
 
 
-def _rewrite(table: Table, root: Path, capacity: int, archive: bool, progress: Progress | None) -> None:
-    commit = table.commit
+def _rewrite(contents: Contents, root: Path, capacity: int, codec: Codec | None, progress: Progress | None) -> None:
+    commit = contents.commit
     start = max(commit.start, commit.stop - capacity)
-    with copying.new_store(root, replace(commit, capacity=capacity), first_id=start, archive=archive) as copier:
-        for ids in copying.pieces(table.schema, start, commit.stop) if table.schema else ():
-            copier.copy(table, ids)
+    with copying.new_store(
+        root, replace(commit, capacity=capacity), first_id=start, codec=codec, keeps_ids=True
+    ) as copier:
+        for ids in copying.pieces(contents.schema, start, commit.stop) if contents.schema else ():
+            copier.copy(contents, ids)
             if progress is not None:
                 progress(int(ids[-1]) + 1 - start, commit.stop - start)
         copier.raise_top_priority(commit.top_priority)
@@ -45,21 +51,37 @@ def compact(
     force: bool = False,
     progress: Progress | None = None,
 ) -> None:
-    """Rewrite a store without its evicted rows, in place or as the new store ``out``. Atomic; needs the writer's lock.
+    """Rewrite a store without its evicted rows. It is atomic, and is refused while a writer holds the store.
 
-    ``capacity`` keeps the newest steps that fit. ``codec`` is ``"zstd"`` for an archive, which is smaller and slower to
-    sample, or ``"lz4"`` for training. Ids, episodes, priorities, the generator and meta are kept. ``force`` lets
-    ``out`` replace a store.
+    Ids, episodes, priorities, the generator and meta are kept.
+
+    Args:
+        path: The store.
+        out: Write a new store here, and leave the original as it is. That may then be read-only.
+        capacity: A new capacity. The newest steps that fit are kept.
+        codec: ``"zstd"`` for an archive, which is smaller and slower to sample, or ``"lz4"`` for training.
+        force: Let ``out`` replace a store.
+        progress: Called now and then with the work done, and all that there is.
     """
     root = opening.as_root(path)
     checks.one_of("codec", codec, "lz4", "zstd", None)
     capacity = None if capacity is None else checks.whole("capacity", capacity, 1)
     target = None if out is None else opening.as_root(out)
-    lock, table = opening.claim(root, None)
-    archive = is_archive(table) if codec is None else codec == "zstd"
-    place = copying.replacing(root, table.commit) if target is None else copying.destination(target, [root], force)
-    with lock, place as partial:
-        _rewrite(table, partial, capacity or table.commit.capacity, archive, progress)
+    with ExitStack() as held:
+        try:
+            lock, contents = opening.open_locked(root, None)
+            held.enter_context(lock)
+        except StorageError as error:
+            if target is None or error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
+                raise
+            contents = opening.latest(root)
+        chosen = archive_codec(contents) if codec is None else CODECS["zstd"] if codec == "zstd" else None
+        place = (
+            copying.replacing(root, contents.commit) if target is None else copying.destination(target, [root], force)
+        )
+        with place as partial:
+            _rewrite(contents, partial, capacity or contents.commit.capacity, chosen, progress)
+            contents.release()  # Some file systems cannot delete a file that is mapped.
 
 
 def merge(
@@ -72,36 +94,44 @@ def merge(
 ) -> None:
     """Join the last commits of stores with the same fields, one after another, as the new store ``out``.
 
-    Steps and environments are numbered anew; episodes and priorities are kept. The capacity is the sum of theirs unless
-    given. The settings, generator and meta are those of the first store that has steps. ``force`` lets ``out``
-    replace a store.
+    Steps and environments are numbered anew; episodes and priorities are kept. The settings, generator and meta are
+    those of the first store that has steps.
+
+    Args:
+        paths: The stores.
+        out: The folder of the new one.
+        capacity: By default, the sum of theirs.
+        force: Let ``out`` replace a store.
+        progress: Called now and then with the work done, and all that there is.
     """
-    if isinstance(paths, str | os.PathLike) or not (roots := [opening.as_root(path) for path in paths]):
+    listed = isinstance(paths, Iterable) and not isinstance(paths, str | os.PathLike)
+    if not listed or not (roots := [opening.as_root(path) for path in paths]):
         raise ArgumentError(f"paths: got {paths!r}, expected a list of stores")
     target = opening.as_root(out)
     everything = [opening.latest(root) for root in roots]
-    tables = [table for table in everything if table.schema]
-    check_alike([(os.fspath(table.root), table.schema) for table in tables if table.schema])
-    total = sum(table.commit.stop - table.commit.start for table in tables)
-    summed = min(limits.CAPACITY, sum(table.commit.capacity for table in everything))
+    sources = [contents for contents in everything if contents.schema]
+    check_alike([(os.fspath(contents.root), contents.schema) for contents in sources if contents.schema])
+    total = sum(contents.commit.stop - contents.commit.start for contents in sources)
+    summed = min(limits.CAPACITY, sum(contents.commit.capacity for contents in everything))
     capacity = checks.whole("capacity", summed if capacity is None else capacity, max(1, total))
-    envs = [max(int(t.steps.ring.read(a, b, ENV).max()) for a, b in t.steps.spans(t.steps.start)) + 1 for t in tables]
+    envs = [max(int(t.steps.ring.read(a, b, ENV).max()) for a, b in t.steps.spans(t.steps.start)) + 1 for t in sources]
     if sum(envs) > limits.ENVS:
         raise ArgumentError(f"the stores have {sum(envs):,} environments together, over the limit of {limits.ENVS:,}")
-    first = (tables or everything)[0].commit
-    alpha = next((table.commit.alpha for table in tables if table.commit.alpha is not None), None)
+    first = (sources or everything)[0].commit
+    alpha = next((contents.commit.alpha for contents in sources if contents.commit.alpha is not None), None)
     like = replace(first, store_id=secrets.token_hex(8), commit=0, capacity=capacity, alpha=alpha, meta_id=None)
+    like = replace(like, notes={})  # They speak of ids that the new store does not keep.
     with (
         copying.destination(target, roots, force) as partial,
-        copying.new_store(partial, like, archive=all(map(is_archive, tables))) as copier,
+        copying.new_store(partial, like, codec=archive_codec(*sources)) as copier,
     ):
         done = 0
-        for number, table in enumerate(tables):
-            assert table.schema is not None
-            renumber = copying.Renumbering(table, done, sum(envs[:number]))
-            for ids in copying.pieces(table.schema, table.steps.start, table.steps.stop):
-                copier.write(table, ids, copier.read(table, ids), renumber(ids))
+        for number, contents in enumerate(sources):
+            assert contents.schema is not None
+            renumber = copying.Renumbering(contents, done, sum(envs[:number]))
+            for ids in copying.pieces(contents.schema, contents.steps.start, contents.steps.stop):
+                copier.write(contents, ids, copier.read(contents, ids), renumber(ids))
                 done += len(ids)
                 if progress is not None:
                     progress(done, total)
-            copier.raise_top_priority(table.commit.top_priority)
+            copier.raise_top_priority(contents.commit.top_priority)

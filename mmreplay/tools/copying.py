@@ -6,21 +6,22 @@ import errno
 import os
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from mmreplay.disk import fs, layout
+from mmreplay.disk.codecs import Codec
+from mmreplay.disk.lock import WriterLock
 from mmreplay.errors import ArgumentError, StorageError, StoreExistsError
-from mmreplay.index.steps import ENV, EPISODE, PREV, ROOM, T
-from mmreplay.sampling.reading import read_now
-from mmreplay.schema import FRAMES, ROWS, Leaf, Schema
-from mmreplay.storage import folder, fs, layout, manifest
-from mmreplay.storage.lock import WriterLock
-from mmreplay.storage.manifest import Manifest
-from mmreplay.store import snapshots, store
-from mmreplay.store.table import Table
+from mmreplay.interruptions import repeat_if_interrupted
+from mmreplay.kernel.interface import ENV, EPISODE, PREV, T
+from mmreplay.schema import Schema
+from mmreplay.store import folder, manifest, snapshots, store
+from mmreplay.store.contents import Contents
+from mmreplay.store.manifest import Manifest
 
 _PIECE_BYTES = 16 << 20
 _PIECE_STEPS = 1 << 14
@@ -29,34 +30,31 @@ _RESIDENT_BYTES = 64 << 20
 
 def pieces(schema: Schema, start: int, stop: int) -> Iterator[np.ndarray]:
     """The ids [start, stop), in arrays whose steps take a bounded amount of memory."""
-    size = int(np.clip(_PIECE_BYTES // max(1, sum(leaf.nbytes for leaf in schema.leaves)), 1, _PIECE_STEPS))
+    size = int(np.clip(_PIECE_BYTES // max(1, schema.step_bytes), 1, _PIECE_STEPS))
     return (np.arange(at, min(at + size, stop)) for at in range(start, stop, size))
 
 
 class Sweep:
-    """Reads for one pass over a store. The pages that it has been through leave the process's resident set."""
+    """One pass over a store. The pages that its values were read from leave the process's resident set."""
 
     def __init__(self) -> None:
         self._bytes = 0
 
-    def read(self, table: Table, leaves: tuple[Leaf, ...], ids: np.ndarray) -> list[np.ndarray]:
-        values = read_now(table, leaves, ids)
+    def passed(self, contents: Contents, values: list[np.ndarray]) -> list[np.ndarray]:
         self._bytes += sum(value.nbytes for value in values)
         if self._bytes >= _RESIDENT_BYTES:
             self._bytes = 0
-            for heap in table.heaps.values():
-                with heap.lock:
-                    for shard in heap.shards.values():
-                        shard.file.drop_pages()
+            for holder in contents.holders:
+                holder.drop_pages()
         return values
 
 
 class Renumbering:
-    """Gives consecutive new ids to a table's steps, which come in order. One whose predecessor did not come starts an
+    """Gives consecutive new ids to a store's steps, which come in order. One whose predecessor did not come starts an
     episode."""
 
-    def __init__(self, table: Table, first_id: int, env_shift: int = 0) -> None:
-        self._steps, self._next_id, self._env_shift = table.steps, first_id, env_shift
+    def __init__(self, contents: Contents, first_id: int, env_shift: int = 0) -> None:
+        self._steps, self._next_id, self._env_shift = contents.steps, first_id, env_shift
         self._last: dict[int, tuple[int, int, int, int]] = {}  # by environment: old id; new id, episode and t
 
     def __call__(self, ids: np.ndarray) -> dict[str, np.ndarray]:
@@ -73,71 +71,57 @@ class Renumbering:
 
 
 class Copier:
-    """Appends steps of other tables to an empty store, with the episodes and links that the caller gives them."""
+    """Appends steps of other stores to an empty store, with the episodes and links that the caller gives them."""
 
-    def __init__(self, target: store.Store, schema: Schema | None, first_id: int, archive: bool) -> None:
-        self._target, self._schema, self._first_id, self._archive = target, schema, first_id, archive
+    def __init__(self, target: store.Store, schema: Schema | None, first_id: int, codec: Codec | None) -> None:
+        self._target, self._schema, self._first_id, self._codec = target, schema, first_id, codec
         self._sweep = Sweep()
 
-    def read(self, table: Table, ids: np.ndarray) -> list[np.ndarray]:
-        assert self._schema is not None and table.schema is not None
-        return self._sweep.read(table, tuple(table.schema.by_path[leaf.path] for leaf in self._schema.leaves), ids)
+    def read(self, contents: Contents, ids: np.ndarray) -> list[np.ndarray]:
+        assert self._schema is not None and contents.schema is not None
+        leaves = tuple(contents.schema.by_path[leaf.path] for leaf in self._schema.leaves)
+        return self._sweep.passed(contents, contents.plan_read(leaves, ids)())
 
-    def write(self, table: Table, ids: np.ndarray, values: list[np.ndarray], links: dict[str, np.ndarray]) -> None:
+    def write(
+        self, contents: Contents, ids: np.ndarray, values: list[np.ndarray], links: dict[str, np.ndarray]
+    ) -> None:
         """``links`` has the ENV, EPISODE, T and PREV columns of the steps, in terms of the target's ids."""
-        target, schema, count = self._target, self._schema, len(ids)
-        assert schema is not None
-        if target.intake is None:
-            pairs = zip(schema.leaves, values, strict=True)
-            frames = {leaf.heap: leaf.frames(v[-1, ...])[-1] for leaf, v in pairs if leaf.place in (FRAMES, ROWS)}
-            target.define(schema, frames, first_id=self._first_id, archive=self._archive)
-        assert target.intake is not None
-        steps, done = target.table.steps, 0
-        while done < count:
-            # Columns leave for the disk when the room runs out, so each part stays within it until it is relinked.
-            target.intake.make_room()
-            if target.table.priorities is not None:
-                target.table.priorities.catch_up()
-            start = steps.stop
-            part = slice(done, min(count, done + steps.counters[ROOM] - start))
-            envs = links[ENV][part].astype(np.int64)
-            target.intake.appender.add_many([value[part] for value in values], envs, np.ones_like(envs))
-            for name in (EPISODE, T, PREV):
-                steps.ring.write(start, links[name][part], name)
-            if target.table.priorities is not None and table.priorities is not None:
-                target.table.priorities.set_new(np.arange(start, steps.stop), table.priorities.get(ids[part]))
-            done = part.stop
+        target = self._target
+        if target.appender is None and self._schema is not None:
+            target.define(self._schema, [v[-1, ...] for v in values], first_id=self._first_id, codec=self._codec)
+        assert target.appender is not None
+        mine, theirs = target.contents.priorities, contents.priorities
+        with mine.given(theirs.get(ids)) if mine and theirs else nullcontext():
+            target.appender.append_linked(values, links)
 
-    def copy(self, table: Table, ids: np.ndarray) -> None:
+    def copy(self, contents: Contents, ids: np.ndarray) -> None:
         """Copy steps that keep their ids."""
-        links = {name: table.steps.column(name, ids) for name in (ENV, EPISODE, T, PREV)}
-        self.write(table, ids, self.read(table, ids), links)
+        links = {name: contents.steps.column(name, ids) for name in (ENV, EPISODE, T, PREV)}
+        self.write(contents, ids, self.read(contents, ids), links)
 
     def raise_top_priority(self, top: float | None) -> None:
-        priorities = self._target.table.priorities
+        priorities = self._target.contents.priorities
         if priorities is not None and top is not None:
             priorities.catch_up()
             priorities.top = max(priorities.top or 0.0, top)
 
 
 @contextmanager
-def new_store(root: Path, like: Manifest, *, first_id: int = 0, archive: bool = False) -> Iterator[Copier]:
+def new_store(
+    root: Path, like: Manifest, *, first_id: int = 0, codec: Codec | None = None, keeps_ids: bool = False
+) -> Iterator[Copier]:
     """A store with the identity, settings, fields, generator and meta of ``like``, committed when the block ends."""
-    empty = replace(
-        like, group=manifest.new_group(), start=0, stop=0, schema=None, arrays={}, priorities=None, meta_id=None
-    )
+    empty = replace(like, group=manifest.new_group(), start=0, stop=0, schema=None, arrays={}, meta_id=None)
     target = store.writer(root, empty, None, resume=False)
     try:
-        yield Copier(target, like.schema, first_id, archive)
+        if keeps_ids:
+            target.writable().lineage = like.lineage
+        yield Copier(target, like.schema, first_id, codec)
         if like.meta_id is not None:
-            target.state = replace(target.state, meta_id=min(like.meta_id, target.table.steps.stop))
+            target.state = replace(target.state, meta_id=min(like.meta_id, target.contents.steps.stop))
         target.commit()
-    finally:
-        try:
-            target.close(commit=False)
-        except BaseException:  # No caller has this store, to finish an interrupted close and free its lock.
-            target.close(commit=False)
-            raise
+    finally:  # No caller has this store, to finish an interrupted close and free its lock.
+        repeat_if_interrupted(lambda: target.close(commit=False))
 
 
 def check_apart(target: Path, source: Path) -> None:

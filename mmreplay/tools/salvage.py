@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mmreplay.errors import DamageError
-from mmreplay.storage import folder, layout, manifest
-from mmreplay.storage.audit import Progress
-from mmreplay.store import opening
-from mmreplay.store.table import Table
+from mmreplay.fields.base import ArraySchema
+from mmreplay.store import folder, manifest, opening
+from mmreplay.store.audit import Progress
+from mmreplay.store.contents import Contents
 from mmreplay.tools import copying
-from mmreplay.tools.compaction import StrPath, is_archive
+from mmreplay.tools.compaction import StrPath, archive_codec
 from mmreplay.tools.verification import Damage
 
 
@@ -28,40 +28,27 @@ class Repair:
 
 
 class _Salvage:
-    """A table loaded past its damage, and which of its steps are lost."""
+    """Contents loaded past their damage, and which steps are lost."""
 
-    def __init__(self, table: Table) -> None:
-        self.table, commit = table, table.commit
+    def __init__(self, contents: Contents) -> None:
+        self.contents, commit = contents, contents.commit
         self.lost = np.zeros(commit.stop - commit.start, bool)
         self.damage: dict[str, str] = {}
-        self._links: list[tuple[str, int, int]] = []
-        self._priorities: list[tuple[int, int]] = []
-        table.load(commit, self._on_damage)
-        for name, start, stop in self._links:  # A link that leads below row 0 fails every stack that uses it.
-            table.links[name].links.write(start, np.full(stop - start, -1, np.int32))
-        for start, stop in self._priorities if table.priorities else ():
-            assert table.priorities is not None
-            table.priorities.update(
-                commit.start + np.arange(start, stop), np.full(stop - start, commit.top_priority or 1.0)
-            )
+        contents.load(self._on_damage)
 
-    def _on_damage(self, error: DamageError, spec: layout.Spec, start: int, stop: int) -> None:
+    def _on_damage(self, error: DamageError, array: ArraySchema, start: int, stop: int) -> None:
         self.damage.setdefault(error.file, error.problem)
-        if spec.name in self.table.links:
-            self._links.append((spec.name, start, stop))
-        elif spec.name in self.table.column_names:
-            self.lost[start - self.table.commit.start : stop - self.table.commit.start] = True
-        else:
-            self._priorities.append((start, stop))
+        if array.is_column:
+            self.lost[start - self.contents.commit.start : stop - self.contents.commit.start] = True
 
     def readable(self, copier: copying.Copier, ids: np.ndarray) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
         """The steps among ``ids`` that can be read, with their values, found by halving."""
         try:
-            values = copier.read(self.table, ids)
+            values = copier.read(self.contents, ids)
         except DamageError as error:
             self.damage.setdefault(error.file, error.problem)
             if len(ids) == 1:
-                self.lost[ids - self.table.commit.start] = True
+                self.lost[ids - self.contents.commit.start] = True
                 return
             for half in np.array_split(ids, 2):
                 yield from self.readable(copier, half)
@@ -74,6 +61,11 @@ def repair(path: StrPath, out: StrPath, *, progress: Progress | None = None) -> 
 
     Steps are numbered anew from the original's first id, and an episode is split where steps are missing. Priorities
     that cannot be read become the highest so far.
+
+    Args:
+        path: The damaged store.
+        out: A new or empty folder.
+        progress: Called now and then with the work done, and all that there is.
     """
     root, target = opening.as_root(path), opening.as_root(out)
     folder.check_outside(target, root)
@@ -89,15 +81,15 @@ def repair(path: StrPath, out: StrPath, *, progress: Progress | None = None) -> 
             ) from None
         commit = spare
     with opening.within_memory(root, commit):
-        salvage = _Salvage(Table(root, commit))
-    table = salvage.table
-    like, renumber = replace(commit, store_id=secrets.token_hex(8)), copying.Renumbering(table, commit.start)
+        salvage = _Salvage(Contents(root, commit))
+    contents = salvage.contents
+    like, renumber = replace(commit, store_id=secrets.token_hex(8)), copying.Renumbering(contents, commit.start)
     with opening.within_memory(root, commit), folder.building(target) as partial:
-        with copying.new_store(partial, like, first_id=commit.start, archive=is_archive(table)) as copier:
-            for piece in copying.pieces(table.schema, commit.start, commit.stop) if table.schema else ():
+        with copying.new_store(partial, like, first_id=commit.start, codec=archive_codec(contents)) as copier:
+            for piece in copying.pieces(contents.schema, commit.start, commit.stop) if contents.schema else ():
                 intact = piece[~salvage.lost[piece - commit.start]]
                 for ids, values in salvage.readable(copier, intact) if len(intact) else ():
-                    copier.write(table, ids, values, renumber(ids))
+                    copier.write(contents, ids, values, renumber(ids))
                 if progress is not None:
                     progress(int(piece[-1]) + 1 - commit.start, commit.stop - commit.start)
             copier.raise_top_priority(commit.top_priority)

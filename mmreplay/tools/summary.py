@@ -5,20 +5,21 @@ from __future__ import annotations
 import math
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mmreplay import buffer
+from mmreplay import buffer, kernel
+from mmreplay.fields import KINDS
 from mmreplay.sampling.episodes import Episode
-from mmreplay.schema import FRAMES, Leaf
-from mmreplay.storage import kernel, layout, manifest
-from mmreplay.storage.manifest import Manifest
-from mmreplay.store.table import Table
-from mmreplay.tools.compaction import is_archive
-
-_CODECS = {layout.RAW: "raw", layout.LZ4HC: "lz4", layout.SHUFFLED: "lz4", layout.ZSTD: "zstd"}
+from mmreplay.sampling.view import store_of
+from mmreplay.schema import Leaf
+from mmreplay.store import manifest
+from mmreplay.store.contents import Contents
+from mmreplay.store.manifest import Manifest
+from mmreplay.tools.compaction import archive_codec
 
 
 def _finite(value: float | None) -> float | None:
@@ -35,20 +36,18 @@ def _statistics(values: list[float]) -> dict[str, float | None] | None:
 
 
 def _sizes(root: Path, commit: Manifest) -> dict[str, int]:
-    home, sizes = commit.home(root), {}
-    for stored in commit.all_arrays():
+    files, sizes = commit.files(root), {}
+    for stored in commit.arrays.values():
         sizes[stored.spec.name] = 0
         for number in stored.stamps:
             with suppress(FileNotFoundError):  # A writer has just let go of it.
-                sizes[stored.spec.name] += home.file(stored.spec, number).stat().st_size
+                sizes[stored.spec.name] += files.file(stored.spec, number).stat().st_size
     return sizes
 
 
 def _field(leaf: Leaf, commit: Manifest, sizes: dict[str, int]) -> dict[str, Any]:
-    names = {leaf.column} if leaf.path[0] == "next_obs" else {leaf.column, leaf.heap}
-    if leaf.place == FRAMES and leaf.path[0] == "obs":
-        names.add(leaf.links)
-    stored = commit.arrays.get(leaf.heap)
+    kind = KINDS[leaf.place]
+    values = kind.arrays(replace(leaf, path=("obs", *leaf.path[1:])) if leaf.path[0] == "next_obs" else leaf)
     return {
         "name": leaf.label,
         "path": list(leaf.path),
@@ -56,8 +55,8 @@ def _field(leaf: Leaf, commit: Manifest, sizes: dict[str, int]) -> dict[str, Any
         "shape": list(leaf.shape),
         "frame_stack": leaf.stack,
         "stack_axis": leaf.axis,
-        "codec": stored and _CODECS[stored.spec.codec],
-        "disk_bytes": sum(sizes.get(name, 0) for name in names),
+        "codec": commit.arrays[values[0].name].spec.codec.label if values else None,
+        "disk_bytes": sum(sizes[array.name] for array in kind.arrays(leaf)),
         "raw_bytes": leaf.nbytes * (commit.stop - commit.start),
     }
 
@@ -74,15 +73,15 @@ def _episode(episode: Episode) -> dict[str, Any]:
     }
 
 
-def _summary(table: Table, episodes: list[Episode]) -> dict[str, Any]:
-    commit, archive = table.commit, is_archive(table)
-    sizes = _sizes(table.root, commit)
-    fields = [_field(leaf, commit, sizes) for leaf in table.schema.leaves] if table.schema else []
+def _summary(contents: Contents, episodes: list[Episode]) -> dict[str, Any]:
+    commit, archive = contents.commit, archive_codec(contents)
+    sizes = _sizes(contents.root, commit)
+    fields = [_field(leaf, commit, sizes) for leaf in contents.schema.leaves] if contents.schema else []
     # An episode that lacks its start or its end would bias the statistics. Without flags, ends cannot be told.
     flagged = any(episode.terminated or episode.truncated for episode in episodes)
     complete = [e for e in episodes if not e.offset and (e.terminated or e.truncated or not flagged)]
     return {
-        "path": os.fspath(table.root),
+        "path": os.fspath(contents.root),
         "format_version": manifest.FORMAT_VERSION,
         "steps": commit.stop - commit.start,
         "capacity": commit.capacity,
@@ -96,7 +95,7 @@ def _summary(table: Table, episodes: list[Episode]) -> dict[str, Any]:
         "disk_bytes": sum(sizes.values()),
         "raw_bytes": sum(field["raw_bytes"] for field in fields),
         "codec": "zstd" if archive else "lz4",
-        "read_path": "numpy" if archive or kernel.native is None else "kernel",
+        "read_path": (kernel.reference if archive else kernel.active).NAME,
         "alpha": commit.alpha,
         "meta": commit.meta,
         "meta_id": commit.meta_id,
@@ -104,11 +103,12 @@ def _summary(table: Table, episodes: list[Episode]) -> dict[str, Any]:
 
 
 def inspect(path: str | os.PathLike[str], *, episodes: bool = False) -> dict[str, Any]:
-    """Describe a store's last commit, as strict JSON would hold it. A writer may be at work meanwhile.
+    """Describe the last commit of the store at ``path``, as strict JSON would hold it.
 
-    ``episodes`` adds ``"episode_list"``, with an entry for each. docs/cli.md lists the keys.
+    ``episodes`` adds ``"episode_list"``, with an entry for each. docs/cli.md lists the keys. A writer may be at work
+    meanwhile.
     """
     with buffer.open(path) as reader:
         listed = reader.episodes()
-        summary = _summary(reader._store.table, listed)
+        summary = _summary(store_of(reader).contents, listed)
     return {**summary, "episode_list": list(map(_episode, listed))} if episodes else summary

@@ -9,68 +9,62 @@ from pathlib import Path
 
 import numpy as np
 
+from mmreplay.disk import layout
 from mmreplay.errors import DamageError
-from mmreplay.index.steps import ENV, EPISODE, NEXT, PREV, T
-from mmreplay.schema import FRAMES
-from mmreplay.storage import audit, folder, layout, manifest
-from mmreplay.storage.audit import Progress
-from mmreplay.storage.manifest import Manifest
-from mmreplay.store import opening
-from mmreplay.store.table import Table
+from mmreplay.kernel.interface import ENV, EPISODE, NEXT, PREV, T
+from mmreplay.store import audit, folder, manifest, opening
+from mmreplay.store.audit import Progress
+from mmreplay.store.contents import Contents
+from mmreplay.store.manifest import Manifest
 
 
 @dataclass(frozen=True)
 class Damage:
-    """One thing that is wrong with a store."""
+    """One thing that is wrong with a store: the path of a ``file`` or folder, and its ``problem`` in words."""
 
     file: str
     problem: str
 
 
-def broken_invariants(table: Table) -> Iterator[DamageError]:
-    """What is inconsistent in a loaded table. Checksums cannot see these."""
-    steps = table.steps
+def broken_invariants(contents: Contents) -> Iterator[DamageError]:
+    """What is inconsistent in loaded contents. Checksums cannot see these."""
+    steps = contents.steps
     for start, stop in steps.spans(steps.start):
         ids = np.arange(start, stop)
-        episode, t, back = (steps.column(name, ids) for name in (EPISODE, T, PREV))
+        episode, t, env, back = (steps.column(name, ids) for name in (EPISODE, T, ENV, PREV))
         before = ids - back
         linked = (back > 0) & (before >= steps.start)
         continues = (steps.column(EPISODE, before) == episode) & (steps.column(T, before) == t - 1)
         faults = [
             (EPISODE, "does not fit its episode's id", ((t == 0) != (episode == ids)) | (episode > ids - t)),
             (T, "does not continue the step before it", linked & (t > 0) & ~continues),
-            (
-                ENV,
-                "follows a step of another environment",
-                linked & (steps.column(ENV, before) != steps.column(ENV, ids)),
-            ),
+            (ENV, "follows a step of another environment", linked & (steps.column(ENV, before) != env)),
             (PREV, "follows a step that another follows too", linked & (steps.column(NEXT, before) != back)),
             (PREV, "lacks the link to its episode's step before", ~linked & (t > 0) & (episode >= steps.start)),
         ]
         for column, problem, found in faults:
             if found.any():
-                yield DamageError(table.home.group / column, f"step {ids[found][0]} {problem}")
-        for leaf in table.schema.leaves if table.schema else ():
+                yield DamageError(contents.group.path / column, f"step {ids[found][0]} {problem}")
+        for field in contents.fields.values():
             try:
-                if leaf.place == FRAMES:
-                    table.heaps[leaf.heap].rows(steps.column(leaf.column, ids))
+                field.verify(ids)
             except DamageError as error:
                 yield error
 
 
 def _problems(root: Path, commit: Manifest, progress: Progress | None) -> Iterator[DamageError]:
-    table, failure = None, None
+    contents, failure = None, None
     try:
-        table = opening.latest(root)
+        contents = opening.latest(root)
     except DamageError as error:
         failure = error
     shards = list(audit.damaged_shards(root, commit, decode=True, progress=progress))
     yield from shards
-    if table is not None:
-        yield from broken_invariants(table)
+    if contents is not None:
+        yield from broken_invariants(contents)
     elif failure is not None and all(failure.file != error.file for error in shards):
         yield failure
-    specs = {root / commit.group / stored.spec.name / layout.METADATA: stored for stored in commit.all_arrays()}
+    specs = {root / commit.group / stored.spec.name / layout.METADATA: stored for stored in commit.arrays.values()}
     for file in folder.metadata_files(root, commit):
         if not folder.describes(file, specs.get(file)):
             yield DamageError(file, "the Zarr metadata does not match the manifest; opening for writing rewrites it")
@@ -80,6 +74,10 @@ def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) ->
     """Read every chunk of a store's last commit, and check its index. An empty list means that it is sound.
 
     A writer may be at work meanwhile: files that it lets go of are passed over.
+
+    Args:
+        path: The store.
+        progress: Called now and then with the work done, and all that there is.
     """
     root = opening.as_root(path)
     try:

@@ -1,8 +1,8 @@
 import pytest
 
-from mmreplay.storage import kernel
+from mmreplay import kernel
 
-needs_kernel = pytest.mark.skipif(kernel.native is None, reason="the C kernel is not built")
+needs_kernel = pytest.mark.skipif(kernel.active is kernel.reference, reason="the C kernel is not built")
 
 
 class Depth:

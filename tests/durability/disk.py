@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from mmreplay.storage import fs
+from mmreplay.disk import fs
 
 _SYNC = fs._sync
 

@@ -13,7 +13,11 @@ from pathlib import Path
 import numpy as np
 
 import mmreplay
-from mmreplay.storage import codecs, fs, kernel, manifest
+from mmreplay import kernel
+from mmreplay.disk import fs
+from mmreplay.disk.codecs.base import with_checksum
+from mmreplay.fields import KINDS as FIELD_KINDS
+from mmreplay.store import manifest
 
 HEADER_BYTES = 64
 EDGES = [0, 1, 2, 3, 4, 15, 16, 17, 63, 64, 255, 256, 2**15, 2**16, 2**24, 2**28, 2**31 - 1, 2**31, 2**32 - 1]
@@ -75,18 +79,18 @@ def garble_chunk(data, spec, rng):
     index = np.frombuffer(data[-4 - 16 * spec.shard_chunks : -4], "<i8").reshape(-1, 2).copy()
     chunks = [data[offset : offset + size] for offset, size in index.tolist() if size > 0]
     victim = rng.randrange(len(chunks))
-    if spec.codec == "shuffled" and rng.random() < 0.6:  # wrong values, soundly encoded
-        rows = codecs.decode(spec, chunks[victim]).copy().view(spec.dtype)
+    if spec.codec.name == "shuffled" and rng.random() < 0.6:  # wrong values, soundly encoded
+        rows = spec.codec.decode(spec, chunks[victim]).copy().view(spec.dtype)
         rows.flat[rng.randrange(min(rows.size, 40))] = np.array(rng.choice(NUMBERS)).astype(spec.dtype)
-        chunks[victim] = codecs.encode(spec, rows).data.tobytes()
+        chunks[victim] = spec.codec.encode(spec, rows).data.tobytes()
     else:
         body = garble(chunks[victim][:-4], rng)
         if len(body) >= 16 and rng.random() < 0.9:
             body[12:16] = len(body).to_bytes(4, "little")  # Blosc's own note of its size
-        chunks[victim] = codecs.with_checksum(bytes(body))
+        chunks[victim] = with_checksum(bytes(body))
     sizes = np.array([len(chunk) for chunk in chunks])
     index[: len(sizes)] = np.stack([HEADER_BYTES + np.cumsum(sizes) - sizes, sizes], axis=1)
-    return data[:HEADER_BYTES] + b"".join(chunks) + codecs.with_checksum(index.tobytes())
+    return data[:HEADER_BYTES] + b"".join(chunks) + with_checksum(index.tobytes())
 
 
 def garble_index(data, spec, rng):
@@ -96,7 +100,7 @@ def garble_index(data, spec, rng):
         entry = rng.randrange(2 * max(1, int((index[1::2] > 0).sum())))
         near = rng.choice([at, len(data), int(index[entry]) % 2**32, int(rng.choice(index)) % 2**32])
         index[entry] = rng.choice([rng.choice(NUMBERS), near + rng.randint(-5, 5)])
-    return data[:at] + codecs.with_checksum(index.tobytes())
+    return data[:at] + with_checksum(index.tobytes())
 
 
 def places(node):
@@ -144,11 +148,12 @@ def read_all(root, fields=None):
 def run(root, target, seed, rounds):
     """Mutate one file at a time and read the store. Returns how often that was refused, and how often not."""
     rng, commit, outcomes = random.Random(seed), manifest.read(root), Counter()
-    fields = {leaf.heap: [leaf.path] for leaf in commit.schema.stored if leaf.place != "column"}
-    arrays = commit.all_arrays() + [array for array in commit.all_arrays() if array.spec.name in fields] * 3
+    mapped = [leaf for leaf in commit.schema.stored if leaf.place in ("frames", "rows")]
+    fields = {FIELD_KINDS[leaf.place].arrays(leaf)[0].name: [leaf.path] for leaf in mapped}
+    arrays = [*commit.arrays.values(), *[array for array in commit.arrays.values() if array.spec.name in fields] * 3]
     for _ in range(rounds):
         stored = rng.choice(arrays)
-        file = commit.home(root).file(stored.spec, rng.choice(list(stored.stamps)))
+        file = commit.files(root).file(stored.spec, rng.choice(list(stored.stamps)))
         file = root / "zarr.json" if target == "manifest" else file
         sound = file.read_bytes()
         if target == "manifest":
@@ -160,9 +165,17 @@ def run(root, target, seed, rounds):
     return outcomes
 
 
-def main(library, folder, seed, rounds):
+def use_library(library):
+    """Make this build of the extension the active kernel, in a process that was started without one."""
     spec = importlib.util.spec_from_file_location("_native", library)
-    kernel.native, fs._sync = importlib.util.module_from_spec(spec), lambda descriptor: None
+    sys.modules["mmreplay.kernel._native"] = importlib.util.module_from_spec(spec)
+    kernel.active = importlib.import_module("mmreplay.kernel.native")
+    assert kernel.active.take is sys.modules["mmreplay.kernel._native"].take
+
+
+def main(library, folder, seed, rounds):
+    use_library(library)
+    fs._sync = lambda descriptor: None
     fill(root := Path(folder) / "store")
     print(json.dumps({target: run(root, target, int(seed), int(rounds)) for target in ("chunk", "index", "manifest")}))
 

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.storage import fs, kernel, manifest
+from mmreplay import kernel
+from mmreplay.disk import fs
+from mmreplay.store import manifest
 from tests.durability.disk import read_tree, write_tree
 from tests.durability.processes import in_child, share_out
 from tests.durability.workloads import Script, check_readable, filled, some
@@ -91,7 +93,7 @@ def check_repair(root, out, version):
 def test_damage_in_every_file(tmp_path, path, depth, monkeypatch):
     version = filled(path, capacity=16, steps=23)
     filled(tmp_path / "twin", capacity=16, steps=23)
-    tree, native = read_tree(path), kernel.native
+    tree, native = read_tree(path), kernel.active
     names = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
 
     def check(folder, case):
@@ -101,8 +103,8 @@ def test_damage_in_every_file(tmp_path, path, depth, monkeypatch):
         if not harm(how, file := root / name, random.Random(seed), tmp_path / "twin"):
             return "unchanged"
         found = []
-        for path_taken in (None, native):
-            monkeypatch.setattr(kernel, "native", path_taken)
+        for path_taken in (kernel.reference, native):
+            monkeypatch.setattr(kernel, "active", path_taken)
             found.append(unreadable(root, version, file))
         assert found[0] == found[1]
         named = {damage.file for damage in mmreplay.verify(root)}
@@ -274,7 +276,7 @@ def test_repair_renumbers_meta_id(tmp_path, path):
 def test_verify_sees_a_wrong_index_behind_valid_checksums(column, value, path):
     with mmreplay.ReplayBuffer(path, 1024, commit_interval=None) as buffer:
         buffer.extend(np.arange(3.0)[:, None])
-        buffer._store.table.steps.ring.data[column][2] = value
+        buffer._store.contents.steps.ring.data[column][2] = value
     found = mmreplay.verify(path)
     assert found and all("step" in damage.problem for damage in found)
 

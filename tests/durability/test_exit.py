@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.storage import folder, manifest
+from mmreplay.store import folder, manifest
 
 PROGRAM = """
 import multiprocessing, os, signal, sys, numpy as np, mmreplay

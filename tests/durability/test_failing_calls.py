@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.storage import fs, lock
-from mmreplay.storage.worker import Worker
+from mmreplay.disk import fs, lock
+from mmreplay.disk.worker import Worker
 from tests.durability.disk import Recorder, essence, subtree
 from tests.durability.processes import in_child, share_out
 from tests.durability.workloads import Script, check_readable, check_resumable, check_state, some

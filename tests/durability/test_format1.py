@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.storage import manifest
+from mmreplay.fields import KINDS
+from mmreplay.store import manifest
 from tests.data import make_stores as made
 from tests.durability import stock
 from tests.model import assert_same, stack
@@ -60,10 +61,11 @@ def test_stock_zarr_reads_it(store):
 
 def test_the_stores_have_every_kind_of_array():
     fast, archive = (manifest.read(Path(made.__file__).parent / name) for name in ("format1", "format1-zstd"))
-    kinds = {(leaf.place, fast.arrays[leaf.heap].spec.codec) for leaf in fast.schema.stored if leaf.nbytes}
+    values = {leaf: array for leaf in fast.schema.stored for array in KINDS[leaf.place].arrays(leaf)[:1]}
+    kinds = {(leaf.place, fast.arrays[array.name].spec.codec.name) for leaf, array in values.items()}
     assert kinds == {
         ("column", "shuffled"),
         *((place, codec) for place in ("rows", "frames") for codec in ("raw", "lz4hc")),
     }
     assert fast.arrays["frames_obs_pixels"].start > 0
-    assert {array.spec.codec for array in archive.all_arrays()} == {"zstd", "shuffled"}
+    assert {array.spec.codec.name for array in archive.arrays.values()} == {"zstd", "shuffled"}

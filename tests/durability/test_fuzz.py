@@ -14,9 +14,11 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import limits
-from mmreplay.storage import codecs, kernel, manifest
-from mmreplay.storage.layout import Spec
+from mmreplay import kernel, limits
+from mmreplay.disk.codecs import CODECS
+from mmreplay.disk.codecs.base import CorruptChunk, with_checksum
+from mmreplay.disk.layout import Spec
+from mmreplay.store import manifest
 from tests.durability import fuzzing
 from tests.durability.disk import read_tree
 from tests.durability.processes import cap_memory, in_child, share_out
@@ -58,7 +60,7 @@ def samples():
 
 
 def spec_of(codec, plain):
-    return Spec("x", np.dtype(np.uint8), plain.shape, codec, 1, 1)
+    return Spec("x", np.dtype(np.uint8), plain.shape, CODECS[codec], 1, 1)
 
 
 def test_the_decoder_under_address_sanitizer(compiler, tmp_path, depth):
@@ -66,7 +68,7 @@ def test_the_decoder_under_address_sanitizer(compiler, tmp_path, depth):
     files = []
     for number, plain in enumerate(samples()):
         files += [tmp_path / f"{number}.blosc", tmp_path / f"{number}.plain"]
-        files[-2].write_bytes(codecs.encode(spec_of("lz4hc", plain), plain).data[:-4].tobytes())
+        files[-2].write_bytes(CODECS["lz4hc"].encode(spec_of("lz4hc", plain), plain).data[:-4].tobytes())
         files[-1].write_bytes(plain.tobytes())
     decoded, refused = map(int, run(tmp_path / "fuzz", depth("8000", "300000"), *files).split())
     assert min(decoded, refused) > (decoded + refused) / 10
@@ -83,7 +85,7 @@ def test_whole_stores_under_address_sanitizer(compiler, tmp_path, depth):
     def fuzz(folder, seed):
         shutil.rmtree(folder / "store", ignore_errors=True)
         command = sys.executable, "-m", fuzzing.__name__, library, folder, str(seed), depth("25", "500")
-        return json.loads(run(*command, LD_PRELOAD=runtime, PYTHONMALLOC="malloc"))
+        return json.loads(run(*command, LD_PRELOAD=runtime, MMREPLAY_KERNEL="0", PYTHONMALLOC="malloc"))
 
     results = share_out(fuzz, range(depth(1, 2)), tmp_path)
     for target in results[0]:
@@ -100,15 +102,15 @@ def test_numcodecs_survives_garbage(codec, depth):
         for plain in samples():
             spec = spec_of(codec, plain)
             if codec == "shuffled" and not len(plain) % 8:
-                spec = Spec("x", np.dtype("i8"), (len(plain) // 8,), codec, 1, 1)
-            sound = codecs.encode(spec, plain).data[:-4].tobytes()
+                spec = Spec("x", np.dtype("i8"), (len(plain) // 8,), CODECS[codec], 1, 1)
+            sound = spec.codec.encode(spec, plain).data[:-4].tobytes()
             for _ in range(depth(600, 12_000) // (1 + len(plain) // 20_000)):
                 body = fuzzing.garble(sound, rng)
                 body[12:16] = len(body).to_bytes(4, "little")
                 try:
-                    assert codecs.decode(spec, codecs.with_checksum(bytes(body))).size == plain.size
+                    assert spec.codec.decode(spec, with_checksum(bytes(body))).size == plain.size
                     outcomes["decoded"] += 1
-                except codecs.CorruptChunk:
+                except CorruptChunk:
                     outcomes["refused"] += 1
         return outcomes
 

@@ -19,10 +19,15 @@ from tests.model import KINDS, ListBuffer, World, assert_same, stack
 
 pytestmark = pytest.mark.usefixtures("tiny_chunks", "no_fsync")
 LIBRARY = str(Path(mmreplay.__file__).parent)
+HANDING_OVER = ("frames.py", "heap.py", "mapped.py", "maps.py", "resident.py", "staging.py")
 
 
 def interrupt():
     raise KeyboardInterrupt
+
+
+def is_in_the_store(place):
+    return Path(place[0][0]).parent.name in ("store", "fields")
 
 
 class Trap:
@@ -80,7 +85,7 @@ class Run:
             through(buffer.add_batch, **stack(steps), priority=priorities)
         else:
             through(buffer.add, **steps[0], env=envs[0], priority=priorities[0])
-        buffer._store.writer.worker.submit(bool).wait()  # What was handed over is done before the next call looks.
+        buffer._store.committer.worker.submit(bool).wait()  # What was handed over is done before the next call looks.
         assert first <= buffer.ids.stop <= self.model.ids.stop
         for i in range(buffer.ids.stop - first, len(envs)):
             assert buffer.add(**steps[i], env=envs[i], priority=priorities[i]) == first + i
@@ -122,7 +127,7 @@ def test_the_first_add(handler, both_paths, tmp_path, depth):
         run.finish()
         return trap.sprung
 
-    places = [place for place in survey.places(1) if depth.soak or "/store/" in place[0][0]]
+    places = [place for place in survey.places(1) if depth.soak or is_in_the_store(place)]
     places = some(places, depth(14, None if handler == "interrupt" else 60))
     sprung = sum(share_out(check, places, tmp_path))
     assert sprung > 0.9 * len(places)
@@ -153,7 +158,7 @@ def test_later_adds(handler, many, both_paths, tmp_path, depth):
         return sprung
 
     places = survey.places(depth(1, 3) if handler == "interrupt" else 1)
-    handing_over = [place for place in places if place[0][0].endswith("feeds.py")]
+    handing_over = [place for place in places if Path(place[0][0]).name in HANDING_OVER]
     if not depth.soak:
         places = some(places, 12) + (handing_over if handler == "interrupt" and not many else [])
     sprung = sum(share_out(check, [places[at : at + 30] for at in range(0, len(places), 30)], tmp_path))
@@ -202,7 +207,7 @@ def test_other_calls(call, tmp_path, depth, monkeypatch):
         return trap.sprung
 
     check(tmp_path, survey := Trap())
-    places = [place for place in survey.places(1) if "/store/" in place[0][0] or "worker" in place[0][0]]
+    places = [place for place in survey.places(1) if is_in_the_store(place) or "worker" in place[0][0]]
     sprung = sum(share_out(lambda own, place: check(own, Trap(*place)), some(places, depth(20, None)), tmp_path))
     assert sprung >= 10
     depth.report(f"interrupts {call.__name__.replace('_', ' ')}", places=sprung)

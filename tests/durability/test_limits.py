@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import mmreplay
 from mmreplay import limits, trees
-from mmreplay.storage import manifest
+from mmreplay.store import manifest
 from tests.durability import stock
 from tests.durability.processes import cap_memory, in_child
 from tests.model import assert_same

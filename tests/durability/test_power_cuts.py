@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import mmreplay
-from mmreplay.storage import folder, fs
+from mmreplay.disk import fs
+from mmreplay.store import folder
 from tests.durability import workloads
 from tests.durability.disk import Disk, Name, Node, Recorder, Sync, essence, log_of, subtree
 from tests.durability.processes import share_out
@@ -114,7 +115,7 @@ def syncing_calls():
         syncing |= {name for name, called in callees.items() if called & syncing}
     return {
         (str(file), call.lineno)
-        for package in ("storage", "store", "tools")
+        for package in ("disk", "fields", "store", "tools")
         for file in (Path(mmreplay.__file__).parent / package).glob("*.py")
         for call in ast.walk(ast.parse(file.read_text()))
         if isinstance(call, ast.Call)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.storage import mapping
+from mmreplay.disk import mapping
 from mmreplay.store import opening
 from tests.durability.processes import Child, in_child
 from tests.durability.test_kills import CAPACITY, open_writer, steps_of

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import mmreplay
-from mmreplay.storage import fs
+from mmreplay.disk import fs
 from tests.durability import stock
 from tests.durability.disk import read_tree
 from tests.durability.processes import Child

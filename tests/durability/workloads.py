@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import mmreplay
-from mmreplay.storage import folder, manifest
+from mmreplay.store import folder, manifest
 from tests.durability import stock
 from tests.durability.disk import write_tree
 from tests.model import KINDS, ListBuffer, World, assert_same, play
@@ -199,7 +199,7 @@ def check_readable(root, versions):
 
 def check_no_leftovers(root):
     commit = manifest.read(root)
-    shards = {commit.home(root).file(array.spec, n) for array in commit.all_arrays() for n in array.stamps}
+    shards = {commit.files(root).file(array.spec, n) for array in commit.arrays.values() for n in array.stamps}
     files = {*shards, *folder.metadata_files(root, commit), root / "zarr.json"}
     files |= {root / "_writer" / name for name in ("zarr.json", "lock", "manifest")}
     found = {os.path.join(at, name) for at, folders, names in os.walk(root) for name in folders + names}

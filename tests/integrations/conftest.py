@@ -1,16 +1,19 @@
+import weakref
+
 import numpy as np
 import pytest
 
-from mmreplay.store import store
+from mmreplay.store import ending
 
 
 @pytest.fixture(autouse=True)
-def close_stores():
+def close_stores(monkeypatch):
     """Models and TorchRL's buffers refer to themselves, so their stores would stay open into later tests."""
-    before = set(store._stores)
+    stores, close_with = weakref.WeakSet(), ending.close_with
+    monkeypatch.setattr(ending, "close_with", lambda owner, store: (stores.add(store), close_with(owner, store)))
     yield
-    for opened in set(store._stores) - before:
-        opened.close()
+    for store in list(stores):
+        store.close()
 
 
 class Tree:

@@ -122,7 +122,7 @@ def test_training_gives_the_same_weights_as_on_sb3s_buffer(path, algorithm, make
     ours = model(algorithm, make_env(), path, **options).learn(90)
     assert ours._n_updates > 0
     assert_same(ours.policy.state_dict(), theirs.policy.state_dict())
-    assert [leaf.stack for leaf in ours.replay_buffer.buffer._store.table.schema.under("obs")] == stacks
+    assert [leaf.stack for leaf in ours.replay_buffer.buffer._store.contents.schema.under("obs")] == stacks
 
 
 @pytest.mark.filterwarnings("ignore:The last trajectory")

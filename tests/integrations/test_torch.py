@@ -7,8 +7,8 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
 import mmreplay
+from mmreplay.disk import mapping
 from mmreplay.integrations.torch import ReplayDataset
-from mmreplay.storage import mapping
 from tests.model import KINDS, ListBuffer, World, assert_same, play
 
 pytestmark = [pytest.mark.usefixtures("no_fsync"), pytest.mark.filterwarnings("ignore:This DataLoader will create")]

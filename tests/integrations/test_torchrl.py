@@ -20,8 +20,8 @@ from torchrl.data import (
 from torchrl.envs import GymEnv, SerialEnv, StepCounter, TransformedEnv
 
 import mmreplay
+from mmreplay.fields.reading import Reading
 from mmreplay.integrations.torchrl import Storage
-from mmreplay.storage.heap import Heap
 from tests.model import ATARI, VECTOR, World, assert_same, stack
 
 pytestmark = [
@@ -94,13 +94,16 @@ def test_same_samples_as_torchrls_storage(path, sampler):
 
 @pytest.mark.parametrize("sampler", ["slices by id", "slices by flag", "slices by default", "prioritized slices"])
 def test_slice_samplers_decode_only_the_batch(path, sampler, monkeypatch):
-    buffer, decoded, read = replay(storage(path), sampler), [], Heap.read
+    buffer, decoded, fill = replay(storage(path), sampler), {}, Reading.fill
+
+    def watched(reading, heap, refs, *rest):
+        decoded[reading, heap] = len(refs)
+        return fill(reading, heap, refs, *rest)
+
     buffer.extend(steps(0, 48))
-    monkeypatch.setattr(
-        Heap, "read", lambda heap, targets, n, *rest: decoded.append(n) or read(heap, targets, n, *rest)
-    )
+    monkeypatch.setattr(Reading, "fill", watched)
     buffer.sample()
-    assert [n for n in decoded if n > 1] == [8, 8]  # pixels and joints; one step is read to learn the keys
+    assert [n for n in decoded.values() if n > 1] == [8, 8]  # pixels and joints; one step is read to learn the keys
 
 
 @pytest.mark.parametrize("before", [20, 50, 70])

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import mmreplay
+from mmreplay.fields.reading import Reading
 from mmreplay.sampling import prefetch
-from mmreplay.sampling.reading import Reading
 from tests.model import ATARI, ListBuffer, World, assert_same, play
 
 
@@ -48,14 +48,14 @@ def test_the_same_batches_as_sample(buffer, options):
 
 
 def test_frames_are_decoded_on_another_thread(buffer, monkeypatch):
-    elsewhere, finish = threading.Event(), Reading.finish
+    elsewhere, decode = threading.Event(), Reading.decode
 
     def watched(reading):
         if threading.current_thread() is not threading.main_thread():
             elsewhere.set()
-        finish(reading)
+        decode(reading)
 
-    monkeypatch.setattr(Reading, "finish", watched)
+    monkeypatch.setattr(Reading, "decode", watched)
     with buffer.prefetch(5) as batches:
         next(batches)
         assert elsewhere.wait(60)

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 import mmreplay
 from mmreplay.index.sumtree import SumTree
-from mmreplay.storage import kernel
 from tests.model import ListBuffer, World, play
 from tests.sampling.histories import assert_frequencies
 
@@ -138,7 +137,7 @@ def test_no_drift_after_very_many_updates(path, both_paths):
 
 @pytest.mark.parametrize("size", [1, 8, 9, 64, 65, 513])
 def test_the_tree_never_finds_an_empty_slot(size):
-    rng, tree = np.random.default_rng(size), SumTree(size, kernel.native)
+    rng, tree = np.random.default_rng(size), SumTree(size)
     for _ in range(30):
         values = 10 ** rng.uniform(-20, 20, size) * (rng.random(size) < 0.3)
         values[rng.integers(size)] = 0.1

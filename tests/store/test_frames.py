@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.storage import manifest
+from mmreplay.store import manifest
 from tests.model import ATARI, KINDS, ListBuffer, Stacking, World, frame, play, stack
 
 pytestmark = pytest.mark.usefixtures("both_paths", "no_fsync")
@@ -14,10 +14,9 @@ pytestmark = pytest.mark.usefixtures("both_paths", "no_fsync")
 
 def frames_used(buffer):
     """The distinct rows that the live steps refer to."""
-    table = buffer._store.table
-    leaves = [leaf for leaf in table.schema.leaves if leaf.heap == "frames_obs"]
-    refs = np.concatenate([table.steps.column(leaf.column, np.array(buffer.ids)) for leaf in leaves])
-    return np.unique(table.heaps["frames_obs"].rows(refs))
+    contents, ids = buffer._store.contents, np.array(buffer.ids)
+    columns = [name for name in ("ref_obs", "next_obs") if name in contents.commit.arrays]
+    return np.unique(contents.fields["obs"].heap.rows(np.concatenate([contents.steps.column(n, ids) for n in columns])))
 
 
 @pytest.mark.parametrize("kind", [name for name in KINDS if name != "dict"])
@@ -47,7 +46,7 @@ def test_interleaved_environments_do_not_share_chunks(path):
         for _ in range(30):
             buffer.add_batch(**stack([world.step(env) for env in range(40)]))
         rows = frames_used(buffer)
-        envs = buffer._store.table.heaps["frames_obs"].decode(0, rows.max() + 1)[rows, 0]
+        envs = buffer._store.contents.fields["obs"].heap.decode(0, rows.max() + 1)[rows, 0]
     assert len(set(zip(rows // 8, envs, strict=True))) == len(set(rows // 8)) == 40 * 4
 
 
@@ -103,7 +102,7 @@ def test_the_disk_is_bounded_between_commits(path, tiny_chunks):
         buffer.commit()
         committed.steps, committed.start, files = copy.deepcopy(model.steps), model.start, len(list(path.rglob("c.*")))
         play(buffer, model, world, 1000)
-        buffer._store.writer.worker.submit(lambda: None).wait()
+        buffer._store.committer.worker.submit(lambda: None).wait()
         assert len(list(path.rglob("c.*"))) <= 2.2 * files
         committed.check(mmreplay.open(path))
     model.check(mmreplay.open(path))

@@ -10,7 +10,10 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.storage import codecs, fs, kernel, manifest, mapping
+from mmreplay import kernel
+from mmreplay.disk import fs, mapping
+from mmreplay.disk.codecs import Codec
+from mmreplay.store import manifest
 from tests.model import ATARI, ListBuffer, Stacking, World, assert_same, play, stack
 
 
@@ -52,9 +55,11 @@ def test_a_checkpoint_writes_the_tail_and_not_the_store(path, no_fsync, monkeypa
 def test_opening_reads_no_frames_and_a_batch_only_its_chunks(path, monkeypatch):
     with mmreplay.ReplayBuffer(path, 1000, frame_stack=4) as buffer:
         play(buffer, ListBuffer(1000), World(Stacking(4, shape=(84, 84))), 500, end_rate=0)
-    decoded, decode = [], codecs.decode
-    monkeypatch.setattr(kernel, "native", None)
-    monkeypatch.setattr(codecs, "decode", lambda spec, data: decoded.append(spec.name) or decode(spec, data))
+    decoded, decode = [], Codec.decode
+    monkeypatch.setattr(kernel, "active", kernel.reference)
+    monkeypatch.setattr(
+        Codec, "decode", lambda codec, spec, data: decoded.append(spec.name) or decode(codec, spec, data)
+    )
     reader = mmreplay.open(path)
     reader.episodes()
     reader.sample(50, fields=["action", "reward"])
@@ -93,8 +98,8 @@ def test_ids_past_32_bits(path, both_paths, tiny_chunks, no_fsync, first_id):
     with mmreplay.ReplayBuffer(path.with_name("fields"), 50, frame_stack=4) as small:
         small.add(**steps[0])
     with mmreplay.ReplayBuffer(path, 50, frame_stack=4, alpha=1) as buffer:
-        blank = {"frames_obs": np.zeros(576, np.uint8), "field_latent": np.zeros(160, np.uint8)}
-        buffer._store.define(manifest.read(small.path).schema, blank, first_id=first_id)
+        schema = manifest.read(small.path).schema
+        buffer._store.define(schema, [np.zeros(leaf.shape, leaf.dtype) for leaf in schema.leaves], first_id=first_id)
         assert buffer.extend(**stack(steps[:30]))[0] == first_id
     with mmreplay.open(path, "r+") as buffer:
         ids = [buffer.add(**step) for step in steps[30:]]
@@ -108,14 +113,15 @@ def test_ids_past_32_bits(path, both_paths, tiny_chunks, no_fsync, first_id):
     assert mmreplay.verify(path) == []
 
 
+@pytest.mark.soak
 def test_an_array_past_4_gib(path, no_fsync, monkeypatch):
     frame = np.zeros((1024, 1024), np.uint8)
     with mmreplay.ReplayBuffer(path, 5000) as buffer:
         for i in range(4200):
             frame[0, :2] = divmod(i, 256)
             buffer.add(frame)
-    for native in (kernel.native, None):
-        monkeypatch.setattr(kernel, "native", native)
+    for native in (kernel.active, kernel.reference):
+        monkeypatch.setattr(kernel, "active", native)
         assert mmreplay.open(path).get([0, 4095, 4096, 4199]).obs[:, 0, :2].tolist() == [
             [0, 0],
             [15, 255],
@@ -132,7 +138,7 @@ with mmreplay.ReplayBuffer({str(path)!r}, 10) as buffer:
     buffer.add(1)
 mmreplay.open({str(path)!r}).sample(1)
 print(sorted({{"zarr", "torch", "gymnasium", "h5py", "rich", "click", "ray"}} & sys.modules.keys()))
-print("mmreplay.storage.kernel._native" in sys.modules)
+print("mmreplay.kernel._native" in sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", program], env={**os.environ, "MMREPLAY_KERNEL": use_kernel})
     heavy, kernel_loaded = output.decode().split()

@@ -9,14 +9,18 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.storage import kernel
+from mmreplay import kernel
+from mmreplay.batch import facts_of
 from tests.model import KINDS, ListBuffer, Stacking, World, assert_same, play
 
-pytestmark = [pytest.mark.skipif(kernel.native is None, reason="no C kernel"), pytest.mark.usefixtures("no_fsync")]
+pytestmark = [
+    pytest.mark.skipif(kernel.active is kernel.reference, reason="no C kernel"),
+    pytest.mark.usefixtures("no_fsync"),
+]
 
 
 def everything(batch):
-    return {**batch, "facts": {**batch._facts, "weights": batch.weights}}
+    return {**batch, "facts": {**facts_of(batch), "weights": batch.weights}}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -25,7 +29,7 @@ def test_one_seed_gives_the_same_files_and_batches(tmp_path, tiny_chunks, monkey
     def run(name, native):
         numbers = count()
         monkeypatch.setattr(secrets, "token_hex", lambda size: f"{size if size == 4 else next(numbers):0{2 * size}x}")
-        monkeypatch.setattr(kernel, "native", native)
+        monkeypatch.setattr(kernel, "active", native)
         model, world, batches = ListBuffer(90), World(KINDS[kind], wide=True), {}
         with mmreplay.ReplayBuffer(tmp_path / name, 90, **world.kind.settings, alpha=alpha, seed=1) as buffer:
             for i in range(6):
@@ -38,7 +42,7 @@ def test_one_seed_gives_the_same_files_and_batches(tmp_path, tiny_chunks, monkey
         files = (tmp_path / name).glob("data_*/*/c.*")
         return batches, {file.relative_to(tmp_path / name): file.read_bytes() for file in files}
 
-    tuned, reference = run("kernel", kernel.native), run("numpy", None)
+    tuned, reference = run("kernel", kernel.active), run("numpy", kernel.reference)
     assert_same(tuned[0], reference[0])
     assert len(tuned[1]) > 20
     assert tuned[1] == reference[1]
@@ -64,7 +68,7 @@ def test_the_decoder_on_matches_of_every_distance_and_length(path, period):
 @pytest.mark.parametrize("size", [1, 7, 8, 9, 767, 768, 769, 5000])
 def test_the_checksum(size):
     data, sealed = np.random.default_rng(size).integers(0, 256, size, np.uint8), np.empty(size + 4, np.uint8)
-    kernel.native.seal(data, size, sealed)
+    kernel.active.add_checksums(data.reshape(-1, size), sealed)
     assert int.from_bytes(sealed[-4:], "little") == google_crc32c.value(data.tobytes())
 
 

@@ -14,9 +14,9 @@ from mmreplay.formats.common.columns import Column, Lazy
 from mmreplay.formats.common.record import Record
 from mmreplay.formats.common.source import counted, twin
 from mmreplay.sampling.ids import check_stored
-from mmreplay.sampling.view import View
+from mmreplay.sampling.view import View, store_of
 from mmreplay.schema import STANDARD, Leaf
-from mmreplay.storage.audit import Progress
+from mmreplay.store.audit import Progress
 from mmreplay.tools.copying import Sweep
 
 FIRST = "is_first"
@@ -51,7 +51,7 @@ class Selection:
     def __init__(
         self, view: View, leaves: Iterable[Leaf], episodes: list[np.ndarray], name: str, progress: Progress | None
     ) -> None:
-        self._store, self._sweep, self._progress = view._store, Sweep(), progress
+        self._store, self._sweep, self._progress = store_of(view), Sweep(), progress
         self.leaves = {leaf.path: leaf for leaf in leaves}
         self.episodes, self.name = episodes, name
         self.ids = np.concatenate(episodes)
@@ -73,9 +73,10 @@ class Selection:
 
         def read(start: int, stop: int) -> np.ndarray:
             with self._store.lock:
-                table = self._store.readable()
-                check_stored(table.steps, None, chosen[start:stop])
-                (values,) = self._sweep.read(table, (leaf,), chosen[start:stop])
+                contents = self._store.readable()
+                check_stored(contents.steps, None, chosen[start:stop])
+                decode = contents.plan_read((leaf,), chosen[start:stop])
+            (values,) = self._sweep.passed(contents, decode())
             self._done += values.nbytes
             if self._progress is not None:
                 self._progress(min(self._done, self._total), self._total)

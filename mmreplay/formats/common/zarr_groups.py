@@ -71,15 +71,15 @@ def arrays(path: Path, group: Any) -> dict[str, Column]:
 
 
 @contextmanager
-def creating(path: Path, version: Literal[2, 3], zipped: bool, stamp: record.Record) -> Iterator[Any]:
+def creating(path: Path, version: Literal[2, 3], zipped: bool, about: record.Record) -> Iterator[Any]:
     """A new group, which is given the record once the block has filled it."""
     import zarr
 
     folder = path.with_name(f"{path.name}.unzipped") if zipped else path
     group = zarr.create_group(zarr.storage.LocalStore(folder), zarr_format=version)
     yield group
-    stamp.listing = None if zipped else record.listing(folder)
-    group.update_attributes(json.loads(stamp.text()))
+    about.listing = None if zipped else record.listing(folder)
+    group.update_attributes(json.loads(about.text()))
     if zipped:
         with zipfile.ZipFile(path, "x") as archive:
             for file in sorted(file for file in folder.rglob("*") if file.is_file()):

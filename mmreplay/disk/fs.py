@@ -1,0 +1,210 @@
+"""The one module that changes files. Crash tests replace its ``os`` to record, fail or drop each call."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import secrets
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from mmreplay.errors import DamageError, MMReplayError, StorageError
+
+TEMPORARY = "tmp-"
+_COPY_BYTES = 8 << 20
+_NO_HARD_LINK = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+_NO_SUCH_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
+_UNREADABLE = (errno.EIO, errno.EBADMSG, errno.ELOOP)
+
+
+@contextmanager
+def reporting(action: str, path: Path) -> Iterator[None]:
+    """Give the system's errors our type, and say what was being done."""
+    try:
+        yield
+    except MMReplayError:
+        raise
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        advice = ". The disk is full: free some space and open the store again" if full else ""
+        raise StorageError(error.errno, f"cannot {action} {path}: {error.strerror}{advice}") from error
+
+
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags | os.O_CLOEXEC, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync stops at the drive's cache.
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
+
+
+def _write_all(descriptor: int, parts: Iterable[Any]) -> None:
+    for part in parts:
+        view = memoryview(part)
+        while view:
+            view = view[os.write(descriptor, view) :]
+
+
+def write_new(path: Path, parts: Iterable[Any], *, sync: bool = True) -> None:
+    """Create a file from byte buffers. Its name is durable only after ``sync_dir``."""
+    with reporting("write", path), _opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+        _write_all(descriptor, parts)
+        if sync:
+            _sync(descriptor)
+
+
+def replace(path: Path, parts: Iterable[Any], scratch: Path, *, sync: bool = True) -> None:
+    """Put a whole file in place at once, by way of the folder ``scratch``. Durable only after ``sync_dir``."""
+    temporary = scratch / f"{TEMPORARY}{secrets.token_hex(8)}"
+    try:
+        write_new(temporary, parts, sync=sync)
+        rename(temporary, path)
+    except BaseException:
+        with suppress(OSError):  # The first error is the one to report, and recovery removes what is left.
+            os.unlink(temporary)
+        raise
+
+
+def rename(source: Path, target: Path) -> None:
+    with reporting("rename a file to", target):
+        os.rename(source, target)
+
+
+def sync_dir(path: Path) -> None:
+    with reporting("sync", path), _opened(path, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
+        try:
+            _sync(descriptor)
+        except OSError as error:
+            if error.errno not in _NO_SUCH_SYNC:  # SMB and some FUSE file systems have no way to sync a folder.
+                raise
+
+
+def sync_name(path: Path) -> None:
+    """Make a folder's own name durable. Where it was given to us, the folder above may be closed to us."""
+    try:
+        sync_dir(path.parent)
+    except StorageError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+
+
+def make_dir(path: Path) -> None:
+    """Create a folder unless it exists. Durable only after ``sync_dir`` of its parent."""
+    with reporting("create", path), suppress(FileExistsError):
+        os.mkdir(path)
+
+
+def make_path(path: Path) -> None:
+    """Durably create a folder and those above it. The last that exists may be the work of a killed process."""
+    if not path.exists():
+        make_path(path.parent)
+        make_dir(path)
+    sync_name(path)
+
+
+def link(source: Path, target: Path) -> None:
+    """Hard-link a file, or copy it where that cannot be done."""
+    with reporting("link", source):
+        try:
+            os.link(source, target)
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINK:
+                raise
+            with _opened(source, os.O_RDONLY) as descriptor:
+                write_new(target, iter(lambda: os.read(descriptor, _COPY_BYTES), b""))
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a whole folder, if it is there. Symbolic links are not followed.
+
+    NFS and FUSE keep a deleted file under a hidden name for as long as it is open or mapped. Such a file stays, and
+    so do the folders above it, until a later call.
+    """
+    with reporting("remove", path):
+        try:
+            if stat.S_ISDIR(os.lstat(path).st_mode):
+                for name in os.listdir(path):
+                    remove(path / name)
+                os.rmdir(path)
+            else:
+                os.unlink(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EBUSY):
+                raise
+
+
+def names(folder: Path) -> list[str]:
+    """What a folder holds; nothing, if it is not there."""
+    with reporting("list", folder):
+        try:
+            return sorted(os.listdir(folder))
+        except FileNotFoundError:
+            return []
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[tuple[int, os.stat_result]]:
+    """A descriptor for one of a store's files. Its absence is damage."""
+    with reporting("read", path):
+        try:
+            with _opened(path, os.O_RDONLY | os.O_NONBLOCK) as descriptor:
+                status = os.fstat(descriptor)
+                if not stat.S_ISREG(status.st_mode):
+                    raise DamageError(path, "not a regular file")
+                yield descriptor, status
+        except (FileNotFoundError, NotADirectoryError):
+            raise DamageError(path, "the file is missing") from None
+        except OSError as error:
+            if error.errno not in _UNREADABLE:
+                raise
+            raise DamageError(path, f"the file cannot be read ({error.strerror})") from error
+
+
+def read(path: Path, limit: int) -> bytes:
+    with reading(path) as (descriptor, status):
+        if status.st_size > limit:
+            raise DamageError(path, f"the file has {status.st_size:,} bytes, over the limit of {limit:,}")
+        return b"".join(iter(lambda: os.read(descriptor, status.st_size + 1), b""))
+
+
+def lock(path: Path, note: bytes) -> int | None:
+    """Take an exclusive lock on a file and leave ``note`` in it. None if someone else holds it."""
+    with reporting("lock", path):
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC | os.O_NOFOLLOW, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                _write_all(descriptor, [note])
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A full disk must not keep recovery out.
+                    raise
+        except BaseException as error:
+            os.close(descriptor)
+            if isinstance(error, BlockingIOError):
+                return None
+            raise
+        return descriptor
+
+
+def unlock(descriptor: int) -> None:
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def close(descriptor: int) -> None:
+    os.close(descriptor)

@@ -1,0 +1,104 @@
+"""The names of a store's files, the sizes of its arrays, and their Zarr metadata."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mmreplay.caching import cached_property
+
+if TYPE_CHECKING:
+    from mmreplay.disk.codecs import Codec
+
+METADATA = "zarr.json"
+SCRATCH = "_writer"  # An empty array, because Zarr readers overlook stray files only inside an array's folder.
+GROUP = re.compile(r"data_[0-9a-f]{8}")
+PRIORITIES = re.compile(r"priorities_[0-9a-f]{8}")
+SHARD = re.compile(r"c\.(\d{1,19})(\.0)*")
+
+MAX_SHARD_CHUNKS = 1 << 16
+MAX_CHUNK_BYTES = 4 << 20  # for chunks of more than one row
+MAX_SHARD_BYTES = 1 << 28
+
+
+@dataclass(frozen=True)
+class Spec:
+    """An array of fixed-size rows, chunked and sharded along its first axis only, in powers of two."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    codec: Codec
+    chunk_rows: int
+    shard_rows: int
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @cached_property
+    def chunk_bytes(self) -> int:
+        return self.row_bytes * self.chunk_rows
+
+    @cached_property
+    def shard_chunks(self) -> int:
+        return self.shard_rows // self.chunk_rows
+
+    def file(self, shard: int) -> str:
+        return f"c.{shard}" + ".0" * len(self.shape)
+
+    def shards(self, start: int, stop: int) -> range:
+        """The shards that hold the rows [start, stop)."""
+        first = start // self.shard_rows
+        return range(first, -(-stop // self.shard_rows) if stop > start else first)
+
+    def metadata(self, stop: int) -> bytes:
+        """The array's zarr.json. Its length is a whole number of shards, so that few commits change it."""
+        sharding = {
+            "chunk_shape": [self.chunk_rows, *self.shape],
+            "codecs": [*self.codec.zarr_codecs(self), {"name": "crc32c"}],
+            "index_codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
+            "index_location": "end",
+        }
+        return _array_metadata(
+            [round_up(stop, self.shard_rows), *self.shape],
+            self.dtype,
+            [self.shard_rows, *self.shape],
+            {"name": "sharding_indexed", "configuration": sharding},
+        )
+
+
+def _array_metadata(shape: list[int], dtype: np.dtype, chunk: list[int], codec: dict[str, Any]) -> bytes:
+    document = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": shape,
+        "data_type": dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": {"b": False, "c": [0, 0]}.get(dtype.kind, 0),
+        "codecs": [codec],
+    }
+    return json.dumps(document).encode()
+
+
+SCRATCH_METADATA = _array_metadata([0], np.dtype(np.uint8), [1], {"name": "bytes"})
+GROUP_METADATA = json.dumps({"zarr_format": 3, "node_type": "group"}).encode()
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def round_down(value: int, step: int) -> int:
+    return value - value % step
+
+
+def power_of_two(most: int) -> int:
+    """The largest power of two up to ``most``, and at least 1."""
+    return 1 << max(most, 1).bit_length() - 1

@@ -1,0 +1,145 @@
+"""The protocol that every holder of arrays follows, from loading to the commit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from mmreplay.disk.shard import Group, StoredArray
+from mmreplay.disk.shard_writer import Checkpoint, Output
+from mmreplay.errors import DamageError
+from mmreplay.index.steps import Steps
+from mmreplay.kernel.interface import IGNORED, OpenHeap, Slot
+from mmreplay.schema import Leaf
+
+if TYPE_CHECKING:
+    from mmreplay.fields.reading import Reading
+
+Arrays = Mapping[str, StoredArray]
+Move = Callable[[], None]
+
+
+class ArraySchema(NamedTuple):
+    """An array that a field needs. Its codec and its chunk and shard sizes are chosen by ``sizing``."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...] = ()
+    resident: bool = True  # It is read whole into RAM when the store opens. Otherwise it is mapped.
+    per_step: bool = True  # Row i belongs to step i.
+    follows: str = ""  # the array whose rows it must line up with
+    most: float | None = None  # A resident value outside [0, most] is damage.
+    stack: int = 1  # how many of its rows make one value
+
+    @property
+    def is_column(self) -> bool:
+        """Whether it is a column of the step table."""
+        return self.resident and self.per_step
+
+
+class Site(NamedTuple):
+    """What the holders of one store share."""
+
+    group: Group
+    steps: Steps
+    capacity: int
+    arrays: Arrays  # as the store was opened
+
+
+class Loading(NamedTuple):
+    """A move from one commit to a later one, or from nothing to the first."""
+
+    before: Arrays  # empty for a store that is being opened
+    after: Arrays
+    top_priority: float | None
+    # If given, damaged rows are reported here, with the error and their range, and loading goes on.
+    on_damage: Callable[[DamageError, ArraySchema, int, int], None] | None
+
+
+class Holder:
+    """Owns some arrays of a store: their rows in RAM, their maps and their files.
+
+    Every method but ``load`` is called under the store's lock. An interrupt can stop any of them at any line, so each
+    leaves a state from which calling it again is right.
+    """
+
+    def load(self, loading: Loading) -> Move:
+        """Read what a commit adds, changing nothing. The function returned moves on to it, and can be repeated."""
+        return lambda: None
+
+    def check_files(self) -> None:
+        """After the first load, check cheaply that the files that were not read fit the manifest."""
+
+    def start_writing(self, output: Output, arrays: Arrays) -> None:
+        """Prepare to append to the arrays as they were loaded."""
+
+    def flush(self) -> None:
+        """Hand the rows that are final to the worker, and let go of those that are evicted."""
+
+    def make_room(self, envs: int) -> None:
+        """Set aside the memory for one more step of any of this many environments. Follows a ``flush``."""
+
+    def version(self) -> Hashable:
+        """Anything that changes whenever the next checkpoint would differ from the last."""
+        return None
+
+    def checkpoint(self) -> list[Checkpoint]:
+        """Capture the arrays for a commit. A signal handler may call this in the middle of any other method."""
+        return []
+
+    def drop_pages(self) -> None:
+        """Stop counting the mapped pages that were read as this process's memory. Needs no lock."""
+
+    def release(self) -> None:
+        """Let go of every map and buffer."""
+
+
+class Field(Holder):
+    """Holds one leaf. That of a leaf of obs holds its twin in next_obs too, so some methods are told which is meant."""
+
+    place: ClassVar[str]  # its name in the manifest
+    # To store something other than the values that are added, define ``convert(values, batched)``, which gives that.
+    convert: Callable[[np.ndarray, bool], np.ndarray] | None = None
+
+    def __init__(self, leaf: Leaf, site: Site) -> None:
+        self.leaf, self.steps = leaf, site.steps
+
+    @classmethod
+    def takes(cls, leaf: Leaf, others: Sequence[Leaf]) -> bool:
+        """Whether this kind can hold a leaf, in a store that has the ``others``."""
+        raise NotImplementedError
+
+    @classmethod
+    def arrays(cls, leaf: Leaf) -> list[ArraySchema]:
+        """The arrays that a leaf adds to a store. That of its values comes first, and at most one is a column."""
+        return []
+
+    def slot(self, leaf: Leaf) -> Slot:
+        """How the kernel appends a leaf's values."""
+        return Slot(IGNORED, leaf.dtype, leaf.shape)
+
+    def open_heap(self) -> OpenHeap | None:
+        """The heap that the kernel appends to, if there is one. It is asked for after each ``make_room``."""
+        return None
+
+    def read(self, reading: Reading, leaf: Leaf, ids: np.ndarray, column: Any) -> np.ndarray:
+        """The values of these steps, with zeros for -1. ``column`` has the steps' entries in the leaf's column."""
+        return np.empty(ids.shape + leaf.shape, leaf.dtype)
+
+    def read_history(self, reading: Reading, leaf: Leaf, paths: np.ndarray, axis: int, out: np.ndarray) -> None:
+        """For observations: have ``out`` filled with those of each row of ``paths``, on a new axis at ``axis``."""
+
+    def verify(self, ids: np.ndarray) -> None:
+        """Raise DamageError if these steps refer to anything that is not stored."""
+
+
+class Nothing(Field):
+    """A leaf whose shape has a zero in it."""
+
+    place = "nowhere"
+
+    @classmethod
+    def takes(cls, leaf: Leaf, others: Sequence[Leaf]) -> bool:
+        return not leaf.nbytes

@@ -1,0 +1,164 @@
+"""Observations: each frame is stored once, and the steps refer to it. kernel/reference_append.py has the method."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from mmreplay.disk.layout import round_down
+from mmreplay.disk.shard_writer import Checkpoint, Output
+from mmreplay.fields.base import Arrays, ArraySchema, Loading, Move, Site
+from mmreplay.fields.mapped import Mapped
+from mmreplay.fields.reading import Reading
+from mmreplay.fields.resident import RingArrays
+from mmreplay.kernel.interface import NEXT_OBS, OBS, RESERVATION, OpenHeap, Slot
+from mmreplay.kernel.reference_append import rows_needed
+from mmreplay.memory import grown
+from mmreplay.schema import Leaf
+
+
+def _column(leaf: Leaf) -> str:
+    return f"ref_{leaf.name}" if leaf.path[0] == "obs" else f"next_{leaf.name}"
+
+
+def arrange(leaf: Leaf, axis: int, count: int, values: np.ndarray, out: np.ndarray) -> None:
+    """Copy observations shaped (n, count or 1, ...) into ``out``, which has ``count`` of them at their ``axis``."""
+    out.reshape(len(out), *leaf.shape[:axis], count, *leaf.shape[axis:])[...] = np.moveaxis(values, 1, 1 + axis)
+
+
+class Frames(Mapped):
+    """Each environment reserves a chunk of the heap at a time, because neighbours in time are what compresses."""
+
+    place = "frames"
+
+    def __init__(self, leaf: Leaf, site: Site) -> None:
+        super().__init__(leaf, site)
+        self._links: RingArrays | None = None
+        if leaf.stack > 1:  # A link of -1 leads below row 0, and so fails every stack that uses it.
+            self._links = RingArrays(self.heap.links, self.arrays(leaf)[2:], site.group, lost_value=-1)
+        self._columns = [name for name in (f"ref_{leaf.name}", f"next_{leaf.name}") if name in site.arrays]
+
+    @classmethod
+    def takes(cls, leaf: Leaf, others: Sequence[Leaf]) -> bool:
+        return leaf.path[0] == "obs" and leaf.nbytes > 0
+
+    @classmethod
+    def arrays(cls, leaf: Leaf) -> list[ArraySchema]:
+        name, column = f"frames_{leaf.name}", ArraySchema(_column(leaf), np.dtype("i8"), most=math.inf)
+        frames = ArraySchema(name, leaf.dtype, leaf.frame_shape, resident=False, per_step=False, stack=leaf.stack)
+        links = ArraySchema(f"links_{leaf.name}", np.dtype("i4"), per_step=False, follows=name, most=math.inf)
+        return [frames, column, *([links] if leaf.stack > 1 else [])] if leaf.path[0] == "obs" else [column]
+
+    def slot(self, leaf: Leaf) -> Slot:
+        return Slot(OBS if leaf.path[0] == "obs" else NEXT_OBS, leaf.dtype, leaf.shape, leaf.rounds, _column(leaf))
+
+    def open_heap(self) -> OpenHeap:
+        return super().open_heap()._replace(positions=self._positions, last=self._last, spare=self._spare)
+
+    def read(self, reading: Reading, leaf: Leaf, ids: np.ndarray, column: Any) -> np.ndarray:
+        refs = np.where(ids < 0, -1, column) if ids.ndim > 1 else column  # Only windows are padded.
+        return reading.fill(self.heap, refs, reading.empty(ids.shape + leaf.shape, leaf.dtype))
+
+    def read_history(self, reading: Reading, leaf: Leaf, paths: np.ndarray, axis: int, out: np.ndarray) -> None:
+        refs, count = np.ascontiguousarray(self.steps.column(self._columns[0], paths)), paths.shape[1]
+        if leaf.path[0] == "next_obs":
+            refs = np.concatenate([refs[:, 1:], self.steps.column(_column(leaf), paths[:, -1:])], axis=1)
+        outer = math.prod(leaf.shape[:axis])
+        if leaf.stack == 1 or outer == leaf.outer == 1:
+            reading.fill(self.heap, refs, out, count, outer)
+        else:  # The kernel interleaves frames along one axis only.
+            whole = reading.fill(self.heap, refs, reading.empty(refs.shape + leaf.shape, leaf.dtype))
+            reading.afterwards(partial(arrange, leaf, axis, count, whole, out))
+
+    def verify(self, ids: np.ndarray) -> None:
+        for column in self._columns:
+            self.heap.rows(self.steps.column(column, ids))
+
+    def load(self, loading: Loading) -> Move:
+        move_heap = self.heap.load(loading)
+        if self._links is None:
+            return move_heap
+        # Reserved rows get their links later, so every shard that was rewritten is read again.
+        stored = loading.after[name := f"links_{self.leaf.name}"]
+        known = loading.before[name].stamps if loading.before else {}
+        changed = (n * stored.spec.shard_rows for n, stamp in stored.stamps.items() if known.get(n) != stamp)
+        move_links = self._links.load(loading, next(changed, stored.stop))
+
+        def move() -> None:
+            move_links()
+            move_heap()
+
+        return move
+
+    def start_writing(self, output: Output, arrays: Arrays) -> None:
+        super().start_writing(output, arrays)
+        heap, spec = self.heap, self.heap.spec
+        heap.numbers[RESERVATION] = spec.chunk_rows if spec.codec.shares_rows else 1
+        self._positions = np.zeros((0, 2), np.int64)
+        self._last = np.zeros((0, heap.stack, spec.row_bytes), np.uint8)
+        self._spare = np.empty(self.leaf.nbytes if self.leaf.outer > 1 else 0, np.uint8)
+        self._marks = self._recall_marks()  # (step, row): no step from that one on has a frame below that row
+        if self._links is not None:
+            self._links.start_writing(output, arrays)
+            self._make_room_for_links(heap.head, heap.staging.stop)
+
+    def _recall_marks(self) -> list[tuple[int, int]]:
+        steps, heap, rows = self.steps, self.heap, self.heap.spec.shard_rows
+        marks = [(steps.stop, round_down(heap.head, rows))]
+        for start, stop in reversed(steps.spans(steps.start)):
+            oldest = heap.rows(steps.ring.read(start, stop, self._columns[0]))[:, 0]
+            floors = np.minimum.accumulate(oldest[::-1])[::-1] // rows * rows
+            for at in np.flatnonzero(np.diff(floors, prepend=-1))[::-1].tolist():
+                marks.append((start + at, min(int(floors[at]), marks[-1][1])))
+        return marks[::-1]
+
+    def _live_start(self) -> int:
+        return self._marks[bisect_right(self._marks, self.steps.start, lo=1, key=itemgetter(0)) - 1][1]
+
+    def _pass_idle_envs(self) -> int:
+        """Returns the lowest row that may still be written.
+
+        An environment that has fallen far behind gives up the rest of its reservation, so that its block can be
+        encoded, and then its last stack, so that its frames can be evicted.
+        """
+        heap, reserved, block_rows = self.heap, self.heap.numbers[RESERVATION], self.heap.staging.block_rows
+        cursors, newest = self._positions.T
+        active = np.flatnonzero(newest >= 0)
+        cursors[cursors < heap.head - max(block_rows, 2 * len(active) * reserved)] = 0
+        unwritten = int(cursors[cursors % reserved > 0].min(initial=heap.head))
+        oldest = heap.rows(newest[active])[:, 0]
+        idle = oldest < heap.head - max(block_rows, 2 * len(active) * (2 * reserved + heap.stack))
+        newest[active[idle]] = -1
+        floor = round_down(int(oldest[~idle].min(initial=unwritten)), heap.spec.shard_rows)
+        if floor > self._marks[-1][1]:
+            self._marks.append((self.steps.stop, floor))
+        return unwritten
+
+    def flush(self) -> None:
+        self.heap.flush(self._pass_idle_envs(), self._live_start())
+        if self._marks[0][1] < self.heap.floor:
+            self._marks = [mark for mark in self._marks if mark[1] >= self.heap.floor]
+        if self._links is not None:
+            self._links.flush(self.heap.floor, self.heap.staging.queued)
+
+    def _make_room_for_links(self, used: int, stop: int) -> None:
+        if self._links is not None:
+            self.heap.links.reserve(min(self.heap.floor, self._links.queued), used, stop)
+            self.heap.links.clear(used, stop)
+
+    def make_room(self, envs: int) -> None:
+        heap, staging = self.heap, self.heap.staging
+        self._last, self._positions = grown(self._last, envs), grown(self._positions, envs, (0, -1))
+        while staging.stop < rows_needed(heap.numbers):
+            self._make_room_for_links(staging.stop, staging.stop + staging.block_rows)
+            staging.add_block(blank=heap.numbers[RESERVATION] > 1)
+
+    def checkpoint(self) -> list[Checkpoint]:
+        start, stop = self._live_start(), self.heap.head
+        return [self.heap.checkpoint(start, stop), *(self._links.checkpoint(start, stop) if self._links else [])]

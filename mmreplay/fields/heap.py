@@ -1,0 +1,125 @@
+"""The rows of one mapped array, wherever each is: staged in RAM, or in a shard file."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from mmreplay.disk import layout
+from mmreplay.disk.shard import FULL, Group, Stamp, StoredArray
+from mmreplay.disk.shard_writer import Checkpoint, Output, ShardWriter
+from mmreplay.errors import DamageError
+from mmreplay.fields.base import Loading, Move
+from mmreplay.fields.maps import Maps
+from mmreplay.fields.segments import Segments
+from mmreplay.fields.staging import Staging
+from mmreplay.index.ring import Ring
+from mmreplay.kernel.interface import FLOOR, HEAD
+
+
+class Heap:
+    """The rows [floor, head). A reference is a row that stands for a stack: itself, and the rows along its ``links``.
+
+    It alone maps the array's shards, and it alone says which may be deleted: those below ``floor``.
+    """
+
+    def __init__(self, group: Group, spec: layout.Spec, stack: int, outer: int, expected_rows: int) -> None:
+        self._group, self.spec, self.stack = group, spec, stack
+        self.numbers = array("q", [spec.row_bytes, spec.chunk_rows.bit_length() - 1, stack, outer, 1, 0, 0])
+        self.links = Ring(np.dtype(np.int32), expected_rows)
+        self.maps, self.staging = Maps(group, spec), Staging(spec)
+
+    @property
+    def floor(self) -> int:
+        return self.numbers[FLOOR]
+
+    @property
+    def head(self) -> int:
+        return self.numbers[HEAD]
+
+    def damage(self, row: int, problem: str) -> DamageError:
+        file = self._group.file(self.spec, row // self.spec.shard_rows)
+        return DamageError(file, f"the chunk with row {row} {problem}")
+
+    def rows(self, refs: np.ndarray) -> np.ndarray:
+        """(..., stack): the rows of each stack, oldest first. A reference of -1 gives rows of -1."""
+        rows = np.empty((self.stack, *refs.shape), np.int64)
+        rows[-1], absent = refs, refs == -1
+        for level in range(self.stack - 1, 0, -1):
+            rows[level - 1] = np.where(absent, -1, rows[level] - self.links.take(rows[level]).view(np.uint32))
+        if (bad := ~absent & ((refs >= self.head) | (refs < self.floor) | (rows[0] < self.floor))).any():
+            problem = f"a step refers to row {refs[bad][0]}, whose stack is not stored"
+            raise DamageError(self._group.path / self.spec.name, problem)
+        return np.moveaxis(rows, 0, -1)
+
+    def map_rows(self, parts: list[np.ndarray]) -> None:
+        """Make sure that each of these rows, but -1, is staged or in a shard that is ready."""
+        blocks = self.staging.blocks
+        stop = min(blocks.members) * blocks.rows if blocks.members else self.head
+        rows = np.concatenate([part.ravel() for part in parts])
+        self.maps.make_ready(np.unique(rows[(rows >= 0) & (rows < stop)] // self.spec.shard_rows).tolist(), stop)
+
+    def reader(self) -> Callable[[np.ndarray], np.ndarray]:
+        """A function from sorted rows to their bytes, for the rows that are mapped now. It needs no lock."""
+        return partial(_read, self.spec, self.staging.blocks, self.maps.ready)
+
+    def decode(self, start: int, stop: int) -> np.ndarray:
+        """The bytes of the rows [start, stop)."""
+        self.map_rows([rows := np.arange(start, stop)])
+        return self.reader()(rows)
+
+    def load(self, loading: Loading) -> Move:
+        stored = loading.after[self.spec.name]
+        known = loading.before[self.spec.name].stamps if loading.before else {}
+        changed = {number: stamp for number, stamp in stored.stamps.items() if known.get(number) != stamp}
+        files = self.maps.open(changed, lazily=loading.on_damage is not None)
+
+        def move() -> None:
+            self.numbers[FLOOR] = max(self.floor, layout.round_down(stored.start, self.spec.shard_rows))
+            self.maps.use(files, self.floor)
+            self.numbers[HEAD] = stored.stop
+
+        return move
+
+    def check_files(self) -> None:
+        self.maps.shard((self.head - 1) // self.spec.shard_rows).check_sizes(self.head)
+
+    def start_writing(self, output: Output, stored: StoredArray) -> None:
+        self._output, self._writer = output, ShardWriter(self._group, output, stored, self.staging.block_rows)
+        self.staging.queued = self.staging.stop = start = self._writer.final
+        if stored.stamps and start < self.head:
+            self.staging.add_block(blank=True, rows=self.decode(start, self.head))
+
+    def flush(self, final: int, live_start: int) -> None:
+        """The rows below ``final`` will not change any more, and no step needs those below ``live_start``."""
+        worker, floor = self._output.worker, layout.round_down(live_start, self.spec.shard_rows)
+        for number in self.staging.written_shards(worker):
+            if number * self.spec.shard_rows >= self.floor:
+                self.maps.use(self.maps.open({number: Stamp(self._output.opening, FULL)}), self.floor)
+        self.staging.hand_over(final, self._writer, worker)
+        if floor > self.floor:
+            self.numbers[FLOOR] = floor
+            self.maps.use({}, floor)
+            self.staging.evict(floor)
+            worker.submit(partial(self._writer.delete_before, floor))
+
+    def checkpoint(self, start: int, stop: int) -> Checkpoint:
+        return self._writer.checkpoint(self.staging.tail(stop), start, stop, self.floor)
+
+    def release(self) -> None:
+        self.maps, self.staging = Maps(self._group, self.spec), Staging(self.spec)
+        self.__dict__.pop("_writer", None)  # It holds the last shard's chunks.
+
+
+def _read(spec: layout.Spec, staged: Segments, mapped: Segments, rows: np.ndarray) -> np.ndarray:
+    out = np.empty((len(rows), spec.row_bytes), np.uint8)
+    chunks, starts = np.unique(rows // spec.chunk_rows, return_index=True)
+    bounds, offsets = [*starts.tolist(), len(rows)], rows % spec.chunk_rows
+    for first, start, stop in zip((chunks * spec.chunk_rows).tolist(), bounds, bounds[1:], strict=False):
+        segments = staged if staged.at(first) else mapped
+        index = first % segments.rows // spec.chunk_rows
+        out[start:stop] = 0 if first < 0 else segments.at(first).decode(index)[offsets[start:stop]]
+    return out

@@ -1,0 +1,172 @@
+"""The priority of each live step, and the sum trees that draw by it."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mmreplay import casting, limits
+from mmreplay.disk import fs
+from mmreplay.disk.codecs import CODECS
+from mmreplay.disk.layout import Spec, power_of_two
+from mmreplay.disk.shard import StoredArray
+from mmreplay.disk.shard_writer import Checkpoint, Output, ShardWriter
+from mmreplay.errors import ArgumentError
+from mmreplay.fields.base import Arrays, ArraySchema, Holder, Loading, Move, Site
+from mmreplay.fields.resident import read_chunks
+from mmreplay.index.sumtree import SumTree
+from mmreplay.interruptions import repeat_if_interrupted
+from mmreplay.kernel.interface import T
+
+# Row 0 is the oldest live step's. The name is its key in Manifest.arrays: on disk, each version has a name of its own.
+PRIORITY_ARRAY = ArraySchema("priorities", np.dtype("f8"), per_step=False, most=limits.PRIORITY)
+_MOST_TREES = 4
+
+
+def checked(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Priorities as a flat float64 array: one for all of ``shape``, or one each."""
+    values = casting.as_array(priorities, "priorities")
+    if values.shape != shape:
+        if values.ndim and np.squeeze(values).shape != tuple(size for size in shape if size != 1):
+            raise ArgumentError(f"priorities: got shape {values.shape}, expected {shape}, or one number")
+        values = values.reshape(shape) if values.ndim else np.full(shape, values)
+    if values.dtype.kind == "c":
+        raise ArgumentError(f"priorities: got {values.dtype}, expected real numbers")
+    values = values.astype(np.float64, copy=False).ravel()
+    if len(values) and not (values.min() >= 0 and values.max() <= limits.PRIORITY):
+        bad = values[~((values >= 0) & (values <= limits.PRIORITY))][0]
+        raise ArgumentError(f"priorities: got {bad}, expected numbers from 0 to {limits.PRIORITY:g}. None was changed")
+    return values
+
+
+class Priorities(Holder):
+    """A step's slot is its id modulo the capacity, so a new step takes the place of the one that it evicts.
+
+    Adding a step does not touch this: new steps get the top priority when it is next used, before that can change.
+    """
+
+    def __init__(self, alpha: float, site: Site) -> None:
+        self._group, self._steps, self._capacity, self._alpha = site.group, site.steps, site.capacity, alpha
+        self._raw = np.zeros(site.capacity)
+        self._trees: dict[int, SumTree] = {}  # by stride: only the steps at multiples of it in an episode have mass
+        self._known = self._changes = 0  # the steps below ``_known`` have a priority
+        self.top: float | None = None
+
+    def _mass(self, ids: np.ndarray, values: np.ndarray, stride: int) -> np.ndarray:
+        mass = values**self._alpha
+        return mass if stride == 1 else mass * (self._steps.column(T, ids) % stride == 0)
+
+    def _write(self, ids: np.ndarray, values: np.ndarray) -> None:
+        slots = ids % self._capacity
+        self._changes += 1
+        self._raw[slots] = values
+        for stride, tree in self._trees.items():
+            tree.set(slots, self._mass(ids, values, stride))
+        self.top = max(self.top or 0.0, float(values.max()))
+
+    def catch_up(self) -> None:
+        if self._known < self._steps.stop:
+            for start, stop in self._steps.spans(max(self._known, self._steps.start)):
+                self._set(np.arange(start, stop), np.full(stop - start, self.top or 1.0))
+            self._known = self._steps.stop
+
+    @contextmanager
+    def given(self, values: np.ndarray) -> Iterator[None]:
+        """Give these priorities to the steps that the block adds, however many it gets in."""
+        self.catch_up()
+        first = self._steps.stop
+
+        def give() -> None:
+            ids, before = np.arange(first, self._steps.stop), self._changes
+            self._set(ids, values[: len(ids)])
+            self._known = self._steps.stop
+            if self._changes > before + 1:  # A signal handler's commit caught up in between.
+                self._set(ids, values[: len(ids)])
+
+        try:
+            yield
+            give()
+        except BaseException:
+            give()
+            raise
+
+    def update(self, ids: np.ndarray, values: np.ndarray) -> None:
+        self.catch_up()
+        self._set(ids, values)
+
+    def _set(self, ids: np.ndarray, values: np.ndarray) -> None:
+        if len(ids) and ids.min() < self._steps.start:
+            live = ids >= self._steps.start
+            ids, values = ids[live], values[live]
+        if len(ids):
+            repeat_if_interrupted(partial(self._write, ids, values))
+
+    def get(self, ids: np.ndarray) -> np.ndarray:
+        self.catch_up()
+        return self._raw[ids % self._capacity]
+
+    def _tree(self, stride: int) -> SumTree:
+        self.catch_up()
+        if stride not in self._trees:
+            tree = SumTree(self._capacity)
+            for start, stop in self._steps.spans(self._steps.start):
+                ids = np.arange(start, stop)
+                tree.set(ids % self._capacity, self._mass(ids, self.get(ids), stride))
+            if len(self._trees) == _MOST_TREES:
+                del self._trees[next(iter(self._trees))]
+            self._trees[stride] = tree
+        return self._trees[stride]
+
+    def total(self, stride: int) -> float:
+        return self._tree(stride).total
+
+    def mass(self, ids: np.ndarray, stride: int) -> np.ndarray:
+        return self._tree(stride).get(ids % self._capacity)
+
+    def find(self, fractions: np.ndarray, stride: int) -> np.ndarray:
+        """The ids at these fractions of the total mass."""
+        start = self._steps.start
+        return (self._tree(stride).find(fractions) - start) % self._capacity + start
+
+    def load(self, loading: Loading) -> Move:
+        chunks, top = [], loading.top_priority
+        if PRIORITY_ARRAY.name in loading.after:
+            chunks = list(read_chunks(self._group, PRIORITY_ARRAY, loading, 0, top or 1.0))
+
+        def move() -> None:
+            self._trees, self.top, self._known = {}, top, self._steps.stop if chunks else self._steps.start
+            for first, values in chunks:
+                self._raw[(self._steps.start + first + np.arange(len(values))) % self._capacity] = values
+
+        return move
+
+    def start_writing(self, output: Output, arrays: Arrays) -> None:
+        self._output = output
+        self._saved = [arrays[PRIORITY_ARRAY.name]] if PRIORITY_ARRAY.name in arrays else []  # belongs to the worker
+
+    def version(self) -> int:
+        self.catch_up()
+        return self._changes
+
+    def checkpoint(self) -> list[Checkpoint]:
+        self.catch_up()
+        first, count = self._steps.start % self._capacity, self._steps.stop - self._steps.start
+        values = np.concatenate([self._raw[first : first + count], self._raw[: max(0, first + count - self._capacity)]])
+        return [Checkpoint(PRIORITY_ARRAY.name, values.nbytes, partial(self._save, values), self._delete_older)]
+
+    def _save(self, values: np.ndarray) -> StoredArray:
+        rows, name = min(power_of_two(2 * len(values) - 1), 1 << 22), f"priorities_{secrets.token_hex(4)}"
+        spec = Spec(name, values.dtype, (), CODECS["shuffled"], min(rows, 1 << 17), rows)
+        fs.make_dir(self._group.path / name)
+        self._saved.append(ShardWriter(self._group, self._output, StoredArray(spec), 1).publish(values, 0, len(values)))
+        fs.sync_dir(self._group.path)
+        return self._saved[-1]
+
+    def _delete_older(self) -> None:
+        while len(self._saved) > 1:
+            fs.remove(self._group.path / self._saved.pop(0).spec.name)

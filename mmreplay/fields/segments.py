@@ -1,0 +1,59 @@
+"""Where a heap's chunks are in memory. A read that holds a ``Segments`` can use those chunks without any lock."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from mmreplay.caching import cached_property
+from mmreplay.kernel.interface import CHUNK, address
+
+
+class Segment(Protocol):
+    """Consecutive chunks: a staged block, or a mapped shard. It owns their memory."""
+
+    table: ChunkTable
+
+    def decode(self, index: int) -> np.ndarray:
+        """The rows of its chunk at this position, as bytes."""
+
+
+class ChunkTable:
+    """The kernel's view of a segment."""
+
+    def __init__(self, addresses: np.ndarray, sizes: np.ndarray | int, kind: int) -> None:
+        self.entries = entries = np.empty(len(addresses), CHUNK)
+        entries["address"], entries["size"], entries["kind"] = addresses, sizes, kind
+        self.address = address(entries)
+
+
+class Segments:
+    """Segments of ``rows`` rows each, by number. It never changes: ``changed`` makes another."""
+
+    def __init__(self, rows: int, members: Mapping[int, Segment] | None = None) -> None:
+        self.rows, self.members = rows, members or {}
+
+    def changed(self, new: Mapping[int, Segment | None], floor: int = 0) -> Segments:
+        """With these members, or without those given as None, and without any that lie below the row ``floor``."""
+        first, members = floor // self.rows, {**self.members, **new}
+        return Segments(self.rows, {n: member for n, member in members.items() if member is not None and n >= first})
+
+    def at(self, row: int) -> Any:
+        """The segment that has this row, or None."""
+        return self.members.get(row // self.rows)
+
+    @cached_property
+    def stop(self) -> int:
+        """The row after those of the last segment."""
+        return (max(self.members, default=-1) + 1) * self.rows
+
+    @cached_property
+    def directory(self) -> np.ndarray:
+        """For the kernel: see Directory in kernel/core.h."""
+        first = min(self.members, default=0)
+        words = np.zeros(3 + self.stop // self.rows - first, np.int64)
+        words[:3] = first, self.rows.bit_length() - 1, len(words) - 3
+        words[[3 + number - first for number in self.members]] = [m.table.address for m in self.members.values()]
+        return words

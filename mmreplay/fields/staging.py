@@ -1,0 +1,97 @@
+"""The writer's staging area: a heap's newest rows, from when they are appended until their shard is on disk."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from mmreplay.disk import layout
+from mmreplay.disk.codecs.base import Encoded
+from mmreplay.disk.shard_writer import ShardWriter
+from mmreplay.disk.worker import Task, Worker
+from mmreplay.fields.segments import ChunkTable, Segments
+from mmreplay.kernel.interface import PLAIN, address
+from mmreplay.memory import Recycler
+
+_BLOCK_BYTES = 2 << 20
+
+
+class _PlainBlock:
+    """The kernel appends to ``data``. A row that is written never changes."""
+
+    def __init__(self, spec: layout.Spec, data: np.ndarray) -> None:
+        self.data, self._chunks = data, data.reshape(-1, spec.chunk_rows, spec.row_bytes)
+        self.table = ChunkTable(address(data) + np.arange(0, data.size, spec.chunk_bytes), spec.chunk_bytes, PLAIN)
+
+    def decode(self, index: int) -> np.ndarray:
+        return self._chunks[index]
+
+
+class _EncodedBlock:
+    def __init__(self, spec: layout.Spec, encoded: Encoded) -> None:
+        self._spec, (self._data, self._bounds) = spec, encoded
+        self.table = ChunkTable(address(self._data) + self._bounds[:-1], np.diff(self._bounds), spec.codec.kernel_kind)
+
+    def decode(self, index: int) -> np.ndarray:
+        return self._spec.codec.decode(self._spec, self._data[self._bounds[index] : self._bounds[index + 1]].tobytes())
+
+
+class Staging:
+    """Holds blocks up to the row ``stop``. Those below ``queued`` have been handed to the worker to be encoded.
+
+    Work is queued before it is marked as queued, and the ShardWriter passes over rows that it is given twice.
+    """
+
+    def __init__(self, spec: layout.Spec) -> None:
+        self._spec = spec
+        self.block_rows = min(
+            spec.shard_rows, max(spec.chunk_rows, layout.power_of_two(_BLOCK_BYTES // spec.row_bytes))
+        )
+        self.blocks = Segments(self.block_rows)
+        self.queued = self.stop = 0
+        self._encoding: deque[tuple[int, Task]] = deque()
+        self._memory = Recycler(4, 64 << 20)
+
+    def add_block(self, *, blank: bool, rows: np.ndarray | None = None) -> None:
+        """``blank`` is for a block with rows that may never be written, which must not hold stale memory."""
+        data = self._memory.empty((self.block_rows, self._spec.row_bytes), np.dtype(np.uint8))
+        if blank:
+            data[:] = 0
+        if rows is not None:
+            data[: len(rows)] = rows
+        self.blocks = self.blocks.changed({self.stop // self.block_rows: _PlainBlock(self._spec, data)})
+        self.stop += self.block_rows
+
+    def hand_over(self, final: int, writer: ShardWriter, worker: Worker) -> None:
+        """Have the whole blocks below the row ``final`` encoded."""
+        while (stop := self.queued + self.block_rows) <= final:
+            data = self.blocks.at(self.queued).data
+            self._encoding.append((self.queued, worker.submit(partial(writer.append, self.queued, data), data.nbytes)))
+            self.queued = stop
+
+    def written_shards(self, worker: Worker) -> Iterator[int]:
+        """Swap the blocks that are encoded for their smaller forms, and yield each shard that is now on disk.
+
+        Its blocks go once the caller, who must serve it from the file by then, asks for the next.
+        """
+        while self._encoding and self._encoding[0][1].finished and worker.error is None:
+            start, task = self._encoding[0]
+            if start >= self.queued:
+                return
+            if (stop := start + self.block_rows) % self._spec.shard_rows == 0:
+                yield start // self._spec.shard_rows
+                self.evict(stop)
+            elif task.result is not None and self.blocks.at(start) is not None:
+                self.blocks = self.blocks.changed({start // self.block_rows: _EncodedBlock(self._spec, task.result)})
+            self._encoding.popleft()
+
+    def evict(self, floor: int) -> None:
+        self.blocks = self.blocks.changed({}, floor)
+
+    def tail(self, stop: int) -> np.ndarray:
+        """A copy of the rows [queued, stop)."""
+        parts = [self.blocks.at(row).data[: stop - row] for row in range(self.queued, stop, self.block_rows)]
+        return np.concatenate([np.empty((0, self._spec.row_bytes), np.uint8), *parts])

@@ -1,0 +1,96 @@
+"""The Ray actor that holds one store."""
+
+from __future__ import annotations
+
+import secrets
+import time
+import warnings
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import ray
+
+from mmreplay.batch import Batch, facts_of
+from mmreplay.buffer import ReplayBuffer
+from mmreplay.errors import LockedError, StoreNotFoundError
+from mmreplay.sampling.view import store_of
+from mmreplay.schema import Schema
+from mmreplay.store import manifest
+from mmreplay.store.opening import as_root
+
+OPENINGS = "openings"  # A fact of each batch: for each row, the token of the opening that it was sampled from.
+_CALLS = "ray_calls"  # In the store's notes: the number of each writer's last call.
+_MOST_WRITERS = 1024
+_LOCK_WAIT = 30.0
+
+
+def _open(path: str, capacity: int, options: dict[str, Any]) -> ReplayBuffer:
+    with warnings.catch_warnings(action="ignore"):  # The property uses another that Ray has deprecated.
+        restarted = ray.get_runtime_context().was_current_actor_reconstructed
+    if not restarted:
+        return ReplayBuffer(path, capacity, **options)
+    if not manifest.is_store(as_root(path)):
+        raise StoreNotFoundError(
+            f"{path} is not on the node where its actor restarted. Use a shared file system, or pin the actor to "
+            "its node with actor_options"
+        )
+    deadline = time.monotonic() + _LOCK_WAIT
+    while True:
+        try:
+            return ReplayBuffer(path, capacity, **{**options, "resume": True})
+        except LockedError:  # Ray may start the new process before the old one is gone.
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+
+
+class StoreActor:
+    """Ray repeats a call whose actor died, so every method must be safe to run twice."""
+
+    def __init__(self, path: str, capacity: int, options: dict[str, Any]) -> None:
+        self._token = secrets.randbits(63)
+        self._opened: ReplayBuffer | Exception
+        try:
+            self._opened = _open(path, capacity, options)
+        except Exception as error:  # From a constructor, Ray would report it only as the actor's death.
+            self._opened = error
+
+    @property
+    def _buffer(self) -> ReplayBuffer:
+        if isinstance(self._opened, Exception):
+            raise self._opened
+        return self._opened
+
+    def status(self, with_schema: bool) -> tuple[int, Schema | None]:
+        return len(self._buffer), store_of(self._buffer).contents.schema if with_schema else None
+
+    def write(self, writer: str, call: int, method: str, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        store = store_of(self._buffer)
+        with store.timer_lock:  # A timed commit then has both the steps and the call's number, or neither.
+            calls = dict(store.state.notes.get(_CALLS, {}))
+            if calls.pop(writer, -1) >= call:
+                return
+            getattr(self._buffer, method)(*args, **options)
+            recent = {writer: call, **dict(islice(calls.items(), _MOST_WRITERS - 1))}
+            store.note({_CALLS: recent})
+
+    def sample(self, method: str, count: int, options: dict[str, Any]) -> Batch:
+        batch = getattr(self._buffer, method)(count, **options)
+        facts_of(batch)[OPENINGS] = np.full(count, self._token)
+        return batch
+
+    def update_priorities(self, ids: np.ndarray, openings: np.ndarray, priorities: np.ndarray) -> None:
+        # After a restart, the ids past the last commit name other steps.
+        current = openings == self._token
+        self._buffer.update_priorities(ids[current], priorities[current])
+
+    def commit(self) -> None:
+        self._buffer.commit()
+
+    def snapshot(self, path: str) -> None:
+        self._buffer.snapshot(path)
+
+    def close(self) -> None:
+        if isinstance(self._opened, ReplayBuffer):
+            self._opened.close()

@@ -1,0 +1,99 @@
+"""The two things that can break into a call: a signal handler, and a fork.
+
+A signal handler runs on the main thread between any two lines, and may raise, or call the store again. So a change of
+several steps is written so that it can be repeated, and a call that finds its own thread inside the store is *nested*.
+
+A forked child has only the thread that forked. So the parent first waits until no other thread is inside a store, and
+the child then has each watched object drop what it shared with the threads that are gone.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+
+def repeat_if_interrupted(change: Callable[[], Any]) -> None:
+    """Make a change that must not be left half done. Running it twice must be the same as running it once."""
+    try:
+        change()
+    except BaseException:
+        change()
+        raise
+
+
+def is_held(lock: Any) -> bool:
+    """Whether the calling thread holds this RLock."""
+    return lock._is_owned()
+
+
+opening_lock = threading.RLock()  # held while a writer's file lock is taken, and is not yet watched
+_watched: dict[weakref.ref[Any], Callable[[Any], None]] = {}
+_locks: set[weakref.ref[Any]] = set()
+_taken: dict[int, list[Any]] = {}  # by forking thread
+
+
+def watch(item: Any, after_fork: Callable[[Any], None]) -> None:
+    """Have ``after_fork(item)`` called in a forked child, perhaps twice, if the item is still alive."""
+    _watched[weakref.ref(item, _watched.pop)] = after_fork
+
+
+def new_lock() -> Any:
+    """An RLock that no other thread holds at a fork."""
+    lock = threading.RLock()
+    _locks.add(weakref.ref(lock, _locks.discard))
+    return lock
+
+
+def _all_locks() -> list[Any]:
+    return [lock for reference in _locks.copy() if (lock := reference()) is not None]
+
+
+def holds_any_lock() -> bool:
+    return any(map(is_held, _all_locks()))
+
+
+def on_own_thread() -> bool:
+    """Whether this is one of the library's threads, which run a caller's code only when the collector does."""
+    return threading.current_thread().name.startswith("mmreplay ")
+
+
+def _release_taken() -> None:
+    taken = _taken.pop(threading.get_ident(), [])
+    while taken:
+        taken.pop().release()
+
+
+def _take_all(patience: float) -> bool:
+    taken = _taken[threading.get_ident()] = []
+    for lock in [opening_lock, *_all_locks()]:
+        if not lock.acquire(timeout=patience):
+            return False
+        taken.append(lock)
+    return True
+
+
+def _before_fork() -> None:
+    """The holder of one lock may be waiting for another, in a signal handler. So never wait long while holding some."""
+    patience = 0.05
+    while not _take_all(patience):
+        _release_taken()
+        patience *= 2
+
+
+def _in_child() -> None:
+    global opening_lock
+    opening_lock = threading.RLock()
+    _release_taken()
+    for reference, after_fork in _watched.copy().items():  # Not only the locked stores: the wait can be interrupted.
+        if (item := reference()) is not None:
+            after_fork(item)
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_release_taken, after_in_child=partial(repeat_if_interrupted, _in_child)
+)

@@ -1,0 +1,87 @@
+"""The arrays that Python and the kernel share. core.h and append.c mirror every constant and layout here."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from mmreplay.fields.segments import Segments
+
+EPISODE = "step_episode"  # the id of the episode's first step, which may be evicted
+T = "step_t"  # the step's place in its episode
+ENV = "step_env"
+PREV = "step_prev"  # how many ids back the environment's step before this one is, or 0
+NEXT = "step_next"  # the same, forward. Rebuilt from PREV when a store is opened.
+
+# Every row of the step table begins with these columns, in this order.
+LINK_COLUMNS = {EPISODE: "i8", T: "i8", ENV: "i4", PREV: "i4", NEXT: "i4"}
+
+# Indices into Steps.counters. The live ids are [START, STOP), and steps can be appended below ROOM. RESETS and
+# UNSHIFTED count steps that suggest a mistake, and ALARM is set when they deserve a look.
+START, STOP, ROOM, RESETS, UNSHIFTED, ALARM, ROW_SIZE, CAPACITY = range(8)
+
+# Indices into Heap.numbers. The stored rows are [FLOOR, HEAD), and an environment takes RESERVATION rows at a time.
+# A stack's bytes are shaped (OUTER, STACK, the rest).
+ROW_BYTES, CHUNK_SHIFT, STACK, OUTER, RESERVATION, FLOOR, HEAD = range(7)
+
+# Where a chunk is in memory, and in what form: rows alone, rows and a checksum, or Blosc's LZ4 and a checksum.
+CHUNK = np.dtype([("address", "u8"), ("size", "u4"), ("kind", "u4")])
+OPAQUE, PLAIN, RAW, BLOSC = range(4)  # The C kernel cannot decode an OPAQUE chunk.
+
+# What append does with a value: nothing; copy it to a column (a FLAG also ends episodes); copy it to the step's row of
+# a heap; or store its frames in a heap, and a reference to them in a column.
+IGNORED, COLUMN, FLAG, ROW, OBS, NEXT_OBS = range(6)
+
+# The state of an environment. RESTARTED means that its last step is from before this opening of the store.
+UNSEEN, RUNNING, ENDED, RESTARTED = range(4)
+
+NEEDS_CAST = -1  # What append returns, with nothing added, if a value is not exactly as its slot describes.
+
+Targets = list[tuple[np.ndarray, np.ndarray]]  # pairs of references to stacks, and the array to read those into
+Decode = Callable[[], None]
+
+
+class Slot(NamedTuple):
+    """How one value of each step is appended."""
+
+    role: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    rounds: bool = False
+    column: str = ""
+    heap: int = 0  # its position in Destination.heaps
+
+
+class OpenHeap(NamedTuple):
+    """A heap, as far as appending touches it."""
+
+    numbers: array
+    links: np.ndarray
+    staged: Segments
+    positions: np.ndarray  # for each environment: its next free row, and the newest row of its last stack or -1
+    last: np.ndarray  # for each environment: the frames of its last stack
+    spare: np.ndarray  # room for one stack
+
+
+class Destination(NamedTuple):
+    """Everything that appending writes to. It is valid until one of its arrays is replaced by a larger one."""
+
+    counters: array
+    ring: np.ndarray
+    envs: np.ndarray  # for each environment: the id, episode and t of its last step, and its state
+    slots: tuple[Slot, ...]
+    heaps: list[OpenHeap]
+
+
+def address(memory: Any) -> int:
+    return memory.buffer_info()[0] if isinstance(memory, array) else memory.__array_interface__["data"][0]
+
+
+def frames_of(value: np.ndarray, stack: int, outer: int) -> np.ndarray:
+    """The bytes of one contiguous stack, as (stack, bytes of a frame)."""
+    woven = value.reshape(-1).view(np.uint8).reshape(outer, stack, -1)
+    return np.ascontiguousarray(woven.swapaxes(0, 1)).reshape(stack, -1)

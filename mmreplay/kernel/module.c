@@ -1,0 +1,199 @@
+/* The kernel's Python functions: they check sizes, release the GIL and call into core.h. */
+#include "bridge.h"
+
+#define FUNCTION(name, arity, room, body)                                                \
+    static PyObject *py_##name(PyObject *module, PyObject *const *args, Py_ssize_t n) {  \
+        Loans loans;                                                                     \
+        (void)module;                                                                    \
+        if (n != arity) return misuse("call of " #name);                                 \
+        if (!loans_open(&loans, room)) return NULL;                                      \
+        PyObject *result = body(&loans, args);                                           \
+        loans_close(&loans);                                                             \
+        return result;                                                                   \
+    }
+
+static int borrow_all(Loans *loans, PyObject *const *args, int count) {
+    for (int i = 0; i < count; i++)
+        if (!borrow(loans, args[i], PyBUF_SIMPLE)) return 0;
+    return 1;
+}
+
+/* Borrows one half of each (refs, out) in a list. Returns how many there are, or 0. */
+static Py_ssize_t borrow_targets(Loans *loans, PyObject *targets, int half, int flags) {
+    Py_ssize_t count = PyList_Size(targets);
+    if (count < 1 || count > MAX_TARGETS) return misuse("list of targets"), 0;
+    for (Py_ssize_t t = 0; t < count; t++)
+        if (!borrow(loans, PyTuple_GetItem(PyList_GetItem(targets, t), half), flags)) return 0;
+    return count;
+}
+
+/* locate(numbers, links, staged, mapped, [(refs, out), ...]) -> the places as bytes, or None if a row was not found */
+static PyObject *call_locate(Loans *loans, PyObject *const *args) {
+    if (!borrow_all(loans, args, 4) || !borrow_targets(loans, args[4], 0, PyBUF_SIMPLE)) return NULL;
+    const Py_buffer *v = loans->views, *end = v + loans->count;
+    if (v[0].len != sizeof(Numbers) || v[1].len < 4) return misuse("heap");
+    Heap heap = {v[0].buf, v[1].buf, v[1].len / 4, v[2].buf, v[3].buf};
+    int64_t total = 0;
+    for (const Py_buffer *refs = v + 4; refs < end; refs++) total += refs->len / 8 * heap.numbers->stack;
+    PyObject *result = PyBytes_FromStringAndSize(NULL, total * sizeof(Place));
+    if (!result) return NULL;
+    Place *places = (Place *)PyBytes_AsString(result);
+    for (const Py_buffer *refs = v + 4; refs < end; places += refs++->len / 8 * heap.numbers->stack)
+        if (!locate(&heap, refs->buf, refs->len / 8, places)) {
+            Py_DECREF(result);
+            return Py_NewRef(Py_None);
+        }
+    return result;
+}
+FUNCTION(locate, 5, 4 + MAX_TARGETS, call_locate)
+
+/* gather(numbers, places, [(refs, out), ...], history, outer, threads) -> None, or (status, row at fault) */
+static PyObject *call_gather(Loans *loans, PyObject *const *args) {
+    Request request = {.outer = PyLong_AsLongLong(args[4]), .threads = PyLong_AsLongLong(args[5])};
+    if (!borrow_all(loans, args, 2) || !(request.target_count = borrow_targets(loans, args[2], 1, PyBUF_CONTIG))) return NULL;
+    const Py_buffer *v = loans->views;
+    if (v[0].len != sizeof(Numbers) || v[2].ndim < 1) return misuse("heap");
+    request.heap = *(const Numbers *)v[0].buf;
+    request.planes = PyLong_AsLongLong(args[3]) * request.heap.stack;
+    request.units = v[2].shape[0];
+    int64_t bytes_per_item = request.units * request.planes * request.heap.row_bytes;
+    if (bytes_per_item < 1 || request.outer < 1 || request.heap.row_bytes % request.outer) return misuse("request");
+    for (int t = 0; t < request.target_count; t++) {
+        const Py_buffer *out = &v[2 + t];
+        if (out->len % bytes_per_item) return misuse("target");
+        request.targets[t] = (Target){(const Place *)v[1].buf + request.place_count, out->buf, out->len / bytes_per_item};
+        request.place_count += out->len / request.heap.row_bytes;
+    }
+    if (request.place_count * (int64_t)sizeof(Place) != v[1].len) return misuse("places");
+    int64_t row = 0;
+    int status;
+    guard_arm();
+    Py_BEGIN_ALLOW_THREADS
+    status = gather(&request, &row);
+    Py_END_ALLOW_THREADS
+    guard_disarm();
+    if (status == DONE) return Py_NewRef(Py_None);
+    return status == NO_MEMORY ? PyErr_NoMemory() : Py_BuildValue("iL", status, (long long)row);
+}
+FUNCTION(gather, 6, 2 + MAX_TARGETS, call_gather)
+
+/* From here on, reference.py explains the arguments. */
+static PyObject *call_take(Loans *loans, PyObject *const *args) {
+    if (!borrow_all(loans, args, 2)) return NULL;
+    const Py_buffer *ring = loans->views, *ids = ring + 1;
+    int64_t row_size = ring->itemsize, count = ids->len / 8;
+    if (row_size < 1 || ring->len < row_size) return misuse("ring");
+    if (!count) return Py_NewRef(Py_None);
+    const uint8_t **rows = PyMem_Malloc(count * sizeof *rows);
+    if (!rows) return PyErr_NoMemory();
+    for (int64_t i = 0, slots = ring->len / row_size; i < count; i++) {
+        int64_t id = ((const int64_t *)ids->buf)[i];
+        rows[i] = id < 0 ? NULL : (const uint8_t *)ring->buf + id % slots * row_size;
+        if (!rows[i]) continue;
+        __builtin_prefetch(rows[i]);
+        __builtin_prefetch(rows[i] + row_size - 1);
+    }
+    for (Py_ssize_t column = 0; column < PyList_Size(args[3]); column++) {
+        PyObject *place = PyList_GetItem(args[2], column);
+        Py_buffer *out = place ? borrow(loans, PyList_GetItem(args[3], column), PyBUF_WRITABLE) : NULL;
+        if (!out) break;
+        int64_t offset = PyLong_AsLongLong(place), size = out->len / count;
+        if (offset < 0 || offset + size > row_size) {
+            misuse("column");
+            break;
+        }
+        uint8_t *to = out->buf;
+        for (int64_t i = 0; i < count; i++, to += size) {
+            if (rows[i]) copy_value(to, rows[i] + offset, size);
+            else memset(to, 0, size);
+        }
+    }
+    PyMem_Free(rows);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+FUNCTION(take, 4, 2 + MOST(0, PyList_Size(args[3])), call_take)
+
+static PyObject *call_walk(Loans *loans, PyObject *const *args) {
+    Py_buffer *ring = borrow(loans, args[0], PyBUF_SIMPLE), *out;
+    if (!ring || !(out = borrow(loans, args[2], PyBUF_CONTIG))) return NULL;
+    int64_t row_size = ring->itemsize, start = PyLong_AsLongLong(args[1]), length = out->ndim == 2 ? out->shape[1] : 0;
+    int backward = PyObject_IsTrue(args[3]), across = PyObject_IsTrue(args[4]);
+    if (row_size < (int64_t)sizeof(Step) || ring->len < row_size || start < 0 || length < 1) return misuse("walk");
+    int64_t *paths = out->buf, count = out->len / 8, slots = ring->len / row_size;
+#define STEP(id) ((const Step *)((const uint8_t *)ring->buf + (id) % slots * row_size))
+    for (int64_t place = 1; place < length; place++) /* a step of every path at a time, so that the misses overlap */
+        for (int64_t at = place; at < count; at += length) {
+            int64_t id = paths[at - 1];
+            if (id < 0) continue;
+            int64_t gap = backward ? STEP(id)->prev : STEP(id)->next, found = backward ? id - gap : id + gap;
+            if (gap > 0 && found >= start && (across || STEP(backward ? id : found)->t > 0)) paths[at] = found;
+        }
+    return Py_NewRef(Py_None);
+}
+FUNCTION(walk, 5, 2, call_walk)
+
+static PyObject *call_add_checksums(Loans *loans, PyObject *const *args) {
+    Py_buffer *rows = borrow(loans, args[0], PyBUF_CONTIG_RO), *out;
+    if (!rows || !(out = borrow(loans, args[1], PyBUF_WRITABLE))) return NULL;
+    int64_t size = rows->ndim == 2 ? rows->shape[1] : 0;
+    if (size < 1 || rows->len % size || out->len != rows->len / size * (size + 4)) return misuse("chunks");
+    Py_BEGIN_ALLOW_THREADS
+    const uint8_t *from = rows->buf, *end = from + rows->len;
+    for (uint8_t *to = out->buf; from < end; from += size, to += size + 4) {
+        memcpy(to, from, size);
+        uint32_t crc = crc32c(from, size);
+        memcpy(to + size, &crc, 4);
+    }
+    Py_END_ALLOW_THREADS
+    return Py_NewRef(Py_None);
+}
+FUNCTION(add_checksums, 2, 2, call_add_checksums)
+
+/* Both tree functions take (nodes, levels, slots, numbers). */
+static int borrow_tree(Loans *loans, PyObject *const *args) {
+    if (!borrow_all(loans, args, 4)) return 0;
+    const Py_buffer *v = loans->views;
+    if (v[1].len >= 16 && v[2].len == v[3].len && ((int64_t *)v[1].buf)[v[1].len / 8 - 1] < v[0].len / 8) return 1;
+    return misuse("tree"), 0;
+}
+
+static PyObject *call_tree_set(Loans *loans, PyObject *const *args) {
+    if (!borrow_tree(loans, args)) return NULL;
+    const Py_buffer *v = loans->views;
+    const int64_t *levels = v[1].buf, *slots = v[2].buf;
+    for (int64_t i = 0; i < v[2].len / 8; i++)
+        if (slots[i] < 0 || slots[i] >= levels[1]) return misuse("slot");
+    tree_set(v[0].buf, levels, v[1].len / 8, slots, v[3].buf, v[2].len / 8);
+    return Py_NewRef(Py_None);
+}
+FUNCTION(tree_set, 4, 4, call_tree_set)
+
+static PyObject *call_tree_find(Loans *loans, PyObject *const *args) {
+    if (!borrow_tree(loans, args)) return NULL;
+    const Py_buffer *v = loans->views;
+    tree_find(v[0].buf, v[1].buf, v[1].len / 8, v[3].buf, v[2].buf, v[2].len / 8);
+    return Py_NewRef(Py_None);
+}
+FUNCTION(tree_find, 4, 4, call_tree_find)
+
+#define METHOD(name, function) {name, (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL}
+static PyMethodDef methods[] = {
+    METHOD("locate", py_locate), METHOD("gather", py_gather),     METHOD("add_checksums", py_add_checksums),
+    METHOD("take", py_take),     METHOD("tree_set", py_tree_set), METHOD("tree_find", py_tree_find),
+    METHOD("walk", py_walk),     METHOD("append", append),        {NULL, NULL, 0, NULL},
+};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *numpy = PyImport_ImportModule("numpy");
+    if (!numpy) return NULL;
+    ndarray_type = (PyTypeObject *)PyObject_GetAttrString(numpy, "ndarray");
+    scalar_type = ndarray_type ? (PyTypeObject *)PyObject_GetAttrString(numpy, "generic") : NULL;
+    Py_DECREF(numpy);
+    if (!scalar_type) return NULL;
+    guard_init();
+    crc32c_init();
+    gather_init();
+    pool_init();
+    return PyModule_Create(&definition);
+}

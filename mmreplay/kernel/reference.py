@@ -1,0 +1,108 @@
+"""The kernel in NumPy: the plain way to do each thing, which the tests hold the C kernel to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import google_crc32c
+import numpy as np
+
+from mmreplay.kernel import reference_append
+from mmreplay.kernel.interface import NEXT, PREV, Decode, Destination, T, Targets
+
+if TYPE_CHECKING:
+    from mmreplay.fields.heap import Heap
+
+NAME = "numpy"
+FAN = 8  # the children of a sum tree's node: one cache line
+_SLICE_BYTES = 32 << 20
+
+
+def take(ring: np.ndarray, ids: np.ndarray, offsets: list[int], outs: list[np.ndarray]) -> None:
+    """Fill each of ``outs`` with the column at its offset in the rows of ``ids``, and with zeros for an id of -1."""
+    rows = ring.view(np.uint8).reshape(len(ring), -1).take(ids.ravel() % len(ring), axis=0)
+    rows[ids.ravel() < 0] = 0
+    for offset, out in zip(offsets, outs, strict=True) if ids.size else ():
+        values = out.reshape(ids.size, -1).view(np.uint8)
+        values[:] = rows[:, offset : offset + values.shape[1]]
+
+
+def walk(ring: np.ndarray, start: int, paths: np.ndarray, backward: bool, cross_episodes: bool) -> None:
+    """Continue each row of ``paths`` from its first id along its environment's steps, as far as those are stored."""
+    for place in range(1, paths.shape[1]):
+        ids = paths[:, place - 1]
+        gaps = ring[PREV if backward else NEXT][ids % len(ring)]
+        found = ids - gaps if backward else ids + gaps
+        same_episode = ring[T][(ids if backward else found) % len(ring)] > 0
+        exists = (ids >= 0) & (gaps > 0) & (found >= start) & (same_episode | cross_episodes)
+        if not exists.any():
+            break
+        paths[exists, place] = found[exists]
+
+
+def add_checksums(chunks: np.ndarray, out: np.ndarray) -> None:
+    """Copy each row of ``chunks`` to a row of ``out``, followed by its crc32c."""
+    out[:, :-4] = chunks
+    out[:, -4:] = np.array([[google_crc32c.value(chunk.tobytes())] for chunk in chunks], "<u4").view(np.uint8)
+
+
+def _children(nodes: np.ndarray, levels: np.ndarray, level: int, parents: np.ndarray) -> np.ndarray:
+    return nodes[levels[level] : levels[level + 1]].reshape(-1, FAN)[parents]
+
+
+def tree_set(nodes: np.ndarray, levels: np.ndarray, slots: np.ndarray, values: np.ndarray) -> None:
+    """Set leaves of a sum tree, whose levels start at ``levels``. Of two values for one slot, the later wins."""
+    slots, latest = np.unique(slots[::-1], return_index=True)
+    nodes[slots] = values[::-1][latest]
+    for level, start in enumerate(levels[1:]):
+        slots = np.unique(slots // FAN)
+        nodes[start + slots] = _children(nodes, levels, level, slots).cumsum(axis=1)[:, -1]
+
+
+def tree_find(nodes: np.ndarray, levels: np.ndarray, slots: np.ndarray, targets: np.ndarray) -> None:
+    """Fill ``slots`` with the leaves at which the running sum passes each of ``targets``, which are used up."""
+    rows, slots[:] = np.arange(len(targets)), 0
+    for level in range(len(levels) - 2, -1, -1):
+        children = _children(nodes, levels, level, slots)
+        sums = children.cumsum(axis=1)
+        last_with_mass = FAN - 1 - (children[:, ::-1] > 0).argmax(axis=1)
+        chosen = np.minimum((sums <= targets[:, None]).sum(axis=1), last_with_mass)
+        targets -= np.where(chosen > 0, sums[rows, chosen - 1], 0.0)
+        slots[:] = slots * FAN + chosen
+
+
+def plan_read(heap: Heap, targets: Targets, history: int, outer: int) -> Decode:
+    """Find the stacks of each (refs, out), under the store's lock. The function returned fills ``out`` without it.
+
+    A reference of -1 gives zeros. All targets have the same length, and those at one position are neighbours in time.
+    Each ``history`` references make one item, whose bytes are laid out as (outer, frames, the rest).
+    """
+    rows = [heap.rows(refs) for refs, _ in targets]
+    heap.map_rows(rows)
+    outs = [out.reshape(len(out), -1).view(np.uint8) for _, out in targets]
+    return partial(_gather, heap.reader(), rows, outs, history * heap.stack, outer)
+
+
+def _gather(
+    read: Callable[[np.ndarray], np.ndarray], rows: list[np.ndarray], outs: list[np.ndarray], planes: int, outer: int
+) -> None:
+    """Works on a slice of the batch at a time, in which each frame is decoded once."""
+    step = max(1, _SLICE_BYTES // sum(out.shape[1] for out in outs))
+    for at in range(0, len(outs[0]), step):
+        distinct = np.unique(np.concatenate([part[at : at + step].ravel() for part in rows]))
+        frames = read(distinct)
+        for part, out in zip(rows, outs, strict=True):
+            places = np.searchsorted(distinct, part[at : at + step]).reshape(-1, planes)
+            stacks = out[at : at + step].reshape(len(places), outer, planes, -1)
+            if outer == 1:
+                frames.take(places, axis=0, out=stacks[:, 0], mode="clip")
+                continue
+            for plane in range(planes):
+                stacks[:, :, plane] = frames[places[:, plane]].reshape(len(places), outer, -1)
+
+
+def appender(to: Destination) -> Callable[..., int]:
+    """A function that appends steps to this destination: see ``reference_append.append``."""
+    return partial(reference_append.append, to)

@@ -1,0 +1,60 @@
+"""What transitions and sequences share: the choice of fields, and a batch that is chosen but not yet decoded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmreplay import trees
+from mmreplay.batch import Batch, Weights, set_weights
+from mmreplay.errors import ArgumentError
+from mmreplay.fields.reading import Reading
+from mmreplay.schema import Leaf, Schema
+
+INDEX_BYTES = 64  # about what choosing and finding one step takes, beside its values
+
+
+class Draft:
+    """Made under the store's lock. What is left needs none: decoding, and then ``build``, which may run user code."""
+
+    __slots__ = ("_build", "reading", "weights")
+
+    def __init__(self, reading: Reading, build: Callable[[], Batch]) -> None:
+        reading.pin()
+        self.reading, self._build = reading, build
+        self.weights: Weights | None = None
+
+    def finish(self) -> Batch:
+        self.reading.decode()
+        return self._build() if self.weights is None else set_weights(self._build(), self.weights)
+
+
+def named(schema: Schema, field: Any) -> list[Leaf]:
+    """The leaves of a field, given as a name or as a tuple of keys."""
+    path = field if isinstance(field, tuple) and field else (field,)
+    leaves = schema.under(*path)
+    if not leaves:
+        raise ArgumentError(f"fields: got {field!r}, expected some of {', '.join(map(repr, schema.fields))}")
+    return leaves
+
+
+def chosen(schema: Schema, fields: Any) -> tuple[Leaf, ...]:
+    """The leaves that a ``fields`` argument asks for."""
+    if fields is None:
+        return schema.leaves
+    if isinstance(fields, dict) and any(part is not None for part in fields.values()):
+        raise ArgumentError("fields: got slices of time, which only sequences have. Pass a list of names")
+    wanted = {
+        leaf
+        for field in (fields if isinstance(fields, Iterable) and not isinstance(fields, str) else [fields])
+        for leaf in named(schema, field)
+    }
+    return tuple(leaf for leaf in schema.leaves if leaf in wanted)
+
+
+def nested(schema: Schema, leaves: Sequence[Leaf], values: Sequence[np.ndarray]) -> dict[str, Any]:
+    if schema.is_flat:
+        return {leaf.path[0]: value for leaf, value in zip(leaves, values, strict=True)}
+    return trees.build((leaf.path, value) for leaf, value in zip(leaves, values, strict=True))

@@ -1,0 +1,165 @@
+"""Choosing ids: uniformly or by priority, from all the steps or from those that pass a test."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from mmreplay import checks
+from mmreplay.batch import Weights
+from mmreplay.errors import EmptyError
+from mmreplay.fields.priorities import Priorities
+from mmreplay.index.steps import Steps
+from mmreplay.kernel.interface import T
+from mmreplay.sampling.ids import contains
+from mmreplay.store.contents import Contents
+
+Test = Callable[[np.ndarray], np.ndarray]
+
+_ROUNDS = 5
+_SLICE = 1 << 14
+_SURVEY = 1 << 12  # steps, to judge the mean priority of a pool by
+_GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread evenly, and fall in step with no stride.
+
+
+class Pool(NamedTuple):
+    """The ids that may be drawn: live, among ``members`` if given, on the stride, and passing ``test``."""
+
+    steps: Steps
+    members: np.ndarray | None
+    stride: int = 1
+    test: Test | None = None
+    what: str = "steps"
+
+    def size(self) -> int:
+        """Before the stride and the test."""
+        return self.steps.stop - self.steps.start if self.members is None else len(self.members)
+
+    def at(self, places: np.ndarray) -> np.ndarray:
+        return places + self.steps.start if self.members is None else self.members[places]
+
+    def keep(self, ids: np.ndarray) -> np.ndarray:
+        if self.stride > 1:
+            ids = ids[self.steps.column(T, ids) % self.stride == 0]
+        return ids if self.test is None or not len(ids) else ids[self.test(ids)]
+
+    def everything(self) -> np.ndarray:
+        size = self.size()
+        parts = (self.keep(self.at(np.arange(at, min(at + _SLICE, size)))) for at in range(0, size, _SLICE))
+        return np.concatenate([np.empty(0, np.int64), *parts])
+
+    def check(self, available: int, count: int, replace: bool) -> None:
+        if not available:
+            raise EmptyError(f"there are no {self.what} to draw. Add more steps first")
+        if available < count and not replace:
+            raise EmptyError(
+                f"batch_size: got {count:,} with replace=False, but there are only {available:,} {self.what}. "
+                "Add more steps, or draw fewer"
+            )
+
+
+def _by_rejection(
+    pool: Pool, draw: Callable[[int], np.ndarray], count: int, replace: bool, tries: int
+) -> np.ndarray | None:
+    """None if too few draws pass, in which case listing every eligible id is the cheaper way."""
+    found = np.empty(0, np.int64)
+    for _ in range(_ROUNDS):
+        found = np.concatenate([found, pool.keep(draw(tries))])
+        if not replace:
+            found = found[np.sort(np.unique(found, return_index=True)[1])]
+        if len(found) >= count:
+            return found[:count]
+        if tries > pool.size():
+            break
+        tries *= 4
+    return None
+
+
+def _places(rng: np.random.Generator, size: int, count: int) -> np.ndarray:
+    """Faster than ``rng.integers``. With 53 random bits, the product stays below ``size``, and is as good as even."""
+    return (rng.random(count) * size).astype(np.int64)
+
+
+class Sampler(Protocol):
+    def draw(
+        self, rng: np.random.Generator, pool: Pool, count: int, replace: bool
+    ) -> tuple[np.ndarray, Weights | None]:
+        """Ids from the pool, and their importance weights unless those are all 1. Raises EmptyError."""
+
+
+class Uniform:
+    def draw(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> tuple[np.ndarray, None]:
+        size = pool.size()
+        if size < count:
+            pool.check(size, count, replace)
+        if pool.test is None and pool.stride == 1:
+            return pool.at(_places(rng, size, count) if replace else rng.choice(size, count, replace=False)), None
+        tries = min((count + count // 4 + 4) * pool.stride, size + count)
+        ids = _by_rejection(pool, lambda n: pool.at(_places(rng, size, n)), count, replace, tries)
+        if ids is None:
+            eligible = pool.everything()
+            pool.check(len(eligible), count, replace)
+            ids = rng.choice(eligible, count, replace=replace)
+        return ids, None
+
+
+_UNIFORM = Uniform()
+
+
+class Prioritized(NamedTuple):
+    """Draws in proportion to priority ** alpha, or uniformly if that is zero for every eligible step."""
+
+    priorities: Priorities
+    beta: float
+    in_mix: bool
+
+    def draw(
+        self, rng: np.random.Generator, pool: Pool, count: int, replace: bool
+    ) -> tuple[np.ndarray, Weights | None]:
+        ids = self._choose(rng, pool, count, replace) if self.priorities.total(pool.stride) else None
+        if ids is None:
+            return _UNIFORM.draw(rng, pool, count, replace)
+        mass = self.priorities.mass(ids, pool.stride)
+        least = float(mass.min())
+        log_largest = self.beta * (self._log_mean_mass(pool, mass) - math.log(least))
+        return ids, Weights(((least / mass) ** self.beta).astype(np.float32), log_largest)
+
+    def _choose(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> np.ndarray | None:
+        def find(tries: int) -> np.ndarray:
+            ids = self.priorities.find(rng.random(tries), pool.stride)
+            return ids if pool.members is None else ids[contains(pool.members, ids)]
+
+        if replace and pool.test is None and pool.members is None:
+            return find(count)
+        if (ids := _by_rejection(pool, find, count, replace, count + count // 4 + 4)) is not None:
+            return ids
+        eligible = pool.everything()
+        mass = self.priorities.mass(eligible, pool.stride)
+        if not mass.any():
+            return None
+        eligible, mass = eligible[mass > 0], mass[mass > 0]
+        pool._replace(what=f"{pool.what} with a priority above zero").check(len(eligible), count, replace)
+        if replace:
+            return rng.choice(eligible, count, p=mass / mass.sum())
+        # The Gumbel trick, which holds up over any range of priorities.
+        return eligible[np.argsort(-np.log(mass) - rng.gumbel(size=len(mass)))[:count]]
+
+    def _log_mean_mass(self, pool: Pool, drawn: np.ndarray) -> float:
+        """A step with the mean mass of its pool has a weight of 1, which puts the stores of a mix on one scale.
+
+        That of a large view is judged by steps that are spread evenly over it.
+        """
+        size = pool.size()
+        if not self.in_mix or (pool.members is None and (size > _SURVEY or (pool.stride, pool.test) == (1, None))):
+            return math.log(self.priorities.total(pool.stride)) - math.log(size / pool.stride)
+        places = np.arange(size) if size <= _SURVEY else (np.arange(_SURVEY) * _GOLDEN % 1 * size).astype(np.int64)
+        mass = self.priorities.mass(pool.keep(pool.at(places)), pool.stride)
+        return math.log(mass.sum()) - math.log(len(mass)) if mass.any() else math.log(drawn.max())
+
+
+def sampler_for(contents: Contents, beta: Any, in_mix: bool) -> Sampler:
+    beta = checks.real("beta", beta, 0, 1)
+    return _UNIFORM if contents.priorities is None else Prioritized(contents.priorities, beta, in_mix)

@@ -1,0 +1,124 @@
+"""The three ways to add steps. Each checks and converts its whole call, with no lock held, before anything changes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from mmreplay import casting, checks, limits, trees
+from mmreplay.errors import ArgumentError, FieldError
+from mmreplay.fields import priorities
+from mmreplay.kernel.interface import ALARM
+from mmreplay.schema import by_name, leaves_of
+from mmreplay.store.store import Store
+
+Extras = Mapping[str, Any] | None
+
+
+def _flags(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    array = casting.as_array(value, name)
+    flags, lost = casting.cast(array, np.dtype(bool), rounds=False)
+    if array.shape not in ((), shape) or lost is not None:
+        got = f"shape {array.shape}" if lost is None else lost[0]
+        many = f", or {shape[0]} of them" if shape else ""
+        raise ArgumentError(f"{name}: got {got}, expected true or false{many}")
+    return flags
+
+
+@lru_cache(maxsize=16)
+def _defaults(count: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.arange(count), np.full(count, -1)
+
+
+def _conformed(store: Store, fields: Mapping[str, Any], count: int, envs: Any) -> list[np.ndarray]:
+    """The values exactly as the store holds them. The first add fixes what that is."""
+    steps = None if count < 0 else count
+    if (appender := store.appender) is None:
+        store.writable()
+        fields = trees.build((path, casting.as_array(v, trees.label(path))) for path, v in leaves_of(fields).items())
+        schema = store.state.settings.infer(fields, batched=steps is not None)
+        values = schema.conform(fields, steps)
+        store.define(schema, values if steps is None else [v[np.flatnonzero(envs >= 0)[-1], ...] for v in values])
+        if (appender := store.appender) is None or appender.schema is schema:  # unless another thread came first
+            return values
+    return appender.schema.conform(fields, steps)
+
+
+def _append(store: Store, standard: list[Any], extras: Extras, count: int, envs: Any, firsts: Any, given: Any) -> Any:
+    """``count`` is -1 for one step with no leading axis. Values are tried as they are before they are conformed."""
+    if given is not None:
+        if store.writable() and store.state.alpha is None:
+            raise ArgumentError("priority: this store is not prioritized. Open it with alpha=")
+        given = priorities.checked(given, np.shape(envs))[np.ravel(envs) >= 0]
+    appender, ids = store.appender, None
+    if appender is None and count >= 0 and store.writable() and not (envs >= 0).any():
+        return np.full(count, -1)
+    if appender is not None and appender.takes_raw_values and count:
+        schema = appender.schema
+        values = standard if schema.is_standard and extras is None else schema.flatten(by_name(standard, extras))
+        ids = store.append(values, count, envs, firsts, given)
+    if ids is None:
+        with store.converting():
+            values = _conformed(store, by_name(standard, extras), count, envs)
+        ids, appender = store.append(values, count, envs, firsts, given), store.appender
+    if appender is not None and appender.counters[ALARM]:
+        store.adviser.review(store, len(appender.envs))
+    return ids
+
+
+def add(store: Store, standard: list[Any], extras: Extras, env: Any, first: Any, priority: Any) -> int:
+    if type(env) is not int or not 0 <= env < limits.ENVS:
+        env = checks.whole("env", env, 0, limits.ENVS - 1)
+    first = -1 if first is None else int(first if type(first) is bool else _flags("first", first, ()))
+    return _append(store, standard, extras, -1, env, first, priority)
+
+
+def _count(obs: Any) -> int:
+    if type(obs) is not np.ndarray:
+        path, leaf = next(trees.walk({"obs": obs}))
+        obs = casting.as_array(leaf, trees.label(path))
+    if not obs.ndim:
+        raise FieldError("obs: got one number, expected a leading axis with a row for each step. For one step, use add")
+    return len(obs)
+
+
+def _checked_envs(envs: Any, count: int) -> np.ndarray:
+    array = casting.as_array(envs, "envs")
+    if array.shape != (count,) or (count and array.dtype.kind not in "iu"):
+        raise ArgumentError(f"envs: got {array.dtype} {array.shape}, expected {count} integers, one for each step")
+    if count and not 0 <= array.min() <= array.max() < limits.ENVS:
+        raise ArgumentError(f"envs: got {array.min()} to {array.max()}, expected numbers from 0 to {limits.ENVS - 1:,}")
+    if len(np.unique(array)) < count:
+        raise ArgumentError("envs: got an environment twice. For consecutive steps of one environment, use extend")
+    return array.astype(np.int64)
+
+
+def add_batch(
+    store: Store, standard: list[Any], extras: Extras, envs: Any, where: Any, first: Any, priority: Any
+) -> np.ndarray:
+    count = _count(standard[0])
+    if count > limits.ENVS:
+        raise ArgumentError(
+            f"got steps of {count:,} environments, over the limit of {limits.ENVS:,}. Did you mean extend?"
+        )
+    numbers, firsts = _defaults(count)
+    if envs is not None:
+        numbers = _checked_envs(envs, count)
+    if where is not None:
+        numbers = np.where(_flags("where", where, (count,)), numbers, -1)
+    if first is not None:
+        firsts = np.full(count, _flags("first", first, (count,)), np.int64)
+    return _append(store, standard, extras, count, numbers, firsts, priority)
+
+
+def extend(store: Store, standard: list[Any], extras: Extras, env: Any, first: Any, priority: Any) -> np.ndarray:
+    count = _count(standard[0])
+    firsts = np.full(count, -1)
+    if first is not None:
+        flags = _flags("first", first, (count,))
+        firsts[: count if flags.ndim else 1] = flags
+    envs = np.full(count, checks.whole("env", env, 0, limits.ENVS - 1))
+    return _append(store, standard, extras, count, envs, firsts, priority)

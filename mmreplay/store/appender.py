@@ -1,0 +1,102 @@
+"""Appends steps: the kernel does the copying, and this keeps it supplied with room."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mmreplay import kernel, limits
+from mmreplay.errors import ArgumentError, NoMemoryError
+from mmreplay.kernel.interface import ALARM, ENV, EPISODE, NEEDS_CAST, NEXT, PREV, RESTARTED, ROOM, STOP, Destination, T
+from mmreplay.memory import grown
+from mmreplay.store.committer import Committer
+from mmreplay.store.contents import Contents
+
+
+def _no_room(*arguments: Any) -> int:
+    """Stands for the kernel's function while there is no destination. It gets no step in."""
+    return arguments[4]
+
+
+class Appender:
+    """Used under the store's lock. The kernel alone decides where an episode begins."""
+
+    def __init__(self, contents: Contents, committer: Committer) -> None:
+        assert contents.schema is not None
+        self.schema, self.counters = contents.schema, contents.steps.counters
+        self._contents, self._committer = contents, committer
+        self._fields = [contents.fields[leaf.name] for leaf in self.schema.leaves]
+        self.takes_raw_values = not any(field.convert for field in self._fields)
+        self.envs = self._recall_envs()
+        self._append: Callable[..., int] = _no_room
+        for holder in contents.holders:
+            holder.start_writing(committer.output, contents.commit.arrays)
+
+    def _recall_envs(self) -> np.ndarray:
+        """Each environment's last step from before this opening, for a caller who continues its episode."""
+        steps, states = self._contents.steps, np.zeros((0, 4), np.int64)
+        for start, stop in steps.spans(steps.start):
+            ids = start + np.flatnonzero(steps.ring.read(start, stop, NEXT) == 0)[::-1]
+            envs, latest = np.unique(steps.column(ENV, ids), return_index=True)
+            ids, states = ids[latest], grown(states, int(envs.max(initial=-1)) + 1)
+            states[envs] = np.stack([ids, steps.column(EPISODE, ids), steps.column(T, ids), ids * 0 + RESTARTED], 1)
+        return states
+
+    def flush(self) -> None:
+        for holder in self._contents.holders:
+            holder.flush()
+
+    def _make_room(self, env: int) -> None:
+        contents, steps = self._contents, self._contents.steps
+        self._committer.check()
+        if steps.stop >= limits.ID:
+            raise ArgumentError(f"the store has issued the limit of {limits.ID:,} ids")
+        self._append = _no_room  # Its arrays are about to be replaced.
+        try:
+            self._committer.keep_reserve(contents)
+            self.flush()
+            self.envs = grown(self.envs, min(limits.ENVS, 1 << env.bit_length()))
+            for holder in contents.holders:
+                holder.make_room(len(self.envs))
+        except MemoryError:
+            raise NoMemoryError(
+                f"there is not enough memory for {contents.root} to hold more than its {steps.stop - steps.start:,} "
+                "steps. Those can still be sampled and committed. Use a smaller capacity"
+            ) from None
+        heaps = {name: heap for name, field in contents.fields.items() if (heap := field.open_heap())}
+        numbers = {name: number for number, name in enumerate(heaps)}
+        pairs = zip(self._fields, self.schema.leaves, strict=True)
+        slots = tuple(field.slot(leaf)._replace(heap=numbers.get(leaf.name, 0)) for field, leaf in pairs)
+        self.counters[ALARM] = 1
+        destination = Destination(self.counters, steps.ring.data, self.envs, slots, list(heaps.values()))
+        self._append = kernel.active.appender(destination)
+
+    def append(self, values: list[Any], count: int, envs: Any, firsts: Any) -> Any:
+        """Takes what the kernel's ``append`` does. Returns the id or ids, or None if a value needs a cast."""
+        if not self.takes_raw_values:
+            pairs = zip(self._fields, values, strict=True)
+            values = [field.convert(value, count >= 0) if field.convert else value for field, value in pairs]
+        if count < 0:
+            while not (done := self._append(values, count, envs, firsts, 0, None)):
+                self._make_room(envs)
+            return None if done == NEEDS_CAST else self.counters[STOP] - 1
+        ids, done = np.empty(count, np.int64), 0
+        while (done := self._append(values, count, envs, firsts, done, ids)) < count:
+            if done == NEEDS_CAST:
+                return None
+            self._make_room(int(envs.max()))
+        return ids
+
+    def append_linked(self, values: list[np.ndarray], links: dict[str, np.ndarray]) -> None:
+        """Append conformed steps that come with their ENV, EPISODE, T and PREV columns, as those of a copy do."""
+        steps, envs, done = self._contents.steps, links[ENV].astype(np.int64), 0
+        while done < len(envs):
+            # Columns leave for the disk when the room runs out, so each part stays within it until it is relinked.
+            self._make_room(int(envs.max()))
+            start, part = steps.stop, slice(done, done + self.counters[ROOM] - steps.stop)
+            self.append([value[part] for value in values], len(envs[part]), envs[part], np.ones_like(envs[part]))
+            for name in (EPISODE, T, PREV):
+                steps.ring.write(start, links[name][part], name)
+            done = part.stop

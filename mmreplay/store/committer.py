@@ -1,0 +1,108 @@
+"""Commits: each is captured on the caller's thread, under the store's lock, and written on the worker's."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from mmreplay.disk import fs, layout
+from mmreplay.disk.shard_writer import Checkpoint, Output
+from mmreplay.disk.worker import Task, Worker
+from mmreplay.errors import StateError, StorageError
+from mmreplay.fields.base import Holder
+from mmreplay.store import folder
+from mmreplay.store.contents import Contents
+from mmreplay.store.manifest import Manifest
+
+Then = Callable[[Manifest], None] | None  # runs on the worker after a commit, before anything else is written
+
+
+class Committer:
+    def __init__(self, contents: Contents) -> None:
+        self._root: Path = contents.root
+        self._process, opening = os.getpid(), secrets.token_hex(8)
+        self._scratch = self._root / layout.SCRATCH / f"{fs.TEMPORARY}{opening}"  # The next writer removes it.
+        fs.make_dir(self._scratch)
+        self._durable, self._durable_turn = contents.commit, -1  # These two belong to the worker.
+        self._turns = count()
+        self.lineage = contents.commit.lineage.continued(contents.steps.stop, opening)
+        self._first_id = contents.steps.stop
+        self._versions: dict[Holder, Hashable] = {holder: holder.version() for holder in contents.holders}
+        if contents.priorities is not None and "priorities" not in contents.commit.arrays:
+            self._versions.pop(contents.priorities, None)
+        self.failure_reported = self._cleared = False
+        self.worker = Worker("mmreplay writer")
+        self.output = Output(opening, self._scratch, self.worker)
+
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child, which has no worker."""
+        return os.getpid() != self._process
+
+    def is_homeless(self) -> bool:
+        return not (self._cleared or os.path.isdir(self._scratch))
+
+    def fail(self, error: Exception) -> None:
+        """Stop, because a commit that nobody waits for could not be captured. The next ``check`` raises it."""
+        self.worker.error, self.failure_reported = self.worker.error or error, False
+
+    def check(self) -> None:
+        """Raise the error that stopped the worker, if one did."""
+        if self.is_inherited():
+            raise StateError(f"{self._root} is open for reading. A forked process can only read")
+        if (error := self.worker.error) is not None:
+            self.failure_reported = True
+            reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+            gone = "was moved, removed or taken over while it was open"
+            state = gone if self.is_homeless() else "is whole at its last commit"
+            message = f"{reason}. This writer accepts nothing more; {self._root} {state}"
+            number = getattr(error, "errno", None)
+            raise (StorageError(number, message) if number else StorageError(message)) from error
+
+    def keep_reserve(self, contents: Contents) -> None:
+        """A commit copies the priorities, and then encodes them."""
+        self.worker.reserve.keep(16 * (contents.steps.stop - contents.steps.start) if contents.priorities else 0)
+
+    def stop(self) -> None:
+        self.worker.stop()
+        self._cleared = not self.is_homeless()
+        with suppress(StorageError):  # Nothing depends on it, and the next writer tries again.
+            fs.remove(self._scratch)
+
+    def has_changes(self, contents: Contents) -> bool:
+        return any(self._versions.get(holder, ()) != holder.version() for holder in contents.holders)
+
+    def commit(self, current: Callable[[], Manifest], contents: Contents, then: Then, *, nested: bool) -> Task:
+        """Queue a commit of the contents, with the settings, generator and meta that ``current`` gives.
+
+        A ``nested`` commit may catch a holder in the middle of a change, so the next one saves everything again.
+        """
+        turn, state, steps, versions = next(self._turns), current(), contents.steps, {}
+        if steps.stop > steps.start:
+            versions = {holder: holder.version() for holder in contents.holders}
+            top = contents.priorities.top if contents.priorities else None
+            state = replace(state, group=contents.commit.group, schema=contents.schema, top_priority=top)
+            state = replace(state, start=steps.start, stop=steps.stop)
+        if steps.stop > self._first_id:
+            state = replace(state, lineage=self.lineage)
+        changed = [holder for holder in versions if nested or self._versions.get(holder, ()) != versions[holder]]
+        parts = [part for holder in changed for part in holder.checkpoint()]
+        task = self.worker.submit(partial(self._write, turn, state, parts, then), sum(part.size for part in parts))
+        self._versions = {} if nested else versions
+        return task
+
+    def _write(self, turn: int, state: Manifest, parts: list[Checkpoint], then: Then) -> None:
+        if turn > self._durable_turn:  # Otherwise a signal handler's commit overtook this one, and has all that it has.
+            arrays = self._durable.arrays | {part.key: part.write() for part in parts}
+            commit = replace(state, commit=self._durable.commit + 1, arrays=arrays)
+            folder.switch(self._root, commit, self._scratch)
+            self._durable, self._durable_turn = commit, turn
+            for part in parts:
+                part.clean_up()
+        if then is not None:
+            then(self._durable)

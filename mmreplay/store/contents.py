@@ -1,0 +1,134 @@
+"""What an open store holds: the step table, and a holder for each field."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmreplay import kernel
+from mmreplay.errors import DamageError, EvictedError, MMReplayError
+from mmreplay.fields import KINDS, arrays_of
+from mmreplay.fields.base import Field, Holder, Loading, Move, Site
+from mmreplay.fields.packed import Columns
+from mmreplay.fields.priorities import Priorities
+from mmreplay.fields.reading import Reading
+from mmreplay.index.steps import Steps
+from mmreplay.interruptions import repeat_if_interrupted
+from mmreplay.kernel.interface import EPISODE, LINK_COLUMNS
+from mmreplay.memory import Recycler
+from mmreplay.schema import Leaf
+from mmreplay.store import audit, manifest
+from mmreplay.store.manifest import Manifest
+
+_OUTPUT_BYTES = 256 << 20
+_MOST_PLANS = 64
+
+
+class _Plan:
+    """How to read some leaves: their columns in one pass over the step table, and then each through its field."""
+
+    def __init__(self, steps: Steps, leaves: tuple[Leaf, ...], fields: dict[str, Field]) -> None:
+        self.offsets: list[int] = []
+        self.dtypes: list[np.dtype] = []  # NumPy appends a column's own shape to the one that is asked for.
+        self.readers: list[tuple[Callable[..., np.ndarray], Leaf, int]] = []
+        for leaf in leaves:
+            field = fields[leaf.name]
+            column = next((array.name for array in field.arrays(leaf) if array.is_column), None)
+            self.readers.append((field.read, leaf, len(self.offsets) if column else -1))
+            if column:
+                self.offsets.append(steps.offset(column))
+                self.dtypes.append(steps.dtype[column])
+
+
+class Contents:
+    """Has the shape of ``commit`` and, until it is loaded, no steps. The store's lock guards it."""
+
+    def __init__(self, root: Path, commit: Manifest) -> None:
+        self.root, self.commit, self.schema = root, commit, commit.schema
+        self.group = commit.files(root)
+        columns = [array for array in arrays_of(self.schema) if array.is_column]
+        dtypes = {array.name: np.dtype((array.dtype, array.shape)) for array in columns}
+        slack = commit.arrays[EPISODE].spec.chunk_rows if columns else 0
+        self.steps = Steps({name: dtypes[name] for name in dtypes if name not in LINK_COLUMNS}, commit.capacity, slack)
+        site = Site(self.group, self.steps, commit.capacity, commit.arrays)
+        self.fields = {leaf.name: KINDS[leaf.place](leaf, site) for leaf in self.schema.stored} if self.schema else {}
+        self.priorities = None if commit.alpha is None else Priorities(commit.alpha, site)
+        holders = (Columns(columns, site), *self.fields.values(), self.priorities) if columns else ()
+        self.holders: list[Holder] = [holder for holder in holders if holder is not None]
+        self.outputs = Recycler(16 + 8 * len(self.fields), _OUTPUT_BYTES)
+        self.is_private = False  # It holds steps that no commit has, as in a writer's forked child.
+        self._plans: dict[tuple[Leaf, ...], _Plan] = {}
+
+    def load(self, on_damage: Any = None) -> None:
+        """Read the commit that this was made for. ``on_damage`` is as in ``Loading``."""
+        loading = Loading({}, self.commit.arrays, self.commit.top_priority, on_damage)
+        for move in [holder.load(loading) for holder in self.holders]:
+            move()
+
+    def leads_to(self, later: Manifest) -> bool:
+        """Whether ``later`` only adds to this commit, and evicts from it."""
+        now = self.commit
+        same = all(getattr(now, name) == getattr(later, name) for name in ("store_id", "group", "capacity", "alpha"))
+        return same and bool(now.schema) and not self.is_private and now.start <= later.start <= now.stop <= later.stop
+
+    def prepare_move(self, now: Manifest, later: Manifest) -> Move:
+        """Read what ``later`` adds to ``now``, with no lock. The function returned moves on to it, under the lock."""
+        moves = [holder.load(Loading(now.arrays, later.arrays, later.top_priority, None)) for holder in self.holders]
+
+        def move_all() -> None:  # New rows overwrite evicted ones, so once this has begun, the only way is forward.
+            for move in moves:
+                move()
+            self.commit = later
+
+        return partial(repeat_if_interrupted, move_all)
+
+    def reading(self) -> Reading:
+        return Reading(self.outputs, self.explain)
+
+    def read(self, reading: Reading, leaves: tuple[Leaf, ...], ids: np.ndarray) -> list[np.ndarray]:
+        """An array for each leaf, shaped like ``ids`` and then like the leaf. In rows of ids, -1 gives zeros."""
+        if (plan := self._plans.get(leaves)) is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[leaves] = _Plan(self.steps, leaves, self.fields)
+        shape = ids.shape
+        columns: list[Any] = [np.empty(shape, dtype) for dtype in plan.dtypes]
+        kernel.active.take(self.steps.ring.data, ids, plan.offsets, columns)
+        columns.append(None)  # for the leaves that have no column
+        return [read(reading, leaf, ids, columns[index]) for read, leaf, index in plan.readers]
+
+    def plan_read(self, leaves: tuple[Leaf, ...], ids: np.ndarray) -> Callable[[], list[np.ndarray]]:
+        """Find some values. The function returned decodes them, and needs no lock."""
+        reading = self.reading()
+        values = self.read(reading, leaves, ids)
+        reading.pin()
+
+        def decode() -> list[np.ndarray]:
+            reading.decode()
+            return values
+
+        return decode
+
+    def flag(self, name: str, ids: np.ndarray) -> np.ndarray:
+        """``terminated`` or ``truncated``, which are false in a store without them. That of -1 is arbitrary."""
+        leaf = self.schema and self.schema.by_path.get((name,))
+        return self.steps.column(self.fields[leaf.name].slot(leaf).column, ids) if leaf else np.zeros(ids.shape, bool)
+
+    def explain(self, error: DamageError) -> MMReplayError:
+        """A file that cannot be read is damaged, unless a later commit has let go of it."""
+        try:
+            latest = manifest.read(self.root)
+        except MMReplayError:
+            return error
+        if audit.superseded(error, self.root, self.commit, latest):
+            return EvictedError(f"the writer has let go of {error.file} since this reader's commit. Call refresh()")
+        return error
+
+    def release(self) -> None:
+        for holder in self.holders:
+            holder.release()
+        self.outputs.clear()

@@ -1,0 +1,159 @@
+"""A store's folder as a whole: making it, switching its manifest, and clearing what a crash left behind."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import secrets
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from mmreplay import limits
+from mmreplay.disk import fs, layout
+from mmreplay.disk.shard import StoredArray
+from mmreplay.errors import ArgumentError, DamageError, StoreExistsError
+from mmreplay.store import manifest
+from mmreplay.store.manifest import Manifest
+
+_HARMLESS = {layout.SCRATCH, "lost+found", ".DS_Store"}
+
+
+def check_vacant(root: Path) -> None:
+    """Refuse a path that holds anything but an empty folder, or the start of a store that was never committed."""
+    if manifest.is_store(root):
+        raise StoreExistsError(f"{root} already holds a store. Choose another path, or remove it")
+    if (root.exists() or root.is_symlink()) and not root.is_dir():
+        raise StoreExistsError(f"{root} is not a folder. Choose another path")
+    if others := [name for name in fs.names(root) if name not in _HARMLESS]:
+        raise StoreExistsError(
+            f"{root} is not an mmreplay store, and holds {others[0]!r}. Choose a new or empty folder"
+        )
+
+
+def check_outside(target: Path, root: Path) -> None:
+    if target.is_relative_to(root):
+        raise ArgumentError(f"{target} is inside the store {root}. Choose a path outside it")
+
+
+@contextmanager
+def removed_on_error(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):  # The first error is the one to report.
+            fs.remove(path)
+        raise
+
+
+@contextmanager
+def building(target: Path) -> Iterator[Path]:
+    """A folder to build a store in, which becomes ``target`` only if the block succeeds."""
+    check_vacant(target)
+    if fs.names(target):
+        raise StoreExistsError(f"{target} is not empty. Choose a new or empty folder")
+    fs.make_path(target.parent)
+    stem = f".{target.name[:48]}.{zlib.crc32(os.fsencode(target.name)):08x}.{fs.TEMPORARY}"
+    partial = target.with_name(stem + secrets.token_hex(4))
+    with removed_on_error(partial):
+        for name in fs.names(target.parent):
+            if re.fullmatch(re.escape(stem) + "[0-9a-f]{8}", name):
+                # Left by a crash. Should its builder be alive after all, the move makes it fail, not publish a part.
+                fs.rename(target.with_name(name), partial)
+                fs.remove(partial)
+        fs.make_dir(partial)
+        fs.make_dir(partial / layout.SCRATCH)
+        yield partial
+        fs.rename(partial, target)
+    fs.sync_dir(target.parent)
+
+
+def _ensure(file: Path, content: bytes, scratch: Path) -> None:
+    if not holds(file, content):
+        fs.replace(file, [content], scratch)
+    fs.sync_dir(file.parent)  # What is there already may be the work of a killed process.
+
+
+def holds(file: Path, content: bytes) -> bool:
+    try:
+        return fs.read(file, limits.MANIFEST_BYTES) == content
+    except DamageError:
+        return False
+
+
+def prepare_scratch(root: Path) -> None:
+    scratch = root / layout.SCRATCH
+    _ensure(scratch / layout.METADATA, layout.SCRATCH_METADATA, scratch)
+
+
+def clear_scratch(root: Path) -> None:
+    """The first act of a writer. Each writes by way of a temporary folder of its own, so this also stops an earlier
+    one that is still alive because its lock was lost."""
+    scratch = root / layout.SCRATCH
+    for name in fs.names(scratch):
+        if name.startswith(fs.TEMPORARY):
+            fs.remove(scratch / name)
+            if (scratch / name).exists():  # It holds a file that is deleted but still open. Its name must go anyway.
+                fs.rename(scratch / name, scratch / f"{fs.TEMPORARY}{secrets.token_hex(8)}")
+
+
+def make_group(root: Path, group: str, arrays: list[str], scratch: Path | None = None) -> None:
+    """Durably create a group and the folders of its arrays."""
+    fs.make_dir(root / group)
+    for name in arrays:
+        fs.make_dir(root / group / name)
+    fs.replace(root / group / layout.METADATA, [layout.GROUP_METADATA], scratch or root / layout.SCRATCH)
+    fs.sync_dir(root / group)
+    fs.sync_dir(root)
+
+
+def switch(root: Path, commit: Manifest, scratch: Path | None = None) -> None:
+    """The commit point. Everything that the manifest names must be durable already."""
+    text, scratch = manifest.encode_checked(commit), scratch or root / layout.SCRATCH
+    fs.replace(root / layout.METADATA, [text], scratch)
+    fs.sync_dir(root)
+    fs.replace(root / layout.SCRATCH / manifest.SPARE, [text], scratch, sync=False)
+
+
+def metadata_files(root: Path, commit: Manifest) -> dict[Path, bytes]:
+    """The Zarr metadata below the root. It follows from the manifest, and mmreplay itself never reads it."""
+    group = root / commit.group
+    files = {
+        group / array.spec.name / layout.METADATA: array.spec.metadata(array.stop) for array in commit.arrays.values()
+    }
+    return {group / layout.METADATA: layout.GROUP_METADATA, **files} if files else {}
+
+
+def describes(file: Path, stored: StoredArray | None) -> bool:
+    """Whether a metadata file is right for an array, or for the group. An unfinished commit may have lengthened it."""
+    if stored is None:
+        return holds(file, layout.GROUP_METADATA)
+    try:
+        text = fs.read(file, limits.MANIFEST_BYTES)
+        length = int(json.loads(text)["shape"][0])
+    except (DamageError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        return False
+    return length >= stored.stop and text == stored.spec.metadata(length)
+
+
+def recover(root: Path, commit: Manifest) -> None:
+    """Remove what lies outside a commit. Needs the writer's lock, and is safe to cut short."""
+    scratch, group = root / layout.SCRATCH, root / commit.group
+    # A process that was killed may have left the folder, or this manifest, visible but not yet durable.
+    fs.sync_name(root)
+    fs.sync_dir(root)
+    clear_scratch(root)
+    kept = commit.group if commit.schema else None
+    stale = [root / name for name in fs.names(root) if layout.GROUP.fullmatch(name) and name != kept]
+    arrays = {array.spec.name: array for array in commit.arrays.values()}
+    stale += [group / name for name in fs.names(group) if layout.PRIORITIES.fullmatch(name) and name not in arrays]
+    for name, array in arrays.items():
+        shards = filter(None, map(layout.SHARD.fullmatch, fs.names(group / name)))
+        stale += [group / name / shard[0] for shard in shards if int(shard[1]) not in array.stamps]
+    for path in stale:
+        fs.remove(path)
+    prepare_scratch(root)
+    for file, content in metadata_files(root, commit).items():
+        _ensure(file, content, scratch)

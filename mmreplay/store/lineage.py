@@ -1,0 +1,23 @@
+"""Which opening of a store added which steps. After a restore or a crash, an id can come to name another step."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+_MOST_OPENINGS = 64
+
+
+class Lineage(NamedTuple):
+    """``openings`` has the first id and the token of the latest openings that added steps, oldest first."""
+
+    openings: tuple[tuple[int, str], ...] = ()
+
+    def continued(self, first_id: int, token: str) -> Lineage:
+        return Lineage((*self.openings, (first_id, token))[-_MOST_OPENINGS:])
+
+    def _token(self, step: int) -> str | None:
+        return next((token for first, token in reversed(self.openings) if first <= step), None)
+
+    def keeps(self, earlier: Lineage, step: int) -> bool:
+        """Whether the ids up to ``step`` name the steps that they did, as far as this reaches back."""
+        return self._token(step) in (None, earlier._token(step))
