@@ -62,7 +62,7 @@ def _cold_batches(path: Path) -> Iterator[Figure]:
         contents, seen = reader._store.contents, []
         heap = contents.fields["obs"].heap
         for _ in range(41):
-            heap.maps.drop_pages()
+            contents.fields["obs"].drop_pages()
             _drop_from_cache(path)
             before, start = _counter("io", "read_bytes"), time.perf_counter()
             ids = reader.sample(32).ids

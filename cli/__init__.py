@@ -1,7 +1,5 @@
 """The mmreplay command. It uses the public API only, and imports it when a command runs, so that help is quick."""
 
-from __future__ import annotations
-
 import signal
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """``import`` and ``export``."""
 
-from __future__ import annotations
-
 from itertools import chain
 from typing import Any
 

@@ -1,7 +1,5 @@
 """``inspect``."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from functools import reduce

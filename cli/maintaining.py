@@ -1,7 +1,5 @@
 """``compact``, ``merge``, ``verify`` and ``repair``."""
 
-from __future__ import annotations
-
 import shlex
 from dataclasses import asdict
 from typing import Any
@@ -34,12 +32,8 @@ _MOST_RANGES = 20
 
 
 def _described(summary: dict[str, Any]) -> list[str]:
-    return [
-        terminal.size(summary["disk_bytes"]),
-        counted(summary["steps"], "step"),
-        f"capacity {summary['capacity']:,}",
-        summary["codec"],
-    ]
+    disk, steps = terminal.size(summary["disk_bytes"]), counted(summary["steps"], "step")
+    return [disk, steps, f"capacity {summary['capacity']:,}", summary["codec"]]
 
 
 @click.command(epilog=_COMPACT_EXAMPLES, short_help="Reclaim space, recode, or change the capacity.")

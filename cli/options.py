@@ -1,7 +1,5 @@
 """The kinds of value that options take."""
 
-from __future__ import annotations
-
 import re
 from decimal import Decimal, InvalidOperation
 from typing import Any

@@ -1,7 +1,5 @@
 """What ``inspect`` prints for people, as lines of text."""
 
-from __future__ import annotations
-
 import json
 import math
 import shutil
@@ -35,16 +33,13 @@ def _read_path(found: dict[str, Any]) -> str:
 
 def _overview(found: dict[str, Any]) -> list[str]:
     ids, disk, raw = found["ids"], found["disk_bytes"], found["raw_bytes"]
-    steps = f"{found['steps']:,} of {found['capacity']:,}"
+    steps, ratio = f"{found['steps']:,} of {found['capacity']:,}", _ratio(raw, disk)
     episodes = f"{found['episodes']:,} ({found['complete_episodes']:,} complete)"
     rows = [
         ["Store", found["path"]],
         ["Steps", f"{steps}, with ids {ids['start']} to {ids['stop'] - 1}" if found["steps"] else steps],
         ["Episodes", f"{episodes} from {terminal.counted(found['envs'], 'environment')}" if found["steps"] else "0"],
-        [
-            "On disk",
-            f"{size(disk)} for {size(raw)} of steps ({_ratio(raw, disk)}), {found['codec']}" if disk else "0 B",
-        ],
+        ["On disk", f"{size(disk)} for {size(raw)} of steps ({ratio}), {found['codec']}" if disk else "0 B"],
         ["Sampling", "uniform" if found["alpha"] is None else f"prioritized, alpha {found['alpha']:g}"],
         ["Read path", _read_path(found)],
     ]
@@ -87,17 +82,9 @@ def _fields(fields: list[dict[str, Any]]) -> list[str]:
         shared, how = field["path"][0] == "next_obs", field["codec"] or "-"
         if field["frame_stack"] > 1:
             how += f", {field['frame_stack']} frames on axis {field['stack_axis']}"
-        disk = field["disk_bytes"]
-        rows.append(
-            [
-                field["name"],
-                field["dtype"],
-                str(tuple(field["shape"])),
-                "references to obs" if shared else how,
-                size(disk),
-                "-" if shared else _ratio(field["raw_bytes"], disk),
-            ]
-        )
+        disk, raw = field["disk_bytes"], field["raw_bytes"]
+        stored = ["references to obs", size(disk), "-"] if shared else [how, size(disk), _ratio(raw, disk)]
+        rows.append([field["name"], field["dtype"], str(tuple(field["shape"])), *stored])
     return table(rows, right=(4, 5)) if fields else []
 
 
@@ -122,13 +109,9 @@ def episodes(listed: list[dict[str, Any]]) -> list[str]:
     rows = [["Episode", "Id", "Env", "Length", "Return", "End"]]
     for number, episode in enumerate(listed):
         end = "terminated" if episode["terminated"] else "truncated" if episode["truncated"] else "unfinished"
-        rows.append(
-            [
-                *map(str, (number, episode["id"], episode["env"], episode["length"])),
-                "-" if episode["return"] is None else f"{episode['return']:.6g}",
-                f"{end}, first {episode['offset']} evicted" if episode["offset"] else end,
-            ]
-        )
+        end += f", first {episode['offset']} evicted" if episode["offset"] else ""
+        total = "-" if episode["return"] is None else f"{episode['return']:.6g}"
+        rows.append([*map(str, (number, episode["id"], episode["env"], episode["length"])), total, end])
     return table(rows, right=range(5))
 
 
@@ -136,9 +119,8 @@ def _value(value: np.ndarray) -> str:
     if value.size <= _MOST_VALUES:
         return " ".join(np.array2string(np.asarray(value), precision=6, separator=", ").split())
     with np.errstate(all="ignore"):
-        return (
-            f"min {value.min():.6g}, mean {value.mean(dtype=np.result_type(value, float)):.6g}, max {value.max():.6g}"
-        )
+        mean = value.mean(dtype=np.result_type(value, float))
+        return f"min {value.min():.6g}, mean {mean:.6g}, max {value.max():.6g}"
 
 
 def step(facts: dict[str, Any], episode: int, values: dict[str, Any]) -> list[str]:

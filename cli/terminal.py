@@ -1,7 +1,5 @@
 """All that the command prints. Results go to stdout and messages to stderr, and both are only ever plain text."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence

@@ -13,12 +13,7 @@ from mmreplay import checks, trees
 from mmreplay.errors import AbsentError, ArgumentError, NoFieldError
 
 _NUMPY = (np.ndarray, np.generic)
-_WHY_ABSENT = {
-    "discounts": "pass gamma= to sample or get",
-    "valid": "only sequences have it",
-    "is_first": "only sequences have it",
-    "anchors": "only sequences have it",
-}
+_OF_SEQUENCES = ("valid", "is_first", "anchors")
 
 
 class _Field:
@@ -39,7 +34,8 @@ class _Fact(_Field):
             return self
         if self._name not in batch._facts:
             if self._name != "weights":
-                raise AbsentError(f"this batch has no {self._name}: {_WHY_ABSENT[self._name]}")
+                why = "only sequences have it" if self._name in _OF_SEQUENCES else "pass gamma= to sample or get"
+                raise AbsentError(f"this batch has no {self._name}: {why}")
             batch._facts["weights"] = np.ones(np.shape(batch._facts.get("anchors", batch.ids)), np.float32)
         return batch._facts[self._name]
 
@@ -94,7 +90,7 @@ class Batch(Mapping[str, Any]):
 
     def unpack(self, *names: str) -> tuple[Any, ...]:
         """The fields with these ``names``, or facts such as ``"weights"``, as a tuple. With none, every field."""
-        facts = ("ids", "weights", *_WHY_ABSENT)
+        facts = ("ids", "weights", "discounts", *_OF_SEQUENCES)
         return tuple(getattr(self, n) if n in facts and n not in self._fields else self[n] for n in names or self)
 
     def to_torch(self, device: Any = "cpu", *, dtypes: Mapping[str, Any] | None = None, float64: bool = False) -> Batch:

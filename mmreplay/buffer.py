@@ -1,7 +1,5 @@
 """ReplayBuffer, and the functions that open stores."""
 
-from __future__ import annotations
-
 import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,10 +14,8 @@ from mmreplay.sampling.mixing import Mix
 from mmreplay.sampling.source import Source
 from mmreplay.sampling.view import View, source_of
 from mmreplay.settings import Settings
-from mmreplay.store import adding, ending, opening, snapshots, store
-from mmreplay.store.manifest import Manifest
+from mmreplay.store import Manifest, StrPath, adding, ending, opening, snapshots, store
 
-StrPath = str | os.PathLike[str]
 _COMMIT_INTERVAL = 30.0
 
 
@@ -213,9 +209,8 @@ def open(path: StrPath, mode: str = "r", *, commit_interval: float | None = _COM
     """
     checks.one_of("mode", mode, "r", "r+")
     root, interval = opening.as_root(path), checks.interval(commit_interval)
-    return object.__new__(ReplayBuffer)._attach(
-        store.reader(root) if mode == "r" else store.writer(root, None, interval)
-    )
+    opened = store.Store(opening.latest(root)) if mode == "r" else store.writer(root, None, interval)
+    return object.__new__(ReplayBuffer)._attach(opened)
 
 
 def restore(snapshot: StrPath, path: StrPath) -> None:

@@ -1,7 +1,5 @@
 """Turning what a caller passes into arrays, without ever losing a value silently."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -35,6 +33,11 @@ def as_array(value: Any, label: str) -> np.ndarray:
     return array.astype(array.dtype.name)
 
 
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A shape without its axes of length 1."""
+    return tuple(size for size in shape if size != 1)
+
+
 def as_dtype(value: Any, label: str) -> np.dtype:
     try:
         name = np.dtype(value).name if value is not None else None
@@ -64,9 +67,8 @@ def cast(array: np.ndarray, dtype: np.dtype, *, rounds: bool) -> tuple[np.ndarra
             if source.kind in "fc" and dtype.kind in "fc":
                 kept |= np.isnan(result) & np.isnan(array)
             elif source.kind in "iu" and dtype.kind in "fc":
-                kept &= result.real.astype(np.float64) < float(
-                    np.iinfo(source).max + 1
-                )  # ARM saturates on the way back.
+                # ARM saturates on the way back.
+                kept &= result.real.astype(np.float64) < float(np.iinfo(source).max + 1)
             elif source.kind in "fc" and dtype.kind in "iu":
                 kept &= array.real.astype(np.float64) < float(np.iinfo(dtype).max + 1)
     if source.kind == "c" and dtype.kind != "c":

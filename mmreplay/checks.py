@@ -1,7 +1,5 @@
 """Checks on plain arguments, with messages that name them."""
 
-from __future__ import annotations
-
 import importlib
 import json
 import math

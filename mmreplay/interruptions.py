@@ -7,13 +7,11 @@ A forked child has only the thread that forked. So the parent first waits until 
 the child then has each watched object drop what it shared with the threads that are gone.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial
+from itertools import count
 from typing import Any
 
 
@@ -63,26 +61,21 @@ def on_own_thread() -> bool:
 
 
 def _release_taken() -> None:
-    taken = _taken.pop(threading.get_ident(), [])
-    while taken:
-        taken.pop().release()
-
-
-def _take_all(patience: float) -> bool:
-    taken = _taken[threading.get_ident()] = []
-    for lock in [opening_lock, *_all_locks()]:
-        if not lock.acquire(timeout=patience):
-            return False
-        taken.append(lock)
-    return True
+    for lock in _taken.pop(threading.get_ident(), []):
+        lock.release()
 
 
 def _before_fork() -> None:
     """The holder of one lock may be waiting for another, in a signal handler. So never wait long while holding some."""
-    patience = 0.05
-    while not _take_all(patience):
-        _release_taken()
-        patience *= 2
+    for attempt in count():
+        taken = _taken[threading.get_ident()] = []
+        for lock in [opening_lock, *_all_locks()]:
+            if not lock.acquire(timeout=0.05 * 2**attempt):
+                _release_taken()
+                break
+            taken.append(lock)
+        else:
+            return
 
 
 def _in_child() -> None:
@@ -94,6 +87,5 @@ def _in_child() -> None:
             after_fork(item)
 
 
-os.register_at_fork(
-    before=_before_fork, after_in_parent=_release_taken, after_in_child=partial(repeat_if_interrupted, _in_child)
-)
+os.register_at_fork(before=_before_fork, after_in_parent=_release_taken, after_in_child=_in_child)
+os.register_at_fork(after_in_child=_in_child)  # Once more, in case a signal handler raised during the first.

@@ -1,7 +1,5 @@
 """Reuse of large arrays. The page faults of fresh memory can cost more than decoding a batch into it."""
 
-from __future__ import annotations
-
 import math
 import sys
 from typing import Any

@@ -1,7 +1,5 @@
 """The fields of a store: their names, dtypes and shapes, and the check that a step fits them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -115,20 +113,15 @@ class Schema:
         self.stored, self.has_next = tuple(stored), has_next
         twins = [replace(leaf, path=("next_obs", *leaf.path[1:])) for leaf in stored if leaf.path[0] == "obs"]
         rank = {name: position for position, name in enumerate(STANDARD)}
-        self.leaves = tuple(
-            sorted([*stored, *(twins if has_next else [])], key=lambda leaf: rank.get(leaf.path[0], len(rank)))
-        )
-        self.by_path = {leaf.path: leaf for leaf in self.leaves}
+        leaves = sorted([*stored, *(twins if has_next else [])], key=lambda leaf: rank.get(leaf.path[0], len(rank)))
+        self.by_path = {leaf.path: leaf for leaf in leaves}
         self.is_standard = tuple(self.by_path) == tuple((name,) for name in STANDARD)
+        self.step_bytes = sum(leaf.nbytes for leaf in leaves)
         self.is_flat = all(len(path) == 1 for path in self.by_path)
         self._tree = trees.build((path, None) for path in self.by_path)
         self.fields = tuple(self._tree)
         # Dicts iterate in tree order, which differs from the leaves' only if a manifest lists siblings apart.
         self.leaves = tuple(self.by_path[path] for path, _ in trees.walk(self._tree))
-
-    @cached_property
-    def step_bytes(self) -> int:
-        return sum(leaf.nbytes for leaf in self.leaves)
 
     def under(self, *prefix: str) -> list[Leaf]:
         return [leaf for leaf in self.leaves if leaf.path[: len(prefix)] == prefix]

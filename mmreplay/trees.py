@@ -1,7 +1,5 @@
 """Nested dicts of values, and the paths that lead to their leaves."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 

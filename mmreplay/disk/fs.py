@@ -1,7 +1,5 @@
 """The one module that changes files. Crash tests replace its ``os`` to record, fail or drop each call."""
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import os

@@ -65,12 +65,8 @@ class Spec:
             "index_codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
             "index_location": "end",
         }
-        return _array_metadata(
-            [round_up(stop, self.shard_rows), *self.shape],
-            self.dtype,
-            [self.shard_rows, *self.shape],
-            {"name": "sharding_indexed", "configuration": sharding},
-        )
+        shape, shard = ([rows, *self.shape] for rows in (round_up(stop, self.shard_rows), self.shard_rows))
+        return _array_metadata(shape, self.dtype, shard, {"name": "sharding_indexed", "configuration": sharding})
 
 
 def _array_metadata(shape: list[int], dtype: np.dtype, chunk: list[int], codec: dict[str, Any]) -> bytes:

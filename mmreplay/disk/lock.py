@@ -25,13 +25,9 @@ class WriterLock:
             self._descriptor = fs.lock(file, note.ljust(_NOTE_BYTES)[:_NOTE_BYTES])
         if self._descriptor is None:
             holder = fs.read(file, 1 << 20)[:_NOTE_BYTES].strip()
-            name = (
-                "this process" if holder == note else "".join(filter(str.isprintable, holder.decode(errors="replace")))
-            )
-            raise LockedError(
-                f"{root} is held by another writer: {name or 'a process that is starting'}"
-                f"{f' ({os.getpid()})' if holder == note else ''}. Close that one, or read with mmreplay.open(path)"
-            )
+            name = "".join(filter(str.isprintable, holder.decode(errors="replace"))) or "a process that is starting"
+            name = f"this process ({os.getpid()})" if holder == note else name
+            raise LockedError(f"{root} is held by another writer: {name}. Close it, or read with mmreplay.open(path)")
         _held.add(self)
 
     def release(self, *, inherited: bool = False) -> None:

@@ -1,7 +1,5 @@
 """Read-only memory maps that hold no file descriptor, unlike those of Python's ``mmap``."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import mmap

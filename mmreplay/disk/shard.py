@@ -18,6 +18,7 @@ from mmreplay.disk.codecs.base import CHECKSUM_BYTES, CorruptChunk, Encoded, che
 from mmreplay.disk.layout import Spec
 from mmreplay.disk.mapping import MappedFile
 from mmreplay.errors import DamageError
+from mmreplay.kernel.interface import ChunkTable
 
 FULL = 2**53 - 1  # the serial of a full shard: the largest integer that every JSON reader holds
 _MAGIC = b"mmreplay"
@@ -75,19 +76,20 @@ def pack(group: Group, spec: Spec, shard: int, stamp: Stamp, base: Stamp, pieces
 
 
 class Shard:
-    """A mapped shard file. Nothing of it is read until ``index`` is asked for."""
+    """A mapped shard file, as one commit has it. Nothing of it is read until it is ``checked``."""
 
-    def __init__(self, group: Group, spec: Spec, number: int, stamp: Stamp) -> None:
-        self.file = MappedFile(group.file(spec, number))
-        self.spec, self.number, self.stamp = spec, number, stamp
+    def __init__(self, group: Group, stored: StoredArray, number: int) -> None:
+        self.file = MappedFile(group.file(spec := stored.spec, number))
+        self.spec, self.first_row, self._stamp = spec, number * spec.shard_rows, stored.stamps[number]
+        self._chunks = min(spec.shard_chunks, -(-(stored.stop - self.first_row) // spec.chunk_rows))
         self._identity = group.identity(spec, number)
         self._index_at = self.file.size - 16 * spec.shard_chunks - CHECKSUM_BYTES
 
     def damage(self, problem: str) -> DamageError:
         return DamageError(self.file.path, problem)
 
-    def chunk_damage(self, chunk: int, problem: object) -> DamageError:
-        first = chunk * self.spec.chunk_rows
+    def chunk_damage(self, index: int, problem: object) -> DamageError:
+        first = self.first_row + index * self.spec.chunk_rows
         return self.damage(f"the chunk of rows {first} to {first + self.spec.chunk_rows - 1} {problem}")
 
     def _read_checked(self, what: str, start: int, stop: int) -> bytes:
@@ -97,45 +99,37 @@ class Shard:
         except CorruptChunk as error:
             raise self.damage(f"the shard's {what} {error}: the file is corrupt or cut short") from None
 
-    def index(self, stop: int) -> np.ndarray:
-        """(offset, size) of each chunk that holds rows below ``stop``, once the file proves to be the right one."""
+    def checked(self) -> Shard:
+        """Check that the file is the right one, and make the ``table`` of its chunks."""
         self.file.check_size()
         *identity, opening, serial, base, base_serial = _HEADER.unpack(self._read_checked("header", 0, _HEADER_BYTES))
         if tuple(identity) != self._identity:
             raise self.damage("the file belongs to another store, array or shard")
-        if not (Stamp(opening.hex(), serial).covers(self.stamp) or Stamp(base.hex(), base_serial).covers(self.stamp)):
+        if not (Stamp(opening.hex(), serial).covers(self._stamp) or Stamp(base.hex(), base_serial).covers(self._stamp)):
             raise self.damage(OTHER_VERSION)
         index = np.frombuffer(self._read_checked("index", self._index_at, self.file.size), "<i8").reshape(-1, 2)
-        index = index[: max(0, -(-stop // self.spec.chunk_rows) - self.number * self.spec.shard_chunks)]
-        offsets, sizes = index.T
+        offsets, sizes = index[: self._chunks].T
         most = self.spec.chunk_bytes + 64  # Blosc falls back to a plain copy.
         if not ((offsets >= _HEADER_BYTES) & (sizes > 4) & (sizes <= most) & (offsets <= self._index_at - sizes)).all():
             raise self.damage("the shard's index lacks a chunk, or points outside the file")
-        return index
+        self.table = ChunkTable(self.file.address + offsets, sizes, self.spec.codec.kernel_kind)
+        return self
 
-    def check_sizes(self, stop: int) -> None:
+    def stored(self, index: int) -> bytes:
+        """A copy of the chunk at this position, checksum and all."""
+        address, size, _ = self.table.entries[index].item()
+        self.file.expect(offset := address - self.file.address, offset + size)
+        return self.file.read(offset, offset + size)
+
+    def check_sizes(self) -> None:
         """Check that the first chunk is as large as the manifest says, before memory is set aside on its word."""
-        offset, size = self.index(stop)[0].tolist()
-        self.file.expect(offset, offset + size)
-        holds = self.spec.codec.plain_size(self.file.read(offset, offset + size - CHECKSUM_BYTES))
-        if holds != self.spec.chunk_bytes:
+        if (holds := self.spec.codec.plain_size(self.stored(0)[:-CHECKSUM_BYTES])) != self.spec.chunk_bytes:
             raise self.damage(f"its first chunk holds {holds:,} bytes, and the manifest says {self.spec.chunk_bytes:,}")
 
-    def decode(self, chunk: int, offset: int, size: int) -> np.ndarray:
-        """The rows of the array's chunk number ``chunk``, as bytes."""
-        self.file.expect(offset, offset + size)
+    def decode(self, index: int, *, checksum_only: bool = False) -> Any:
+        """The rows of the chunk at this position, as bytes."""
         try:
-            return self.spec.codec.decode(self.spec, self.file.read(offset, offset + size))
+            stored = self.stored(index)
+            return checked(stored) if checksum_only else self.spec.codec.decode(self.spec, stored)
         except CorruptChunk as error:
-            raise self.chunk_damage(chunk, error) from None
-
-    def encoded(self, stop: int) -> Encoded:
-        """A copy of the stored chunks below the row ``stop``, checksums and all."""
-        index = self.index(stop)
-        self.file.expect(0, self.file.size)
-        return Encoded.of(self.file.read(offset, offset + size) for offset, size in index.tolist())
-
-    def chunks(self, start: int, stop: int) -> list[tuple[int, int, int]]:
-        """(number, offset, size) of this shard's chunks that hold any of the rows [start, stop)."""
-        entries = enumerate(self.index(stop).tolist(), self.number * self.spec.shard_chunks)
-        return [(chunk, offset, size) for chunk, (offset, size) in entries if chunk >= start // self.spec.chunk_rows]
+            raise self.chunk_damage(index, error) from None

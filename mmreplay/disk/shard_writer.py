@@ -1,7 +1,5 @@
 """Turns an array's rows into shard files."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -50,7 +48,8 @@ class ShardWriter:
         self._metadata = spec.metadata(stored.stop) if stored.stamps else None
         self._pieces: list[Encoded] = []
         if self.final % spec.shard_rows:
-            self._pieces.append(Shard(group, spec, last, stored.stamps[last]).encoded(self.final))
+            kept = range(self.final % spec.shard_rows // spec.chunk_rows)
+            self._pieces.append(Encoded.of(map(Shard(group, stored, last).checked().stored, kept)))
 
     def _write(self, number: int, serial: int, pieces: list[Encoded]) -> None:
         stamp = Stamp(self._output.opening, serial)

@@ -1,29 +1,23 @@
 """The background thread that compresses and writes, in the order that it is told."""
 
-from __future__ import annotations
-
 import mmap
 import threading
 from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 _QUEUE_BYTES = 48 << 20
 _RESERVE_BYTES = 64 << 20
 _SIZE = attrgetter("size")  # Unlike a loop in Python, a sum over this cannot be broken into by a signal handler.
-
-Result = TypeVar("Result")
 
 
 class Task:
     """Built on a bare lock, because a KeyboardInterrupt can break the Python-level ones in ``threading``."""
 
     def __init__(self, work: Callable[[], Any] | None, size: int) -> None:
-        self.work = work
-        self.size = size
-        self.finished = False
+        self.work, self.size, self.finished = work, size, False
         self.result: Any = None
         self.running = threading.Lock()
         self.running.acquire()
@@ -41,8 +35,7 @@ class Task:
 class Reserve:
     """Address space that is never touched, kept so that what is held can still be committed once memory runs out."""
 
-    def __init__(self) -> None:
-        self._space: mmap.mmap | None = None
+    _space: mmap.mmap | None = None
 
     def keep(self, more_bytes: int) -> None:
         """Hold the usual amount and this much more. Raises MemoryError."""
@@ -52,7 +45,7 @@ class Reserve:
             except OSError as error:
                 raise MemoryError from error
 
-    def run(self, work: Callable[[], Result]) -> Result:
+    def run(self, work: Callable[[], Any]) -> Any:
         """Do work that can be repeated. If memory runs out, give up the reserve and try once more."""
         try:
             return work()
@@ -64,12 +57,12 @@ class Reserve:
 class Worker:
     """After a task fails, ``error`` holds why and no later task runs: a failed write must not be built upon."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self) -> None:
         self.error: BaseException | None = None
         self._queue: SimpleQueue[Task | None] = SimpleQueue()
         self._waiting: deque[Task] = deque()
         self._end, self.reserve = Task(None, 0), Reserve()
-        self.thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self.thread = threading.Thread(target=self._run, name="mmreplay writer", daemon=True)
         self.thread.start()
 
     def _run(self) -> None:

@@ -1,17 +1,15 @@
 """The ways to hold a field. A new kind is a subclass of ``Field`` in a file here, and an entry in KINDS."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from mmreplay.fields.base import ArraySchema, Field, Nothing
+from mmreplay.fields.base import ArraySchema, Field
 from mmreplay.fields.frames import Frames
 from mmreplay.fields.mapped import Mapped
 from mmreplay.fields.packed import LINK_ARRAYS, Packed
 from mmreplay.schema import Leaf, Schema
 
 # A leaf of a new store is held by the first kind that takes it.
-KINDS: dict[str, type[Field]] = {kind.place: kind for kind in (Nothing, Frames, Packed, Mapped)}
+KINDS: dict[str, type[Field]] = {kind.place: kind for kind in (Field, Frames, Packed, Mapped)}
 
 
 def place_for(leaf: Leaf, others: Sequence[Leaf]) -> str:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from mmreplay.disk.shard import Group, StoredArray
-from mmreplay.disk.shard_writer import Checkpoint, Output
+from mmreplay.disk import Checkpoint, Group, Output, StoredArray
 from mmreplay.errors import DamageError
 from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import IGNORED, OpenHeap, Slot
@@ -17,8 +16,8 @@ from mmreplay.schema import Leaf
 if TYPE_CHECKING:
     from mmreplay.fields.reading import Reading
 
-Arrays = Mapping[str, StoredArray]
-Move = Callable[[], None]
+Arrays = dict[str, StoredArray]
+Moves = list[Callable[[], None]]
 
 
 class ArraySchema(NamedTuple):
@@ -57,6 +56,11 @@ class Loading(NamedTuple):
     # If given, damaged rows are reported here, with the error and their range, and loading goes on.
     on_damage: Callable[[DamageError, ArraySchema, int, int], None] | None
 
+    def new_shards(self, name: str) -> list[int]:
+        """The shards of an array that were written in between."""
+        known = self.before[name].stamps if self.before else {}
+        return [number for number, stamp in self.after[name].stamps.items() if known.get(number) != stamp]
+
 
 class Holder:
     """Owns some arrays of a store: their rows in RAM, their maps and their files.
@@ -65,9 +69,11 @@ class Holder:
     leaves a state from which calling it again is right.
     """
 
-    def load(self, loading: Loading) -> Move:
-        """Read what a commit adds, changing nothing. The function returned moves on to it, and can be repeated."""
-        return lambda: None
+    steps: Steps
+
+    def load(self, loading: Loading) -> Moves:
+        """Read what a commit adds, changing nothing. The functions returned move on to it, and can be repeated."""
+        return []
 
     def check_files(self) -> None:
         """After the first load, check cheaply that the files that were not read fit the manifest."""
@@ -83,7 +89,7 @@ class Holder:
 
     def version(self) -> Hashable:
         """Anything that changes whenever the next checkpoint would differ from the last."""
-        return None
+        return self.steps.stop
 
     def checkpoint(self) -> list[Checkpoint]:
         """Capture the arrays for a commit. A signal handler may call this in the middle of any other method."""
@@ -97,9 +103,12 @@ class Holder:
 
 
 class Field(Holder):
-    """Holds one leaf. That of a leaf of obs holds its twin in next_obs too, so some methods are told which is meant."""
+    """Holds one leaf. That of a leaf of obs holds its twin in next_obs too, so some methods are told which is meant.
 
-    place: ClassVar[str]  # its name in the manifest
+    This class itself stores nothing, which suits a leaf whose shape has a zero in it.
+    """
+
+    place = "nowhere"  # its name in the manifest
     # To store something other than the values that are added, define ``convert(values, batched)``, which gives that.
     convert: Callable[[np.ndarray, bool], np.ndarray] | None = None
 
@@ -109,7 +118,7 @@ class Field(Holder):
     @classmethod
     def takes(cls, leaf: Leaf, others: Sequence[Leaf]) -> bool:
         """Whether this kind can hold a leaf, in a store that has the ``others``."""
-        raise NotImplementedError
+        return not leaf.nbytes
 
     @classmethod
     def arrays(cls, leaf: Leaf) -> list[ArraySchema]:
@@ -133,13 +142,3 @@ class Field(Holder):
 
     def verify(self, ids: np.ndarray) -> None:
         """Raise DamageError if these steps refer to anything that is not stored."""
-
-
-class Nothing(Field):
-    """A leaf whose shape has a zero in it."""
-
-    place = "nowhere"
-
-    @classmethod
-    def takes(cls, leaf: Leaf, others: Sequence[Leaf]) -> bool:
-        return not leaf.nbytes

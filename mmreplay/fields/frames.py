@@ -1,7 +1,5 @@
 """Observations: each frame is stored once, and the steps refer to it. kernel/reference_append.py has the method."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -11,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.disk import Checkpoint, Output
 from mmreplay.disk.layout import round_down
-from mmreplay.disk.shard_writer import Checkpoint, Output
-from mmreplay.fields.base import Arrays, ArraySchema, Loading, Move, Site
+from mmreplay.fields.base import Arrays, ArraySchema, Loading, Moves, Site
 from mmreplay.fields.mapped import Mapped
 from mmreplay.fields.reading import Reading
 from mmreplay.fields.resident import RingArrays
@@ -39,9 +37,8 @@ class Frames(Mapped):
 
     def __init__(self, leaf: Leaf, site: Site) -> None:
         super().__init__(leaf, site)
-        self._links: RingArrays | None = None
-        if leaf.stack > 1:  # A link of -1 leads below row 0, and so fails every stack that uses it.
-            self._links = RingArrays(self.heap.links, self.arrays(leaf)[2:], site.group, lost_value=-1)
+        links = self.arrays(leaf)[2:]  # A link of -1 leads below row 0, and so fails every stack that uses it.
+        self._links = RingArrays(self.heap.links, links, site.group, lost_value=-1) if links else None
         self._columns = [name for name in (f"ref_{leaf.name}", f"next_{leaf.name}") if name in site.arrays]
 
     @classmethod
@@ -80,21 +77,13 @@ class Frames(Mapped):
         for column in self._columns:
             self.heap.rows(self.steps.column(column, ids))
 
-    def load(self, loading: Loading) -> Move:
-        move_heap = self.heap.load(loading)
+    def load(self, loading: Loading) -> Moves:
         if self._links is None:
-            return move_heap
+            return self.heap.load(loading)
         # Reserved rows get their links later, so every shard that was rewritten is read again.
         stored = loading.after[name := f"links_{self.leaf.name}"]
-        known = loading.before[name].stamps if loading.before else {}
-        changed = (n * stored.spec.shard_rows for n, stamp in stored.stamps.items() if known.get(n) != stamp)
-        move_links = self._links.load(loading, next(changed, stored.stop))
-
-        def move() -> None:
-            move_links()
-            move_heap()
-
-        return move
+        start = min((number * stored.spec.shard_rows for number in loading.new_shards(name)), default=stored.stop)
+        return self._links.load(loading, start) + self.heap.load(loading)
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
         super().start_writing(output, arrays)
@@ -142,8 +131,7 @@ class Frames(Mapped):
 
     def flush(self) -> None:
         self.heap.flush(self._pass_idle_envs(), self._live_start())
-        if self._marks[0][1] < self.heap.floor:
-            self._marks = [mark for mark in self._marks if mark[1] >= self.heap.floor]
+        self._marks = [mark for mark in self._marks if mark[1] >= self.heap.floor]
         if self._links is not None:
             self._links.flush(self.heap.floor, self.heap.staging.queued)
 

@@ -1,18 +1,15 @@
 """The rows of one mapped array, wherever each is: staged in RAM, or in a shard file."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from mmreplay.disk import layout
-from mmreplay.disk.shard import FULL, Group, Stamp, StoredArray
-from mmreplay.disk.shard_writer import Checkpoint, Output, ShardWriter
+from mmreplay.disk import Checkpoint, Group, Output, ShardWriter, Stamp, StoredArray, layout
+from mmreplay.disk.shard import FULL
 from mmreplay.errors import DamageError
-from mmreplay.fields.base import Loading, Move
+from mmreplay.fields.base import Loading, Moves
 from mmreplay.fields.maps import Maps
 from mmreplay.fields.segments import Segments
 from mmreplay.fields.staging import Staging
@@ -30,7 +27,7 @@ class Heap:
         self._group, self.spec, self.stack = group, spec, stack
         self.numbers = array("q", [spec.row_bytes, spec.chunk_rows.bit_length() - 1, stack, outer, 1, 0, 0])
         self.links = Ring(np.dtype(np.int32), expected_rows)
-        self.maps, self.staging = Maps(group, spec), Staging(spec)
+        self.maps, self.staging = Maps(group, spec.shard_rows), Staging(spec)
 
     @property
     def floor(self) -> int:
@@ -60,7 +57,7 @@ class Heap:
         blocks = self.staging.blocks
         stop = min(blocks.members) * blocks.rows if blocks.members else self.head
         rows = np.concatenate([part.ravel() for part in parts])
-        self.maps.make_ready(np.unique(rows[(rows >= 0) & (rows < stop)] // self.spec.shard_rows).tolist(), stop)
+        self.maps.make_ready(np.unique(rows[(rows >= 0) & (rows < stop)] // self.spec.shard_rows).tolist())
 
     def reader(self) -> Callable[[np.ndarray], np.ndarray]:
         """A function from sorted rows to their bytes, for the rows that are mapped now. It needs no lock."""
@@ -71,21 +68,16 @@ class Heap:
         self.map_rows([rows := np.arange(start, stop)])
         return self.reader()(rows)
 
-    def load(self, loading: Loading) -> Move:
+    def load(self, loading: Loading) -> Moves:
         stored = loading.after[self.spec.name]
-        known = loading.before[self.spec.name].stamps if loading.before else {}
-        changed = {number: stamp for number, stamp in stored.stamps.items() if known.get(number) != stamp}
-        files = self.maps.open(changed, lazily=loading.on_damage is not None)
+        files = self.maps.open(stored, loading.new_shards(self.spec.name), lazily=loading.on_damage is not None)
 
         def move() -> None:
             self.numbers[FLOOR] = max(self.floor, layout.round_down(stored.start, self.spec.shard_rows))
             self.maps.use(files, self.floor)
             self.numbers[HEAD] = stored.stop
 
-        return move
-
-    def check_files(self) -> None:
-        self.maps.shard((self.head - 1) // self.spec.shard_rows).check_sizes(self.head)
+        return [move]
 
     def start_writing(self, output: Output, stored: StoredArray) -> None:
         self._output, self._writer = output, ShardWriter(self._group, output, stored, self.staging.block_rows)
@@ -98,7 +90,8 @@ class Heap:
         worker, floor = self._output.worker, layout.round_down(live_start, self.spec.shard_rows)
         for number in self.staging.written_shards(worker):
             if number * self.spec.shard_rows >= self.floor:
-                self.maps.use(self.maps.open({number: Stamp(self._output.opening, FULL)}), self.floor)
+                full = StoredArray(self.spec, 0, self.head, {number: Stamp(self._output.opening, FULL)})
+                self.maps.use(self.maps.open(full, [number]), self.floor)
         self.staging.hand_over(final, self._writer, worker)
         if floor > self.floor:
             self.numbers[FLOOR] = floor
@@ -110,7 +103,7 @@ class Heap:
         return self._writer.checkpoint(self.staging.tail(stop), start, stop, self.floor)
 
     def release(self) -> None:
-        self.maps, self.staging = Maps(self._group, self.spec), Staging(self.spec)
+        self.maps, self.staging = Maps(self._group, self.spec.shard_rows), Staging(self.spec)
         self.__dict__.pop("_writer", None)  # It holds the last shard's chunks.
 
 

@@ -1,21 +1,17 @@
 """Wide fields: one row for each step, read from the map."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from mmreplay.disk.shard_writer import Checkpoint, Output
-from mmreplay.fields.base import Arrays, ArraySchema, Field, Loading, Move, Site
+from mmreplay.disk import Checkpoint, Output
+from mmreplay.fields.base import Arrays, ArraySchema, Field, Loading, Moves, Site
 from mmreplay.fields.heap import Heap
 from mmreplay.fields.reading import Reading
 from mmreplay.kernel.interface import ROW, OpenHeap, Slot
 from mmreplay.kernel.reference_append import rows_needed
 from mmreplay.schema import Leaf
-
-_UNUSED = np.empty(0)
 
 
 class Mapped(Field):
@@ -39,16 +35,16 @@ class Mapped(Field):
         return Slot(ROW, leaf.dtype, leaf.shape, leaf.rounds)
 
     def open_heap(self) -> OpenHeap:
-        return OpenHeap(self.heap.numbers, self.heap.links.data, self.heap.staging.blocks, _UNUSED, _UNUSED, _UNUSED)
+        return OpenHeap(self.heap.numbers, self.heap.links.data, self.heap.staging.blocks)
 
     def read(self, reading: Reading, leaf: Leaf, ids: np.ndarray, column: Any) -> np.ndarray:
         return reading.fill(self.heap, ids, reading.empty(ids.shape + leaf.shape, leaf.dtype))
 
-    def load(self, loading: Loading) -> Move:
+    def load(self, loading: Loading) -> Moves:
         return self.heap.load(loading)
 
     def check_files(self) -> None:
-        self.heap.check_files()
+        self.heap.maps.shard((self.heap.head - 1) // self.heap.spec.shard_rows).checked().check_sizes()
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
         self.heap.start_writing(output, arrays[self.heap.spec.name])
@@ -61,14 +57,12 @@ class Mapped(Field):
         while staging.stop < rows_needed(self.heap.numbers):
             staging.add_block(blank=staging.stop < self.heap.head)  # Rows below a first id are never written.
 
-    def version(self) -> int:
-        return self.steps.stop
-
     def checkpoint(self) -> list[Checkpoint]:
         return [self.heap.checkpoint(self.steps.start, self.steps.stop)]
 
     def drop_pages(self) -> None:
-        self.heap.maps.drop_pages()
+        for shard in self.heap.maps.ready.members.values():
+            shard.file.drop_pages()
 
     def release(self) -> None:
         self.heap.release()

@@ -1,15 +1,13 @@
 """Narrow fields, packed into the rows of the step table, so that a sample costs one cache miss for all of them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mmreplay import limits
-from mmreplay.disk.shard_writer import Checkpoint, Output
-from mmreplay.fields.base import Arrays, ArraySchema, Field, Holder, Loading, Move, Site
+from mmreplay.disk import Checkpoint, Output
+from mmreplay.fields.base import Arrays, ArraySchema, Field, Holder, Loading, Moves, Site
 from mmreplay.fields.reading import Reading
 from mmreplay.fields.resident import RingArrays
 from mmreplay.kernel.interface import COLUMN, ENV, EPISODE, FLAG, LINK_COLUMNS, PREV, ROOM, START, STOP, Slot, T
@@ -52,36 +50,31 @@ class Columns(Holder):
     """The step table: the links between steps, the packed fields, and the references to frames."""
 
     def __init__(self, columns: list[ArraySchema], site: Site) -> None:
-        self._steps, self._arrays = site.steps, RingArrays(site.steps.ring, columns, site.group)
+        self.steps, self._arrays = site.steps, RingArrays(site.steps.ring, columns, site.group)
 
-    def load(self, loading: Loading) -> Move:
-        steps, stored = self._steps, loading.after[EPISODE]
+    def load(self, loading: Loading) -> Moves:
+        steps, stored = self.steps, loading.after[EPISODE]
         known = max(loading.before[EPISODE].stop if loading.before else 0, stored.start)
-        fill = self._arrays.load(loading, known)
 
         def move() -> None:
-            fill()
             steps.counters[START], steps.counters[STOP] = stored.start, stored.stop
             steps.link_forward(known)
 
-        return move
+        return [*self._arrays.load(loading, known), move]
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
         self._arrays.start_writing(output, arrays)
-        if self._steps.start == self._steps.stop:  # In a first shard, the rows below the first id are zeros.
-            self._steps.ring.reserve(self._arrays.queued, self._arrays.queued, self._steps.stop)
+        if self.steps.start == self.steps.stop:  # In a first shard, the rows below the first id are zeros.
+            self.steps.ring.reserve(self._arrays.queued, self._arrays.queued, self.steps.stop)
 
     def flush(self) -> None:
-        self._arrays.flush(self._steps.start, self._steps.stop)
+        self._arrays.flush(self.steps.start, self.steps.stop)
 
     def make_room(self, envs: int) -> None:
-        steps, queued = self._steps, self._arrays.queued
+        steps, queued = self.steps, self._arrays.queued
         room = queued + self._arrays.chunk_rows
         steps.ring.reserve(min(steps.start, queued), steps.stop, room)
         steps.counters[ROOM] = room
 
-    def version(self) -> int:
-        return self._steps.stop
-
     def checkpoint(self) -> list[Checkpoint]:
-        return self._arrays.checkpoint(self._steps.start, self._steps.stop)
+        return self._arrays.checkpoint(self.steps.start, self.steps.stop)

@@ -1,7 +1,5 @@
 """The priority of each live step, and the sum trees that draw by it."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,13 +9,10 @@ from typing import Any
 import numpy as np
 
 from mmreplay import casting, limits
-from mmreplay.disk import fs
-from mmreplay.disk.codecs import CODECS
+from mmreplay.disk import CODECS, Checkpoint, Output, ShardWriter, StoredArray, fs
 from mmreplay.disk.layout import Spec, power_of_two
-from mmreplay.disk.shard import StoredArray
-from mmreplay.disk.shard_writer import Checkpoint, Output, ShardWriter
 from mmreplay.errors import ArgumentError
-from mmreplay.fields.base import Arrays, ArraySchema, Holder, Loading, Move, Site
+from mmreplay.fields.base import Arrays, ArraySchema, Holder, Loading, Moves, Site
 from mmreplay.fields.resident import read_chunks
 from mmreplay.index.sumtree import SumTree
 from mmreplay.interruptions import repeat_if_interrupted
@@ -32,7 +27,7 @@ def checked(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Priorities as a flat float64 array: one for all of ``shape``, or one each."""
     values = casting.as_array(priorities, "priorities")
     if values.shape != shape:
-        if values.ndim and np.squeeze(values).shape != tuple(size for size in shape if size != 1):
+        if values.ndim and casting.squeezed(values.shape) != casting.squeezed(shape):
             raise ArgumentError(f"priorities: got shape {values.shape}, expected {shape}, or one number")
         values = values.reshape(shape) if values.ndim else np.full(shape, values)
     if values.dtype.kind == "c":
@@ -51,7 +46,7 @@ class Priorities(Holder):
     """
 
     def __init__(self, alpha: float, site: Site) -> None:
-        self._group, self._steps, self._capacity, self._alpha = site.group, site.steps, site.capacity, alpha
+        self._group, self.steps, self._capacity, self._alpha = site.group, site.steps, site.capacity, alpha
         self._raw = np.zeros(site.capacity)
         self._trees: dict[int, SumTree] = {}  # by stride: only the steps at multiples of it in an episode have mass
         self._known = self._changes = 0  # the steps below ``_known`` have a priority
@@ -59,7 +54,7 @@ class Priorities(Holder):
 
     def _mass(self, ids: np.ndarray, values: np.ndarray, stride: int) -> np.ndarray:
         mass = values**self._alpha
-        return mass if stride == 1 else mass * (self._steps.column(T, ids) % stride == 0)
+        return mass if stride == 1 else mass * (self.steps.column(T, ids) % stride == 0)
 
     def _write(self, ids: np.ndarray, values: np.ndarray) -> None:
         slots = ids % self._capacity
@@ -70,21 +65,21 @@ class Priorities(Holder):
         self.top = max(self.top or 0.0, float(values.max()))
 
     def catch_up(self) -> None:
-        if self._known < self._steps.stop:
-            for start, stop in self._steps.spans(max(self._known, self._steps.start)):
+        if self._known < self.steps.stop:
+            for start, stop in self.steps.spans(max(self._known, self.steps.start)):
                 self._set(np.arange(start, stop), np.full(stop - start, self.top or 1.0))
-            self._known = self._steps.stop
+            self._known = self.steps.stop
 
     @contextmanager
     def given(self, values: np.ndarray) -> Iterator[None]:
         """Give these priorities to the steps that the block adds, however many it gets in."""
         self.catch_up()
-        first = self._steps.stop
+        first = self.steps.stop
 
         def give() -> None:
-            ids, before = np.arange(first, self._steps.stop), self._changes
+            ids, before = np.arange(first, self.steps.stop), self._changes
             self._set(ids, values[: len(ids)])
-            self._known = self._steps.stop
+            self._known = self.steps.stop
             if self._changes > before + 1:  # A signal handler's commit caught up in between.
                 self._set(ids, values[: len(ids)])
 
@@ -100,8 +95,8 @@ class Priorities(Holder):
         self._set(ids, values)
 
     def _set(self, ids: np.ndarray, values: np.ndarray) -> None:
-        if len(ids) and ids.min() < self._steps.start:
-            live = ids >= self._steps.start
+        if len(ids) and ids.min() < self.steps.start:
+            live = ids >= self.steps.start
             ids, values = ids[live], values[live]
         if len(ids):
             repeat_if_interrupted(partial(self._write, ids, values))
@@ -114,7 +109,7 @@ class Priorities(Holder):
         self.catch_up()
         if stride not in self._trees:
             tree = SumTree(self._capacity)
-            for start, stop in self._steps.spans(self._steps.start):
+            for start, stop in self.steps.spans(self.steps.start):
                 ids = np.arange(start, stop)
                 tree.set(ids % self._capacity, self._mass(ids, self.get(ids), stride))
             if len(self._trees) == _MOST_TREES:
@@ -130,20 +125,20 @@ class Priorities(Holder):
 
     def find(self, fractions: np.ndarray, stride: int) -> np.ndarray:
         """The ids at these fractions of the total mass."""
-        start = self._steps.start
+        start = self.steps.start
         return (self._tree(stride).find(fractions) - start) % self._capacity + start
 
-    def load(self, loading: Loading) -> Move:
+    def load(self, loading: Loading) -> Moves:
         chunks, top = [], loading.top_priority
         if PRIORITY_ARRAY.name in loading.after:
             chunks = list(read_chunks(self._group, PRIORITY_ARRAY, loading, 0, top or 1.0))
 
         def move() -> None:
-            self._trees, self.top, self._known = {}, top, self._steps.stop if chunks else self._steps.start
+            self._trees, self.top, self._known = {}, top, self.steps.stop if chunks else self.steps.start
             for first, values in chunks:
-                self._raw[(self._steps.start + first + np.arange(len(values))) % self._capacity] = values
+                self._raw[(self.steps.start + first + np.arange(len(values))) % self._capacity] = values
 
-        return move
+        return [move]
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
         self._output = output
@@ -155,7 +150,7 @@ class Priorities(Holder):
 
     def checkpoint(self) -> list[Checkpoint]:
         self.catch_up()
-        first, count = self._steps.start % self._capacity, self._steps.stop - self._steps.start
+        first, count = self.steps.start % self._capacity, self.steps.stop - self.steps.start
         values = np.concatenate([self._raw[first : first + count], self._raw[: max(0, first + count - self._capacity)]])
         return [Checkpoint(PRIORITY_ARRAY.name, values.nbytes, partial(self._save, values), self._delete_older)]
 

@@ -1,17 +1,13 @@
 """Loading and saving the arrays that live whole in RAM: the step table's columns, frame links and priorities."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
 
-from mmreplay.disk import layout, mapping
-from mmreplay.disk.shard import Group, Shard
-from mmreplay.disk.shard_writer import Checkpoint, Output, ShardWriter
+from mmreplay.disk import Checkpoint, Group, Output, Shard, ShardWriter, layout, mapping
 from mmreplay.errors import DamageError
-from mmreplay.fields.base import Arrays, ArraySchema, Loading, Move
+from mmreplay.fields.base import Arrays, ArraySchema, Loading, Moves
 from mmreplay.index.ring import Ring
 
 Chunks = Iterable[tuple[int, np.ndarray]]  # the first row and the values of each
@@ -26,7 +22,7 @@ def read_chunks(group: Group, array: ArraySchema, loading: Loading, start: int, 
     stored = loading.after[array.name]
     spec, start, stop = stored.spec, max(start, stored.start), stored.stop
     early = not (loading.on_damage or mapping.crowded())
-    shards = {n: Shard(group, spec, n, stored.stamps[n]) if early else None for n in spec.shards(start, stop)}
+    shards = {n: Shard(group, stored, n) if early else None for n in spec.shards(start, stop)}
 
     def lose(error: DamageError, first: int, rows: int) -> tuple[int, np.ndarray]:
         if loading.on_damage is None:
@@ -35,25 +31,22 @@ def read_chunks(group: Group, array: ArraySchema, loading: Loading, start: int, 
         loading.on_damage(error, array, low, high)
         return low, np.full((high - low, *spec.shape), lost_value, spec.dtype)
 
-    def decode(shard: Shard, chunk: int, offset: int, size: int) -> tuple[int, np.ndarray]:
-        first = chunk * spec.chunk_rows
-        try:
-            values = shard.decode(chunk, offset, size).view(spec.dtype).reshape(-1, *spec.shape)[: stop - first]
-            if array.most is not None and not (values.min() >= 0 and values.max() <= array.most):
-                raise shard.chunk_damage(chunk, "holds a value that is out of range")
-        except DamageError as error:
-            return lose(error, first, spec.chunk_rows)
-        return first, values
-
     def chunks() -> Iterator[tuple[int, np.ndarray]]:
         for number, shard in shards.items():
             try:
-                shard = shard or Shard(group, spec, number, stored.stamps[number])
-                places = shard.chunks(start, stop)
+                shard = (shard or Shard(group, stored, number)).checked()
             except DamageError as error:
                 yield lose(error, number * spec.shard_rows, spec.shard_rows)
-            else:
-                yield from (decode(shard, *place) for place in places)
+                continue
+            for index in range(max(0, start - shard.first_row) // spec.chunk_rows, len(shard.table.entries)):
+                first = shard.first_row + index * spec.chunk_rows
+                try:
+                    values = shard.decode(index).view(spec.dtype).reshape(-1, *spec.shape)[: stop - first]
+                    if array.most is not None and not (values.min() >= 0 and values.max() <= array.most):
+                        raise shard.chunk_damage(index, "holds a value that is out of range")
+                except DamageError as error:
+                    first, values = lose(error, first, spec.chunk_rows)
+                yield first, values
 
     return list(chunks()) if loading.before else chunks()
 
@@ -75,7 +68,7 @@ class RingArrays:
     def __init__(self, ring: Ring, arrays: list[ArraySchema], group: Group, lost_value: int = 0) -> None:
         self._ring, self._arrays, self._group, self._lost_value = ring, arrays, group, lost_value
 
-    def load(self, loading: Loading, start: int) -> Move:
+    def load(self, loading: Loading, start: int) -> Moves:
         """Read the rows from ``start`` on."""
         ring, name = self._ring, self._arrays[0].name
         stored, used = loading.after[name], loading.before[name].stop if loading.before else 0
@@ -87,7 +80,7 @@ class RingArrays:
                 for first, values in chunks:
                     ring.write(first, values, column if ring.data.dtype.fields else None)
 
-        return move
+        return [move]
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
         self._worker, self.chunk_rows = output.worker, arrays[self._arrays[0].name].spec.chunk_rows

@@ -3,39 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from mmreplay.caching import cached_property
-from mmreplay.kernel.interface import CHUNK, address
-
-
-class Segment(Protocol):
-    """Consecutive chunks: a staged block, or a mapped shard. It owns their memory."""
-
-    table: ChunkTable
-
-    def decode(self, index: int) -> np.ndarray:
-        """The rows of its chunk at this position, as bytes."""
-
-
-class ChunkTable:
-    """The kernel's view of a segment."""
-
-    def __init__(self, addresses: np.ndarray, sizes: np.ndarray | int, kind: int) -> None:
-        self.entries = entries = np.empty(len(addresses), CHUNK)
-        entries["address"], entries["size"], entries["kind"] = addresses, sizes, kind
-        self.address = address(entries)
 
 
 class Segments:
-    """Segments of ``rows`` rows each, by number. It never changes: ``changed`` makes another."""
+    """Segments of ``rows`` rows each, by number. It never changes: ``changed`` makes another.
 
-    def __init__(self, rows: int, members: Mapping[int, Segment] | None = None) -> None:
+    A segment is a staged block or a mapped shard. It owns the memory of its chunks, has a ChunkTable of them as
+    ``table``, and gives the rows of the one at a position through ``decode``.
+    """
+
+    def __init__(self, rows: int, members: Mapping[int, Any] | None = None) -> None:
         self.rows, self.members = rows, members or {}
 
-    def changed(self, new: Mapping[int, Segment | None], floor: int = 0) -> Segments:
+    def changed(self, new: Mapping[int, Any], floor: int = 0) -> Segments:
         """With these members, or without those given as None, and without any that lie below the row ``floor``."""
         first, members = floor // self.rows, {**self.members, **new}
         return Segments(self.rows, {n: member for n, member in members.items() if member is not None and n >= first})

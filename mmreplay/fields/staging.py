@@ -1,19 +1,15 @@
 """The writer's staging area: a heap's newest rows, from when they are appended until their shard is on disk."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
-from mmreplay.disk import layout
+from mmreplay.disk import ShardWriter, Task, Worker, layout
 from mmreplay.disk.codecs.base import Encoded
-from mmreplay.disk.shard_writer import ShardWriter
-from mmreplay.disk.worker import Task, Worker
-from mmreplay.fields.segments import ChunkTable, Segments
-from mmreplay.kernel.interface import PLAIN, address
+from mmreplay.fields.segments import Segments
+from mmreplay.kernel.interface import PLAIN, ChunkTable, address
 from mmreplay.memory import Recycler
 
 _BLOCK_BYTES = 2 << 20
@@ -47,9 +43,8 @@ class Staging:
 
     def __init__(self, spec: layout.Spec) -> None:
         self._spec = spec
-        self.block_rows = min(
-            spec.shard_rows, max(spec.chunk_rows, layout.power_of_two(_BLOCK_BYTES // spec.row_bytes))
-        )
+        wanted = layout.power_of_two(_BLOCK_BYTES // spec.row_bytes)
+        self.block_rows = min(spec.shard_rows, max(spec.chunk_rows, wanted))
         self.blocks = Segments(self.block_rows)
         self.queued = self.stop = 0
         self._encoding: deque[tuple[int, Task]] = deque()

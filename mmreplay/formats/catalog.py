@@ -1,43 +1,17 @@
 """The formats by name, and how to tell them: a source by its contents, and an output by its suffix."""
 
-from __future__ import annotations
-
 import zipfile
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats import (
-    d4rl,
-    diffusion_policy,
-    dopamine,
-    episode_npz,
-    flat_zarr,
-    frame_deque,
-    gif,
-    minari,
-    npy_dir,
-    npz,
-    robomimic,
-    sb3,
-)
+from mmreplay.formats import diffusion_policy, dopamine, episode_npz, frame_deque, minari
 from mmreplay.formats.common import hdf5, record, zarr_groups
 
-_FORMATS: dict[str, ModuleType] = {
-    "npz": npz,
-    "zarr": flat_zarr,
-    "d4rl": d4rl,
-    "minari": minari,
-    "episode-npz": episode_npz,
-    "diffusion-policy": diffusion_policy,
-    "npy-dir": npy_dir,
-    "robomimic": robomimic,
-    "dopamine": dopamine,
-    "sb3": sb3,
-    "frame-deque": frame_deque,
-    "gif": gif,
-}
+# Each is the module of that name, with a ``read``, a ``write`` or both.
+_NAMES = "npz zarr d4rl minari episode-npz diffusion-policy npy-dir robomimic dopamine sb3 frame-deque gif"
+_FORMATS = {name: import_module(f"mmreplay.formats.{name.replace('-', '_')}") for name in _NAMES.split()}
 READERS = {name: module for name, module in _FORMATS.items() if hasattr(module, "read")}
 WRITERS = {name: module for name, module in _FORMATS.items() if hasattr(module, "write")}
 _SUFFIXES = {".npz": "npz", ".zarr": "zarr", ".hdf5": "d4rl", ".h5": "d4rl", ".gif": "gif", ".zip": "diffusion-policy"}

@@ -1,23 +1,16 @@
 """``d4rl``: flat arrays in one HDF5 file."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np
 
-from mmreplay.formats.common import columns, flat, hdf5, record
+from mmreplay.formats.common import flat, hdf5, record
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import Job, Source, counted, listed
+from mmreplay.schema import STANDARD
 
-_HEADS = {
-    "obs": "observations",
-    "action": "actions",
-    "reward": "rewards",
-    "next_obs": "next_observations",
-    "terminated": "terminals",
-    "truncated": "timeouts",
-}
+_NAMES = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+_HEADS = dict(zip(STANDARD, _NAMES, strict=True))
 _TRUNCATED = "infos/truncated"
 
 
@@ -41,8 +34,7 @@ def write(path: Path, selection: Selection) -> None:
     rows, about = len(selection.ids), selection.record
     for name, dtype in (("action", np.float32), ("reward", np.float32), ("terminated", bool)):
         if not selection.has(name):
-            arrays[_HEADS[name]] = columns.zeros(rows, (), dtype)
-            selection.fill(_HEADS[name], name)
+            arrays[_HEADS[name]] = selection.fill(_HEADS[name], name, dtype)
     # D4RL's readers know episodes only by the flags, and would run an unfinished one into the next.
     timeouts = arrays["timeouts"][:].copy() if "timeouts" in arrays else np.zeros(rows, bool)
     last = selection.ends[:-1] - 1

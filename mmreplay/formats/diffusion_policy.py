@@ -1,19 +1,17 @@
 """``diffusion-policy``: a Zarr v2 group, perhaps zipped, of ``data/<key>`` and ``meta/episode_ends``."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats import flat_zarr
+from mmreplay.formats import zarr
 from mmreplay.formats.common import flat, zarr_groups
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import Job, Source, listed
 
 ENDS = "meta/episode_ends"
-record_of = flat_zarr.record_of
+record_of = zarr.record_of
 
 
 def read(path: Path, job: Job) -> Source:

@@ -1,7 +1,5 @@
 """``dopamine``: the gzipped checkpoints of Dopamine's circular replay buffer, as in the DQN Replay dataset."""
 
-from __future__ import annotations
-
 import gzip
 import re
 from pathlib import Path

@@ -1,7 +1,5 @@
 """``episode-npz``: an ``.npz`` file for each episode, with T + 1 rows, as DrQ-v2, ExORL and DreamerV2 write them."""
 
-from __future__ import annotations
-
 import zipfile
 from contextlib import ExitStack
 from pathlib import Path

@@ -1,7 +1,5 @@
 """From a store into another project's files."""
 
-from __future__ import annotations
-
 import os
 import secrets
 from collections.abc import Iterable, Iterator
@@ -22,11 +20,8 @@ from mmreplay.sampling import drafts
 from mmreplay.sampling.episodes import Episode
 from mmreplay.sampling.ids import as_ids, check_stored
 from mmreplay.sampling.view import View, store_of
-from mmreplay.store import manifest, opening
-from mmreplay.store.audit import Progress
-from mmreplay.tools import copying
-
-StrPath = str | os.PathLike[str]
+from mmreplay.store import Progress, StrPath, manifest, opening
+from mmreplay.tools import placing
 
 
 def _is_export(path: Path) -> bool:
@@ -133,7 +128,7 @@ def export(
     with ExitStack() as cleanup:
         view = source if isinstance(source, View) else cleanup.enter_context(buffer.open(source))
         contents = store_of(view).readable()
-        copying.check_apart(target, contents.root)
+        placing.check_apart(target, contents.root)
         format = format or catalog.by_suffix(target)
         if contents.schema is None:
             raise EmptyError(f"{contents.root} has no steps to export")

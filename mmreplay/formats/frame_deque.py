@@ -1,7 +1,5 @@
 """``frame-deque``: ``replay_memory_<step>/memory.npy``, pickled rows of (frame, action, return), and their ends."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import IO, Any

@@ -1,7 +1,5 @@
 """``gif``: an episode, or the frames of one step's stack, as an animation."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 

@@ -1,8 +1,5 @@
 """From another project's files into a store."""
 
-from __future__ import annotations
-
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -13,26 +10,16 @@ from typing import Any
 import numpy as np
 
 from mmreplay import checks, limits, trees
-from mmreplay.errors import (
-    ArgumentError,
-    EmptyError,
-    MMReplayError,
-    StorageError,
-    StoreExistsError,
-    StoreNotFoundError,
-)
+from mmreplay.casting import squeezed
+from mmreplay.errors import ArgumentError, EmptyError, MMReplayError, StorageError, StoreExistsError, StoreNotFoundError
 from mmreplay.formats import catalog
 from mmreplay.formats.common import stacking
 from mmreplay.formats.common.source import REWARD, Job, Piece, Source, Transfer, counted
 from mmreplay.kernel.interface import T
 from mmreplay.schema import STANDARD
 from mmreplay.settings import Settings
-from mmreplay.store import adding, manifest, opening, store
-from mmreplay.store.audit import Progress
-from mmreplay.store.manifest import Manifest
-from mmreplay.tools import copying
-
-StrPath = str | os.PathLike[str]
+from mmreplay.store import Manifest, Progress, StrPath, adding, manifest, opening, store
+from mmreplay.tools import placing
 
 
 @contextmanager
@@ -54,14 +41,10 @@ def _guarded(pieces: Iterator[Piece], path: Path, format: str) -> Iterator[Piece
         yield from pieces
 
 
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]
-
-
 def _add(target: store.Store, piece: Piece) -> None:
     values, schema = dict(piece.values), target.contents.schema
     for leaf in schema.leaves if schema else ():  # A column of (N, 1) fits a store of scalars, and the other way round.
-        if (value := values.get(leaf.path)) is not None and _squeezed(value.shape[1:]) == _squeezed(leaf.shape):
+        if (value := values.get(leaf.path)) is not None and squeezed(value.shape[1:]) == squeezed(leaf.shape):
             values[leaf.path] = value.reshape(len(value), *leaf.shape)
 
     def arguments(rows: slice) -> tuple[list[Any], dict[str, Any] | None]:
@@ -114,18 +97,15 @@ def _settings(source: Source, frame_stack: Any, stack_axis: Any, notes: list[str
 
 
 def _append(
-    root: Path,
-    source: Source,
-    capacity: int | None,
-    stack: tuple[Any, Any],
-    notes: list[str],
-    progress: Progress | None,
+    root: Path, source: Source, capacity: int | None, stack: Any, notes: list[str], progress: Progress | None
 ) -> tuple[int, int]:
     stored = manifest.read(root)
     wanted = stored.stop - stored.start + source.steps
     asked = replace(stored, capacity=capacity or min(limits.CAPACITY, max(stored.capacity, wanted)))
     if stack[0] is not None or (stored.schema is None and stored.settings.frame_stack == 1):
-        asked = replace(asked, settings=replace(_settings(source, *stack, notes), dtypes=stored.settings.dtypes))
+        asked = replace(
+            asked, settings=replace(_settings(source, stack[0], stack[1], notes), dtypes=stored.settings.dtypes)
+        )
     try:
         counts = _fill(root, asked, source, None, progress)
     except BaseException:
@@ -187,7 +167,7 @@ def import_from(
         raise ArgumentError(f"{origin} is not a file or a folder. Save the data to a file first")
     if (origin / "_writer").is_dir() and manifest.is_store(origin):
         raise ArgumentError(f"{origin} is an mmreplay store already. Use merge, or compact with --out")
-    copying.check_apart(root, origin)
+    placing.check_apart(root, origin)
     if (exists := manifest.is_store(root)) and not (append or force):
         raise StoreExistsError(f"{root} already holds a store. Add to it with --append, or replace it with --force")
     with ExitStack() as cleanup:
@@ -204,7 +184,7 @@ def import_from(
         if exists and append:
             steps, episodes = _append(root, found, capacity, (frame_stack, stack_axis), job.notes, progress)
         else:
-            with copying.destination(root, [origin], force) as partial:
+            with placing.destination(root, [origin], force) as partial:
                 settings = _settings(found, frame_stack, stack_axis, job.notes)
                 size = capacity or min(limits.CAPACITY, max(found.steps, found.capacity))
                 asked = Manifest(size, settings, dict(checks.generator(None).bit_generator.state))

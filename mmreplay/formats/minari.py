@@ -1,7 +1,5 @@
 """``minari``: a Minari dataset in its HDF5 form, with a group for each episode."""
 
-from __future__ import annotations
-
 import io
 import json
 import re

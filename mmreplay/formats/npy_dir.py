@@ -1,7 +1,5 @@
 """``npy-dir``: a folder with an ``.npy`` file for each field, and a ring's counters in ``scaller.npy``."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +37,7 @@ def write(path: Path, selection: Selection) -> None:
     arrays, rows = selection.flat(_HEADS, reserved=[_COUNTERS]), len(selection.ids)
     for key, name in (("action", "action"), ("reward", "reward"), ("dead", "terminated")):
         if not selection.has(name):
-            arrays[key] = columns.zeros(rows, (), np.float32)
-            selection.fill(key, name)
+            arrays[key] = selection.fill(key, name)
         if key in arrays and len(arrays[key].shape) == 1:
             arrays[key] = columns.recast(arrays[key], (1,), np.dtype(np.float32) if key == "dead" else None)
     if not selection.has("next_obs"):

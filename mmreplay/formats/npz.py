@@ -1,7 +1,5 @@
 """``npz``: flat arrays in one NumPy archive."""
 
-from __future__ import annotations
-
 import zipfile
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """``robomimic``: an HDF5 file with a group for each demonstration, below ``data``."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from mmreplay.errors import ArgumentError

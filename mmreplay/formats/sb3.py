@@ -1,7 +1,5 @@
 """``sb3``: the pickle that Stable-Baselines3's ``save_replay_buffer`` writes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """An array indexed by ever-growing numbers, of which only a recent range is kept."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The step table: one packed row for each live step, so that a sample costs one cache miss."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Mapping
 
@@ -31,9 +29,6 @@ class Steps:
     @property
     def stop(self) -> int:
         return self.counters[STOP]
-
-    def offset(self, column: str) -> int:
-        return self.dtype.fields[column][1]  # type: ignore[index]
 
     def column(self, name: str, ids: np.ndarray) -> np.ndarray:
         """A column's values. Those for -1 are arbitrary."""

@@ -1,7 +1,5 @@
 """A sum tree with eight children a node, so that each level of a search reads one cache line."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from mmreplay import kernel

@@ -1,7 +1,5 @@
 """The Ray actor that holds one store."""
 
-from __future__ import annotations
-
 import secrets
 import time
 import warnings
@@ -16,8 +14,7 @@ from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import LockedError, StoreNotFoundError
 from mmreplay.sampling.view import store_of
 from mmreplay.schema import Schema
-from mmreplay.store import manifest
-from mmreplay.store.opening import as_root
+from mmreplay.store import as_root, manifest
 
 OPENINGS = "openings"  # A fact of each batch: for each row, the token of the opening that it was sampled from.
 _CALLS = "ray_calls"  # In the store's notes: the number of each writer's last call.

@@ -1,7 +1,5 @@
 """A store as the ring of numbered slots that Stable-Baselines3 and TorchRL expect."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from mmreplay.buffer import ReplayBuffer

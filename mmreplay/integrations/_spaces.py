@@ -1,7 +1,5 @@
 """Gymnasium spaces as fields: which can be stored, their values as arrays, and whether a store has room for them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -72,7 +70,7 @@ class Field:
 def _array(label: str, value: Any, dtype: np.dtype, shape: tuple[int, ...], lead: tuple[int, ...]) -> np.ndarray:
     array = casting.as_array(value, label)
     if array.shape != lead + shape:
-        if [size for size in array.shape if size != 1] != [size for size in lead + shape if size != 1]:
+        if casting.squeezed(array.shape) != casting.squeezed(lead + shape):
             raise FieldError(f"{label}: got shape {array.shape}, but its space calls for {lead + shape}")
         array = array.reshape(lead + shape)
     result, lost = casting.cast(array, dtype, rounds=True)

@@ -4,8 +4,6 @@ A key that is both at the root and under "next" is an observation, so it is stor
 two flags become the standard fields, and everything else goes under the extra field "tensordict".
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

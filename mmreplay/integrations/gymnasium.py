@@ -1,8 +1,6 @@
 """Recording the steps of a Gymnasium environment."""
 
 # ruff: noqa: E402
-from __future__ import annotations
-
 from functools import partial
 from operator import itemgetter
 from typing import Any

@@ -1,8 +1,6 @@
 """Many stores on a Ray cluster, each held by an actor, sampled as one."""
 
 # ruff: noqa: E402
-from __future__ import annotations
-
 import os
 import secrets
 import threading
@@ -19,7 +17,7 @@ from mmreplay.errors import ArgumentError, MMReplayError, StateError
 from mmreplay.fields import priorities as priority
 from mmreplay.sampling import mixing
 from mmreplay.schema import Schema
-from mmreplay.store.opening import as_root
+from mmreplay.store import as_root
 
 checks.require("ray", "ray")
 

@@ -17,9 +17,8 @@ from mmreplay.errors import ArgumentError, EmptyError, FieldError, LockedError, 
 from mmreplay.integrations._slots import Slots
 from mmreplay.schema import STANDARD
 from mmreplay.settings import Settings
-from mmreplay.store import manifest
+from mmreplay.store import as_root, manifest
 from mmreplay.store.advice import find_stacking
-from mmreplay.store.opening import as_root
 
 checks.require("stable_baselines3", "sb3")
 

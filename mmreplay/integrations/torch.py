@@ -1,8 +1,6 @@
 """Batches through a PyTorch DataLoader."""
 
 # ruff: noqa: E402
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterator, MutableMapping

@@ -1,8 +1,6 @@
 """A storage for TorchRL's replay buffers."""
 
 # ruff: noqa: E402
-from __future__ import annotations
-
 import json
 import secrets
 import shutil

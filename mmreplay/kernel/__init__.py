@@ -3,8 +3,6 @@
 This is the one place that chooses between them. Everything else calls ``kernel.active``.
 """
 
-from __future__ import annotations
-
 import importlib
 import os
 from types import ModuleType

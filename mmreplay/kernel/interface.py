@@ -45,6 +45,15 @@ Targets = list[tuple[np.ndarray, np.ndarray]]  # pairs of references to stacks, 
 Decode = Callable[[], None]
 
 
+class ChunkTable:
+    """Where some consecutive chunks are in memory, and in what form."""
+
+    def __init__(self, addresses: np.ndarray, sizes: np.ndarray | int, kind: int) -> None:
+        self.entries = entries = np.empty(len(addresses), CHUNK)
+        entries["address"], entries["size"], entries["kind"] = addresses, sizes, kind
+        self.address = address(entries)
+
+
 class Slot(NamedTuple):
     """How one value of each step is appended."""
 
@@ -62,9 +71,9 @@ class OpenHeap(NamedTuple):
     numbers: array
     links: np.ndarray
     staged: Segments
-    positions: np.ndarray  # for each environment: its next free row, and the newest row of its last stack or -1
-    last: np.ndarray  # for each environment: the frames of its last stack
-    spare: np.ndarray  # room for one stack
+    positions: np.ndarray = np.empty(0)  # for each environment: its next free row, and its last stack's row or -1
+    last: np.ndarray = np.empty(0)  # for each environment: the frames of its last stack
+    spare: np.ndarray = np.empty(0)  # room for one stack
 
 
 class Destination(NamedTuple):

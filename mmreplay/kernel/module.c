@@ -1,6 +1,8 @@
 /* The kernel's Python functions: they check sizes, release the GIL and call into core.h. */
 #include "bridge.h"
 
+PyTypeObject *ndarray_type, *scalar_type;
+
 #define FUNCTION(name, arity, room, body)                                                \
     static PyObject *py_##name(PyObject *module, PyObject *const *args, Py_ssize_t n) {  \
         Loans loans;                                                                     \

@@ -21,11 +21,7 @@ NAME = "kernel"
 take, walk, add_checksums = _native.take, _native.walk, _native.add_checksums
 tree_set, tree_find = _native.tree_set, _native.tree_find
 
-_PROBLEMS = {
-    1: "does not match its checksum",
-    2: "does not decompress",
-    3: "cannot be read: the file shrank, or the disk failed",
-}
+_PROBLEMS = "does not match its checksum", "does not decompress", "cannot be read: the file shrank, or the disk failed"
 
 
 def plan_read(heap: Heap, targets: Targets, history: int, outer: int) -> Decode:
@@ -42,7 +38,7 @@ def plan_read(heap: Heap, targets: Targets, history: int, outer: int) -> Decode:
 def _gather(heap: Heap, places: bytes, targets: Targets, history: int, outer: int, owners: object) -> None:
     """``places`` holds bare addresses. ``owners`` is passed along only to keep that memory alive."""
     if fault := _native.gather(heap.numbers, places, targets, history, outer, kernel.threads):
-        raise heap.damage(fault[1], _PROBLEMS[fault[0]])
+        raise heap.damage(fault[1], _PROBLEMS[fault[0] - 1])
 
 
 @lru_cache(maxsize=16)

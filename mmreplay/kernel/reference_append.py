@@ -5,8 +5,6 @@ environment's last stack is only referred to. A stack that is the last one shift
 is stored whole, except that a repeated first frame is stored once and links to itself.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -109,11 +107,8 @@ def _add_step(to: Destination, values: list[np.ndarray], env: int, first: int) -
     episode, t = (episode, t + 1) if continues else (step, 0)
     for column, link in zip(shared.LINK_COLUMNS, (episode, t, env, (step - before) * linked, 0), strict=True):
         row[column] = link
-    doubts = {
-        shared.RESETS: first < 0 and state == shared.RUNNING and not same,
-        shared.UNSHIFTED: unshifted and (has_next or continues),
-    }
-    counts = {counter: counters[counter] + 1 for counter, doubtful in doubts.items() if doubtful}
+    reset, unshifted = first < 0 and state == shared.RUNNING and not same, unshifted and (has_next or continues)
+    counts = {n: counters[n] + 1 for n, seen in ((shared.RESETS, reset), (shared.UNSHIFTED, unshifted)) if seen}
 
     def publish() -> None:
         for number, stack in stacks.items():

@@ -1,7 +1,5 @@
 """What transitions and sequences share: the choice of fields, and a batch that is chosen but not yet decoded."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -46,11 +44,8 @@ def chosen(schema: Schema, fields: Any) -> tuple[Leaf, ...]:
         return schema.leaves
     if isinstance(fields, dict) and any(part is not None for part in fields.values()):
         raise ArgumentError("fields: got slices of time, which only sequences have. Pass a list of names")
-    wanted = {
-        leaf
-        for field in (fields if isinstance(fields, Iterable) and not isinstance(fields, str) else [fields])
-        for leaf in named(schema, field)
-    }
+    names = fields if isinstance(fields, Iterable) and not isinstance(fields, str) else [fields]
+    wanted = {leaf for field in names for leaf in named(schema, field)}
     return tuple(leaf for leaf in schema.leaves if leaf in wanted)
 
 

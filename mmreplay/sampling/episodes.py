@@ -1,7 +1,5 @@
 """The stored steps, grouped into episodes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +12,7 @@ from mmreplay.errors import ArgumentError
 from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import ENV, EPISODE, T
 from mmreplay.schema import FLAGS
-from mmreplay.store.contents import Contents
-from mmreplay.store.lineage import Lineage
+from mmreplay.store import Contents, Lineage
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,5 @@
 """Stacking the last few observations of an episode at read time."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +12,7 @@ from mmreplay.fields.reading import Reading
 from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import T
 from mmreplay.schema import Leaf
-from mmreplay.store.contents import Contents
+from mmreplay.store import Contents
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ def checked(history: Any) -> History | None:
     return History(history) if checks.whole("history", history, 1, limits.STACK) > 1 else None
 
 
-def is_stored(steps: Steps, ids: np.ndarray, k: int) -> np.ndarray:
+def is_stored(steps: Steps, k: int, ids: np.ndarray) -> np.ndarray:
     """Whether none of each step's history has been evicted."""
     return (steps.walk(ids, k, backward=True) >= 0).sum(axis=1) == np.minimum(steps.column(T, ids) + 1, k)
 

@@ -1,7 +1,5 @@
 """Checks on the ids that a caller passes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

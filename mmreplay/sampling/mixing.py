@@ -51,9 +51,8 @@ def apportion(
     if shares is None:
         return rng.multinomial(count, weights / weights.sum()).tolist()
     bounds = np.cumsum(weights)
-    return (
-        np.diff(np.minimum(np.floor(bounds / bounds[-1] * count + rng.random()), count), prepend=0).astype(int).tolist()
-    )
+    edges = np.minimum(np.floor(bounds / bounds[-1] * count + rng.random()), count)
+    return np.diff(edges, prepend=0).astype(int).tolist()
 
 
 def draw(
@@ -142,7 +141,7 @@ class Mix:
 
     def _plan(self, batch_size: Any, options: dict[str, Any]) -> Planned:
         def start(pairs: list[tuple[int, int]]) -> list[Callable[[], Any]]:
-            return [partial(self._sources[number].draw, count, options) for number, count in pairs]
+            return [partial(self._sources[number].draw, count, **options) for number, count in pairs]
 
         sizes, replace = [len(source.ids()) for source in self._sources], options.get("replace", True)
         self._check_fields()

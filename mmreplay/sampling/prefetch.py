@@ -83,8 +83,7 @@ class Prefetcher(Iterator[Batch]):
 
     def close(self) -> None:
         """Drop the batches that are waiting, and end the thread."""
-        self._closed = True
-        self._ahead.clear()
+        self._closed, self._ahead = True, deque()
         if self._queue is not None:
             self._queue.put(None)
 

@@ -1,7 +1,5 @@
 """Choosing ids: uniformly or by priority, from all the steps or from those that pass a test."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -15,9 +13,10 @@ from mmreplay.fields.priorities import Priorities
 from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import T
 from mmreplay.sampling.ids import contains
-from mmreplay.store.contents import Contents
+from mmreplay.store import Contents
 
 Test = Callable[[np.ndarray], np.ndarray]
+Drawn = tuple[np.ndarray, Weights | None]
 
 _ROUNDS = 5
 _SLICE = 1 << 14
@@ -84,14 +83,12 @@ def _places(rng: np.random.Generator, size: int, count: int) -> np.ndarray:
 
 
 class Sampler(Protocol):
-    def draw(
-        self, rng: np.random.Generator, pool: Pool, count: int, replace: bool
-    ) -> tuple[np.ndarray, Weights | None]:
+    def draw(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> Drawn:
         """Ids from the pool, and their importance weights unless those are all 1. Raises EmptyError."""
 
 
 class Uniform:
-    def draw(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> tuple[np.ndarray, None]:
+    def draw(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> Drawn:
         size = pool.size()
         if size < count:
             pool.check(size, count, replace)
@@ -106,9 +103,6 @@ class Uniform:
         return ids, None
 
 
-_UNIFORM = Uniform()
-
-
 class Prioritized(NamedTuple):
     """Draws in proportion to priority ** alpha, or uniformly if that is zero for every eligible step."""
 
@@ -116,12 +110,10 @@ class Prioritized(NamedTuple):
     beta: float
     in_mix: bool
 
-    def draw(
-        self, rng: np.random.Generator, pool: Pool, count: int, replace: bool
-    ) -> tuple[np.ndarray, Weights | None]:
+    def draw(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> Drawn:
         ids = self._choose(rng, pool, count, replace) if self.priorities.total(pool.stride) else None
         if ids is None:
-            return _UNIFORM.draw(rng, pool, count, replace)
+            return Uniform().draw(rng, pool, count, replace)
         mass = self.priorities.mass(ids, pool.stride)
         least = float(mass.min())
         log_largest = self.beta * (self._log_mean_mass(pool, mass) - math.log(least))
@@ -162,4 +154,4 @@ class Prioritized(NamedTuple):
 
 def sampler_for(contents: Contents, beta: Any, in_mix: bool) -> Sampler:
     beta = checks.real("beta", beta, 0, 1)
-    return _UNIFORM if contents.priorities is None else Prioritized(contents.priorities, beta, in_mix)
+    return Uniform() if contents.priorities is None else Prioritized(contents.priorities, beta, in_mix)

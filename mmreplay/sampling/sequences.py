@@ -1,7 +1,5 @@
 """Assembling windows of consecutive steps of one environment."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +11,9 @@ from mmreplay.errors import ArgumentError
 from mmreplay.kernel.interface import T
 from mmreplay.sampling.drafts import INDEX_BYTES, Draft, chosen, named, nested
 from mmreplay.sampling.ids import contains
+from mmreplay.sampling.samplers import Pool
 from mmreplay.schema import Leaf, Schema
-from mmreplay.store.contents import Contents
+from mmreplay.store import Contents
 
 _WINDOW_CELLS = 1 << 20
 
@@ -22,18 +21,17 @@ _WINDOW_CELLS = 1 << 20
 class Sequences:
     """The checked options of one ``sample_sequences`` or ``get_sequences``."""
 
-    def __init__(
-        self, contents: Contents, schema: Schema, length: Any, before: Any, pad: Any, cross: Any, fields: Any
-    ) -> None:
-        self._contents, self._schema, self._cross = contents, schema, checks.flag("cross_episodes", cross)
-        self.members: np.ndarray | None = None  # the steps that a view limits the windows to
+    def __init__(self, contents: Contents, schema: Schema, fields: Any, stride: Any = 1, **window: Any) -> None:
+        length, before, pad = window["length"], window["before"], window["pad"]
+        self.contents, self._schema, self._stride = contents, schema, checks.whole("stride", stride, 1)
+        self._cross = checks.flag("cross_episodes", window["cross_episodes"])
         capacity = contents.commit.capacity
         self._length, self._before = checks.whole("length", length, 1), checks.whole("before", before, 0)
         self.total = self._before + self._length
         if self.total > capacity:
             raise ArgumentError(f"length: got {self.total:,} steps with the burn-in, over the capacity of {capacity:,}")
         checks.one_of("pad", pad, "zero", "edge", None)
-        self.pad = pad
+        self._pad = pad
         self._leaves = chosen(schema, list(fields) if isinstance(fields, Mapping) else fields)
         self._times: dict[Leaf, range] = dict.fromkeys(self._leaves, range(self.total))
         for field, part in fields.items() if isinstance(fields, Mapping) else ():
@@ -52,44 +50,48 @@ class Sequences:
         size = sum(leaf.nbytes * len(times) for leaf, times in self._times.items()) // self.total
         checks.fits_memory(f"{name} and length", count * self.total, size + INDEX_BYTES)
 
+    def pool(self, members: np.ndarray | None) -> Pool:
+        """The anchors. From here on, windows keep to ``members`` too."""
+        self._members = members
+        pool = Pool(self.contents.steps, members, self._stride, what="anchors on the stride")
+        return pool if self._pad else pool._replace(test=self._is_full, what=f"full windows of {self.total} steps")
+
+    def refusal(self, step: int) -> Exception:
+        return ArgumentError(f"ids: step {step} has no full window of {self.total} steps, and pad=None")
+
     def _walk(self, anchors: np.ndarray, length: int, *, backward: bool) -> np.ndarray:
-        paths = self._contents.steps.walk(anchors, length, backward=backward, cross_episodes=self._cross)
-        if self.members is not None:
-            paths[~np.logical_and.accumulate(contains(self.members, paths), axis=1)] = -1
+        paths = self.contents.steps.walk(anchors, length, backward=backward, cross_episodes=self._cross)
+        if self._members is not None:
+            paths[~np.logical_and.accumulate(contains(self._members, paths), axis=1)] = -1
         return paths
 
-    def windows(self, anchors: np.ndarray) -> np.ndarray:
+    def _windows(self, anchors: np.ndarray) -> np.ndarray:
         """(n, before + length) ids, with -1 where there is no step."""
         ahead = self._walk(anchors, self._length, backward=False)
         if not self._before:
             return ahead
         return np.concatenate([self._walk(anchors, self._before + 1, backward=True)[:, :0:-1], ahead], axis=1)
 
-    def is_full(self, anchors: np.ndarray) -> np.ndarray:
-        if self._cross or self.members is not None:
-            step = max(1, _WINDOW_CELLS // self.total)
-            return np.concatenate(
-                [(self.windows(anchors[at : at + step]) >= 0).all(axis=1) for at in range(0, len(anchors), step)]
-            )
-        steps = self._contents.steps
+    def _is_full(self, anchors: np.ndarray) -> np.ndarray:
+        if self._cross or self._members is not None:
+            parts = np.array_split(anchors, 1 + len(anchors) * self.total // _WINDOW_CELLS)
+            return np.concatenate([(self._windows(part) >= 0).all(axis=1) for part in parts])
+        steps = self.contents.steps
         first, last = (steps.advance(anchors, np.full(len(anchors), by)) for by in (-self._before, self._length - 1))
         return steps.column(T, last) - steps.column(T, first) + 1 == self.total
 
-    def draft(self, anchors: np.ndarray) -> Draft:
-        ids = sources = self.windows(anchors)
+    def draft(self, anchors: np.ndarray, rng: np.random.Generator) -> Draft:
+        ids = sources = self._windows(anchors)
         valid = ids >= 0
-        if self.pad is None and not valid.all():
-            short = int(anchors[~valid.all(axis=1)][0])
-            raise ArgumentError(f"ids: step {short} has no full window of {self.total} steps, and pad=None")
-        if self.pad == "edge":
+        if self._pad == "edge":
             first = np.where(valid, ids, anchors[:, None]).min(axis=1, keepdims=True)
             sources = np.maximum.accumulate(np.maximum(ids, first), axis=1)  # Ids grow along a window.
-        reading, values = self._contents.reading(), dict[Leaf, np.ndarray]()
+        reading, values = self.contents.reading(), dict[Leaf, np.ndarray]()
         for times in dict.fromkeys(self._times.values()):
             leaves = tuple(leaf for leaf in self._leaves if self._times[leaf] == times)
             part = sources if times == range(self.total) else sources.take(times, axis=1)
-            values.update(zip(leaves, self._contents.read(reading, leaves, part), strict=True))
-        is_first = valid & (self._contents.steps.column(T, ids) == 0)
+            values.update(zip(leaves, self.contents.read(reading, leaves, part), strict=True))
+        is_first = valid & (self.contents.steps.column(T, ids) == 0)
         facts = {"ids": ids, "anchors": anchors, "valid": valid, "is_first": is_first}
         batch = Batch(nested(self._schema, self._leaves, [values[leaf] for leaf in self._leaves]), facts)
         return Draft(reading, lambda: batch)

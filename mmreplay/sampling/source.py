@@ -6,27 +6,23 @@ decoding to a draft.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from mmreplay import checks, interruptions
-from mmreplay.batch import Batch
-from mmreplay.errors import ArgumentError, EmptyError, EvictedError, IdError, StateError
+from mmreplay.batch import Batch, first_row
+from mmreplay.errors import ArgumentError, EmptyError, IdError, StateError
 from mmreplay.fields.priorities import Priorities
 from mmreplay.kernel.interface import EPISODE
-from mmreplay.sampling import hindsight as relabelling
 from mmreplay.sampling.drafts import Draft
 from mmreplay.sampling.episodes import steps_of
-from mmreplay.sampling.ids import check_issued, check_stored, contains
-from mmreplay.sampling.samplers import Pool, sampler_for
+from mmreplay.sampling.ids import as_ids, check_issued, check_stored, contains
+from mmreplay.sampling.samplers import sampler_for
 from mmreplay.sampling.sequences import Sequences
 from mmreplay.sampling.transitions import Transitions
-from mmreplay.schema import Schema
-from mmreplay.store.contents import Contents
-from mmreplay.store.lineage import Lineage
-from mmreplay.store.store import Store
+from mmreplay.store import Contents, Lineage, Store
 
 
 class Source:
@@ -52,7 +48,6 @@ class Source:
 
     def live_members(self, contents: Contents) -> np.ndarray | None:
         """Needs the lock."""
-        self.store.readable()
         if self.members is None:
             return None
         live = self.members[slice(*np.searchsorted(self.members, [contents.steps.start, contents.steps.stop]))]
@@ -61,106 +56,62 @@ class Source:
 
     def ids(self) -> Any:
         with self.store.lock:
-            contents = self.store.contents
-            if self.members is None:
-                return range(contents.steps.start, contents.steps.stop)
-            return self.live_members(contents)
+            steps = self.store.contents.steps
+            return range(steps.start, steps.stop) if self.members is None else self.live_members(self.store.contents)
 
-    def stocked(self) -> tuple[Contents, Schema]:
-        contents = self.store.readable()
-        if contents.schema is None:
-            raise EmptyError(
-                f"{contents.root} is empty. Add steps first, or refresh() a reader once they are committed"
-            )
-        return contents, contents.schema
+    def _assembler(self, options: dict[str, Any]) -> Transitions | Sequences:
+        if (contents := self.store.readable()).schema is None:
+            raise EmptyError(f"{contents.root} is empty. Add steps first, or refresh() a reader after their commit")
+        return (Sequences if "length" in options else Transitions)(contents, contents.schema, **options)
 
-    def _pool(self, transitions: Transitions) -> Pool:
-        steps, members = transitions.contents.steps, self.live_members(transitions.contents)
-        if transitions.history is None:
-            return Pool(steps, members)
-        return Pool(steps, members, 1, transitions.has_history, "steps whose history is stored")
-
-    def sample(
-        self, size: Any, replace: Any, n_step: Any, gamma: Any, history: Any, beta: Any, fields: Any, hindsight: Any
-    ) -> Draft:
-        contents, schema = self.stocked()
-        transitions = Transitions(contents, schema, n_step, gamma, history, fields)
-        if hindsight is not None:
-            relabelling.check(schema, hindsight)
-        transitions.check_size("batch_size", size := checks.whole("batch_size", size, 1))
-        replace, sampler = checks.flag("replace", replace), sampler_for(contents, beta, self.in_mix)
+    def draw(self, size: Any, beta: Any, replace: Any = True, **options: Any) -> Draft:
+        """Takes every option of ``sample``, or of ``sample_sequences``."""
+        assembler = self._assembler(options)
+        assembler.check_size("batch_size", size := checks.whole("batch_size", size, 1))
+        replace, sampler = checks.flag("replace", replace), sampler_for(assembler.contents, beta, self.in_mix)
         with self.store.lock:
-            ids, weights = sampler.draw(self.rng, self._pool(transitions), size, replace)
-            goals = None if hindsight is None else relabelling.choose(self.rng, contents.steps, ids, hindsight)
-            draft = transitions.draft(ids, goals)
+            self.store.readable()
+            ids, weights = sampler.draw(self.rng, assembler.pool(self.live_members(assembler.contents)), size, replace)
+            draft = assembler.draft(ids, self.rng)
         draft.weights = weights
         return draft
 
-    def sample_sequences(
-        self, size: Any, length: Any, before: Any, stride: Any, pad: Any, cross_episodes: Any, beta: Any, fields: Any
-    ) -> Draft:
-        contents, schema = self.stocked()
-        sequences = Sequences(contents, schema, length, before, pad, cross_episodes, fields)
-        sequences.check_size("batch_size", size := checks.whole("batch_size", size, 1))
-        stride, sampler = checks.whole("stride", stride, 1), sampler_for(contents, beta, self.in_mix)
-        with self.store.lock:
-            sequences.members = self.live_members(contents)
-            pool = Pool(contents.steps, sequences.members, stride, what="anchors on the stride")
-            if pad is None:
-                pool = pool._replace(test=sequences.is_full, what=f"full windows of {sequences.total} steps")
-            anchors, weights = sampler.draw(self.rng, pool, size, True)
-            draft = sequences.draft(anchors)
-        draft.weights = weights
-        return draft
-
-    def draw(self, size: Any, options: dict[str, Any]) -> Draft:
-        """``options`` has every option of ``sample``, or of ``sample_sequences``."""
-        draw: Callable[..., Draft] = self.sample_sequences if "length" in options else self.sample
-        return draw(size, **options)
-
-    def check_stored(self, contents: Contents, ids: np.ndarray) -> None:
-        """Needs the lock."""
-        check_stored(contents.steps, self.live_members(contents), ids)
+    def check_stored(self, contents: Contents, ids: np.ndarray) -> np.ndarray | None:
+        """Needs the lock. Returns the live members."""
+        self.store.readable()
+        check_stored(contents.steps, members := self.live_members(contents), ids)
         self.check_meaning(self.lineage, ids)
+        return members
 
-    def _stocked_with(self, ids: np.ndarray) -> tuple[Contents, Schema]:
-        if self.store.readable().schema is None:  # An id names no step, which says more than that there are none.
-            check_issued(self.store.contents.steps, ids, 0)
-        return self.stocked()
-
-    def get(self, ids: np.ndarray, n_step: Any, gamma: Any, history: Any, fields: Any) -> Draft:
-        transitions = Transitions(*self._stocked_with(ids), n_step, gamma, history, fields)
-        transitions.check_size("ids", len(ids))
+    def get(self, ids: Any, **options: Any) -> Batch:
+        """Takes every option of ``get``, or of ``get_sequences``."""
+        if (array := as_ids(ids)).ndim > 1:
+            raise ArgumentError(f"ids: got shape {array.shape}, expected one id or a flat list of them")
+        if self.store.readable().schema is None:  # That an id names no step says more than that there are none.
+            check_issued(self.store.contents.steps, array, 0)
+        assembler, flat = self._assembler(options), array.reshape(-1)
+        assembler.check_size("ids", len(flat))
         with self.store.lock:
-            self.check_stored(transitions.contents, ids)
-            if transitions.history is not None and not (stored := transitions.has_history(ids)).all():
-                raise EvictedError(f"ids: part of the history of step {ids[~stored][0]} has been evicted")
-            return transitions.draft(ids)
+            pool = assembler.pool(self.check_stored(assembler.contents, flat))
+            if pool.test is not None and len(flat) and not (passed := pool.test(flat)).all():
+                raise assembler.refusal(int(flat[~passed][0]))
+            draft = assembler.draft(flat, self.rng)
+        return draft.finish() if array.ndim else first_row(draft.finish())
 
-    def get_sequences(self, ids: np.ndarray, length: Any, before: Any, pad: Any, cross: Any, fields: Any) -> Draft:
-        contents, schema = self._stocked_with(ids)
-        sequences = Sequences(contents, schema, length, before, pad, cross, fields)
-        sequences.check_size("ids", len(ids))
+    def epoch(self, size: int, drop_last: bool, **options: Any) -> Iterator[Batch]:
+        assembler = self._assembler(options)
         with self.store.lock:
-            self.check_stored(contents, ids)
-            sequences.members = self.live_members(contents)
-            return sequences.draft(ids)
-
-    def epoch(self, size: int, least: int, *options: Any) -> Iterator[Batch]:
-        """``options`` are those of ``get``. Batches with fewer than ``least`` steps are left out."""
-        transitions = Transitions(*self.stocked(), *options)
-        with self.store.lock:
-            order, lineage = self._pool(transitions).everything(), self.store.lineage
+            order, lineage = assembler.pool(self.live_members(assembler.contents)).everything(), self.store.lineage
             self.rng.shuffle(order)
 
         def batches() -> Iterator[Batch]:
             for at in range(0, len(order), size):
-                transitions, ids = Transitions(*self.stocked(), *options), order[at : at + size]
+                assembler, ids = self._assembler(options), order[at : at + size]
                 with self.store.lock:
-                    pool = self._pool(transitions)
+                    pool = assembler.pool(self.check_stored(assembler.contents, ids[:0]))
                     ids = pool.keep(ids[(ids >= pool.steps.start) & (ids < pool.steps.stop)])
                     self.check_meaning(lineage, ids)
-                    draft = transitions.draft(ids) if len(ids) >= least else None
+                    draft = assembler.draft(ids, self.rng) if len(ids) >= (size if drop_last else 1) else None
                 if draft is not None:
                     yield draft.finish()
 

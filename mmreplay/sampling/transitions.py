@@ -1,20 +1,20 @@
 """Assembling transitions: plain, over n steps, with history, and with hindsight goals."""
 
-from __future__ import annotations
-
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mmreplay import checks
 from mmreplay.batch import Batch
-from mmreplay.errors import ArgumentError
+from mmreplay.errors import ArgumentError, EvictedError
 from mmreplay.fields.reading import Reading
-from mmreplay.sampling import history
+from mmreplay.sampling import history as past
 from mmreplay.sampling.drafts import INDEX_BYTES, Draft, chosen, nested
-from mmreplay.sampling.hindsight import Goals
+from mmreplay.sampling.hindsight import Relabeller
+from mmreplay.sampling.samplers import Pool
 from mmreplay.schema import FLAGS, Leaf, Schema
-from mmreplay.store.contents import Contents
+from mmreplay.store import Contents
 
 _FROM_LAST_STEP = ("next_obs", *FLAGS)
 
@@ -22,14 +22,12 @@ _FROM_LAST_STEP = ("next_obs", *FLAGS)
 class Transitions:
     """The checked options of one ``sample`` or ``get``."""
 
-    __slots__ = ("_gamma", "_leaves", "_n_step", "_schema", "contents", "history")
-
-    def __init__(self, contents: Contents, schema: Schema, n_step: Any, gamma: Any, past: Any, fields: Any) -> None:
-        self.contents, self._schema = contents, schema
+    def __init__(self, contents: Contents, schema: Schema, n_step: Any, gamma: Any, fields: Any, **more: Any) -> None:
+        self.contents, self._schema, history, hindsight = contents, schema, more["history"], more.get("hindsight")
         self._n_step = checks.whole("n_step", n_step, 1, contents.commit.capacity)
         self._gamma = None if gamma is None else checks.real("gamma", gamma, 0, 1)
-        self.history = history.checked(past)
-        self._leaves = chosen(schema, fields)
+        self._history, self._leaves = past.checked(history), chosen(schema, fields)
+        self._relabeller = None if hindsight is None else Relabeller(hindsight, contents, schema)
         if self._n_step > 1 and "reward" not in schema.fields:
             raise ArgumentError(f"n_step: got {n_step}, but the store has no reward to sum")
         if self._n_step > 1 and gamma is None:
@@ -38,37 +36,39 @@ class Transitions:
     def check_size(self, name: str, count: int) -> None:
         whole = self._leaves is self._schema.leaves
         size = self._schema.step_bytes if whole else sum(leaf.nbytes for leaf in self._leaves)
-        checks.fits_memory(
-            name if self._n_step == 1 else f"{name} and n_step", count, size + INDEX_BYTES * self._n_step
-        )
+        checks.fits_memory(name, count, size + INDEX_BYTES * self._n_step)
 
-    def has_history(self, ids: np.ndarray) -> np.ndarray:
-        assert self.history is not None
-        return history.is_stored(self.contents.steps, ids, self.history.k)
+    def pool(self, members: np.ndarray | None) -> Pool:
+        test = partial(past.is_stored, self.contents.steps, self._history.k) if self._history else None
+        return Pool(self.contents.steps, members, 1, test, "steps whose history is stored" if test else "steps")
+
+    def refusal(self, step: int) -> Exception:
+        return EvictedError(f"ids: part of the history of step {step} has been evicted")
 
     def _read(self, reading: Reading, leaves: list[Leaf], ids: np.ndarray) -> dict[Leaf, np.ndarray]:
-        observed = [leaf for leaf in leaves if self.history and leaf.path[0] in ("obs", "next_obs")]
-        values = history.read(self.contents, reading, self.history, observed, ids) if self.history and observed else {}
+        observed = [leaf for leaf in leaves if self._history and leaf.path[0] in ("obs", "next_obs")]
+        values = past.read(self.contents, reading, self._history, observed, ids) if self._history and observed else {}
         rest = tuple(leaf for leaf in leaves if leaf not in values)
         return values | dict(zip(rest, self.contents.read(reading, rest, ids), strict=True))
 
-    def draft(self, ids: np.ndarray, goals: Goals | None = None) -> Draft:
+    def draft(self, ids: np.ndarray, rng: np.random.Generator) -> Draft:
         contents, reading, facts = self.contents, self.contents.reading(), {"ids": ids}
-        if self._n_step > 1 or self.history is not None or goals is not None:
-            return self._draft_windows(reading, ids, goals)
+        if self._n_step > 1 or self._history is not None or self._relabeller is not None:
+            return self._draft_windows(reading, ids, rng)
         if self._gamma is not None:
             facts["discounts"] = ~contents.flag("terminated", ids) * np.float32(self._gamma)
         batch = Batch(nested(self._schema, self._leaves, contents.read(reading, self._leaves, ids)), facts)
         return Draft(reading, lambda: batch)
 
-    def _draft_windows(self, reading: Reading, ids: np.ndarray, goals: Goals | None) -> Draft:
+    def _draft_windows(self, reading: Reading, ids: np.ndarray, rng: np.random.Generator) -> Draft:
         """Each transition covers the steps of its window, up to the first that ends the episode."""
         contents, schema, rows = self.contents, self._schema, np.arange(len(ids))
         window = contents.steps.walk(ids, self._n_step)
         terminated, truncated = (contents.flag(name, window) for name in FLAGS)
         reward_leaves = tuple(schema.under("reward"))
         rewards = contents.read(reading, reward_leaves, window)
-        relabel = goals and goals.plan(contents, reading, window)
+        if (relabeller := self._relabeller) is not None:
+            relabeller.plan(rng, reading, window)
 
         def steps_taken() -> np.ndarray:
             taken = window >= 0
@@ -76,7 +76,7 @@ class Transitions:
             return taken
 
         # Where the caller's function decides which step is the last, each one is read, and the choice is made later.
-        open_ended = goals is not None and goals.hindsight.terminated is not None
+        open_ended = relabeller is not None and relabeller.hindsight.terminated is not None
         taken = steps_taken()
         last = np.maximum(window, ids[:, None]).ravel() if open_ended else window[rows, taken.sum(axis=1) - 1]
         wanted = [leaf for leaf in self._leaves if leaf.path[0] not in ("reward", "terminated")]
@@ -84,19 +84,18 @@ class Transitions:
         ends = self._read(reading, [leaf for leaf in wanted if leaf.path[0] in _FROM_LAST_STEP], last)
 
         def build() -> Batch:
-            new_goals = relabel(rewards[0], terminated) if relabel else None
+            if relabeller is not None:
+                relabeller.rescore(rewards[0], terminated)
             included, facts = steps_taken() if open_ended else taken, {"ids": ids}
             count = included.sum(axis=1)
-            values.update(
-                {leaf: v[rows * self._n_step + count - 1] for leaf, v in ends.items()} if open_ended else ends
-            )
+            values.update({leaf: v[rows * self._n_step + count - 1] if open_ended else v for leaf, v in ends.items()})
             values.update(dict.fromkeys(schema.under("terminated"), ended := terminated[rows, count - 1]))
             for leaf, reward in zip(reward_leaves, rewards, strict=True):
                 values[leaf] = reward[:, 0] if self._n_step == 1 else self._discounted_sum(reward, included)
             if self._gamma is not None:
                 facts["discounts"] = (~ended * self._gamma**count).astype(np.float32)
-            if goals is not None and new_goals is not None:
-                goals.put(new_goals, values, self.history)
+            if relabeller is not None:
+                relabeller.put_goals(values, self._history)
             return Batch(nested(schema, self._leaves, [values[leaf] for leaf in self._leaves]), facts)
 
         return Draft(reading, build)

@@ -9,26 +9,16 @@ from typing import Any
 import numpy as np
 
 from mmreplay import checks
-from mmreplay.batch import Batch, first_row
+from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
 from mmreplay.fields import priorities as priority
-from mmreplay.sampling.drafts import Draft
 from mmreplay.sampling.episodes import Episode, lineage_of, plan_list
 from mmreplay.sampling.hindsight import Hindsight
 from mmreplay.sampling.history import History
 from mmreplay.sampling.ids import as_ids
 from mmreplay.sampling.prefetch import Prefetcher
 from mmreplay.sampling.source import Source
-from mmreplay.store.lineage import Lineage
-from mmreplay.store.store import Store
-
-
-def _get(ids: Any, draft: Callable[[np.ndarray], Draft]) -> Batch:
-    array = as_ids(ids)
-    if array.ndim > 1:
-        raise ArgumentError(f"ids: got shape {array.shape}, expected one id or a flat list of them")
-    batch = draft(array.reshape(-1)).finish()
-    return batch if array.ndim else first_row(batch)
+from mmreplay.store import Lineage, Store
 
 
 class View:
@@ -79,7 +69,9 @@ class View:
             fields: Read only these: a list of names, or of tuples of keys such as ``("obs", "pixels")``.
             hindsight: Replace the goals and rewards of some of the steps, as this ``Hindsight`` says.
         """
-        return self._source.sample(batch_size, replace, n_step, gamma, history, beta, fields, hindsight).finish()
+        return self._source.draw(
+            batch_size, beta, replace, n_step=n_step, gamma=gamma, history=history, fields=fields, hindsight=hindsight
+        ).finish()
 
     def sample_sequences(
         self,
@@ -108,8 +100,8 @@ class View:
             beta: The exponent of the importance weights, from 0 to 1. It has no effect without priorities.
             fields: Read only these, as for ``sample``. A dict maps each name to a slice of the window, or to None.
         """
-        options = before, stride, pad, cross_episodes, beta, fields
-        return self._source.sample_sequences(batch_size, length, *options).finish()
+        window = {"length": length, "before": before, "pad": pad, "cross_episodes": cross_episodes}
+        return self._source.draw(batch_size, beta, stride=stride, fields=fields, **window).finish()
 
     def get(
         self, ids: Any, *, n_step: int = 1, gamma: float | None = None, history: int | History = 1, fields: Any = None
@@ -120,7 +112,7 @@ class View:
             ids: A list or array of step ids. One id alone gives a batch with no batch axis.
             n_step, gamma, history, fields: As for ``sample``.
         """
-        return _get(ids, lambda array: self._source.get(array, n_step, gamma, history, fields))
+        return self._source.get(ids, n_step=n_step, gamma=gamma, history=history, fields=fields)
 
     def get_sequences(
         self,
@@ -139,7 +131,8 @@ class View:
             length, before, pad, cross_episodes, fields: As for ``sample_sequences``. With ``pad=None``, a window that
                 is not full is an error.
         """
-        return _get(ids, lambda array: self._source.get_sequences(array, length, before, pad, cross_episodes, fields))
+        window = {"length": length, "before": before, "pad": pad, "cross_episodes": cross_episodes}
+        return self._source.get(ids, fields=fields, **window)
 
     def priorities(self, ids: Any) -> np.ndarray:
         """The raw priorities of the steps with these ``ids``, as float64."""
@@ -176,9 +169,8 @@ class View:
         if not isinstance(episodes, Iterable):
             raise ArgumentError(f"episodes: got {episodes!r}, expected a list of episodes or of their ids")
         listed = as_ids(episodes).tolist() if isinstance(episodes, range) else list(episodes)
-        for item in listed:
-            if isinstance(item, Episode):
-                source.check_meaning(lineage_of(item, source.store.root), item.ids[:1])
+        for item in (item for item in listed if isinstance(item, Episode)):
+            source.check_meaning(lineage_of(item, source.store.root), item.ids[:1])
         return View(source.narrowed(as_ids([e.id if isinstance(e, Episode) else e for e in listed]), rng), self)
 
     def epoch(
@@ -198,10 +190,8 @@ class View:
             drop_last: Leave out a batch that has fewer.
             n_step, gamma, history, fields: As for ``sample``.
         """
-        size = checks.whole("batch_size", batch_size, 1)
-        return self._source.epoch(
-            size, size if checks.flag("drop_last", drop_last) else 1, n_step, gamma, history, fields
-        )
+        size, drop_last = checks.whole("batch_size", batch_size, 1), checks.flag("drop_last", drop_last)
+        return self._source.epoch(size, drop_last, n_step=n_step, gamma=gamma, history=history, fields=fields)
 
     def prefetch(self, batch_size: int, *, depth: int = 2, **options: Any) -> Prefetcher:
         """An endless iterator of batches, which a background thread decodes.
@@ -213,7 +203,7 @@ class View:
                 function with no arguments, which is called for each batch.
         """
         size, current = checks.whole("batch_size", batch_size, 1), drawing_options(options)
-        return Prefetcher(lambda: ([self._source.draw(size, current())], itemgetter(0)), depth)
+        return Prefetcher(lambda: ([self._source.draw(size, **current())], itemgetter(0)), depth)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles as a view of a reader, with a fresh seed."""

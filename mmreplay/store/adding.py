@@ -1,7 +1,5 @@
 """The three ways to add steps. Each checks and converts its whole call, with no lock held, before anything changes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any

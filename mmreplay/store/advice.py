@@ -15,6 +15,14 @@ if TYPE_CHECKING:
     from mmreplay.store.store import Store
 
 _EVIDENCE = 16  # steps
+_ADVICE = {
+    "resets": "{count} times, obs differed from its environment's last next_obs with no terminated or truncated in "
+    "between, so a new episode began. Pass the flags, env= or first=",
+    "unshifted": "the observations are not stacks that shift by one frame, so each is stored whole. Nothing is lost, "
+    "but check frame_stack and stack_axis",
+    "unstacked": "{label} looks like a stack of {k} frames, so each frame is stored {k} times. Create the store with "
+    "frame_stack={k}, stack_axis={axis}",
+}
 
 
 def find_stacking(obs: np.ndarray, next_obs: np.ndarray) -> tuple[int, int] | None:
@@ -39,29 +47,21 @@ class Adviser:
         """For a caller who knows what it is doing: "resets", "unshifted" or "unstacked"."""
         self._pending -= set(topics)
 
-    def _warn(self, topic: str, message: str) -> None:
+    def _warn(self, topic: str, **facts: object) -> None:
         self._pending.discard(topic)
         frame, level = sys._getframe(), 1
         while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("mmreplay."):
             frame, level = frame.f_back, level + 1
-        warnings.warn(message, MMReplayWarning, stacklevel=level)
+        warnings.warn(_ADVICE[topic].format(**facts), MMReplayWarning, stacklevel=level)
 
     def review(self, store: Store, envs: int) -> None:
         """Call it with no lock held: a warning runs the caller's code."""
         counters, added = store.contents.steps.counters, store.contents.steps.stop - self._opened_at
         counters[ALARM] = 0
         if "resets" in self._pending and counters[RESETS] >= _EVIDENCE + envs:
-            self._warn(
-                "resets",
-                f"{counters[RESETS]} times, obs differed from its environment's last next_obs with no terminated or "
-                "truncated in between, so a new episode began. Pass the flags, env= or first=",
-            )
+            self._warn("resets", count=counters[RESETS])
         if "unshifted" in self._pending and counters[UNSHIFTED] >= max(_EVIDENCE + envs, added / 2):
-            self._warn(
-                "unshifted",
-                "the observations are not stacks that shift by one frame, so each is stored whole. "
-                "Nothing is lost, but check frame_stack and stack_axis",
-            )
+            self._warn("unshifted")
         if "unstacked" in self._pending and added >= _EVIDENCE:
             self._pending.discard("unstacked")
             self._look_for_stacks(store)
@@ -77,8 +77,4 @@ class Adviser:
                     ids = np.arange(max(steps.start, steps.stop - 4), steps.stop)
                     decode = contents.plan_read((contents.schema.by_path["obs", *leaf.path[1:]], leaf), ids)
                 if found := find_stacking(*decode()):
-                    self._warn(
-                        "unstacked",
-                        f"{leaf.label} looks like a stack of {found[0]} frames, so each frame is stored {found[0]} "
-                        f"times. Create the store with frame_stack={found[0]}, stack_axis={found[1]}",
-                    )
+                    self._warn("unstacked", label=leaf.label, k=found[0], axis=found[1])

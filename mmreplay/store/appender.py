@@ -1,7 +1,5 @@
 """Appends steps: the kernel does the copying, and this keeps it supplied with room."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,13 +1,10 @@
 """Checking every stored byte of a commit."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mmreplay.disk import layout
-from mmreplay.disk.codecs.base import CorruptChunk, checked
-from mmreplay.disk.shard import OTHER_VERSION, Shard, Stamp
+from mmreplay.disk import Shard, Stamp, layout
+from mmreplay.disk.shard import OTHER_VERSION
 from mmreplay.errors import DamageError
 from mmreplay.store.manifest import Manifest
 
@@ -40,17 +37,12 @@ def damaged_shards(
     root: Path, commit: Manifest, *, decode: bool = False, progress: Progress | None = None
 ) -> Iterator[DamageError]:
     """The first fault of each damaged shard. ``decode`` goes on past the checksums to decompress every chunk."""
-    shards = [(stored, number, stamp) for stored in commit.arrays.values() for number, stamp in stored.stamps.items()]
-    for done, (stored, number, stamp) in enumerate(shards, 1):
+    for done, (stored, number) in enumerate(shards := commit.shards(), 1):
         try:
-            shard = Shard(commit.files(root), stored.spec, number, stamp)
+            shard = Shard(commit.files(root), stored, number).checked()
             shard.file.expect(0, shard.file.size)
-            for chunk, offset, size in shard.chunks(0, stored.stop):
-                try:
-                    data = shard.file.read(offset, offset + size)
-                    _ = stored.spec.codec.decode(stored.spec, data) if decode else checked(data)
-                except CorruptChunk as problem:
-                    raise shard.chunk_damage(chunk, problem) from None
+            for index in range(len(shard.table.entries)):
+                shard.decode(index, checksum_only=not decode)
         except DamageError as error:
             yield error
         if progress is not None:

@@ -1,7 +1,5 @@
 """Commits: each is captured on the caller's thread, under the store's lock, and written on the worker's."""
 
-from __future__ import annotations
-
 import os
 import secrets
 from collections.abc import Callable, Hashable
@@ -9,11 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from pathlib import Path
 
-from mmreplay.disk import fs, layout
-from mmreplay.disk.shard_writer import Checkpoint, Output
-from mmreplay.disk.worker import Task, Worker
+from mmreplay.disk import Checkpoint, Output, Task, Worker, fs, layout
 from mmreplay.errors import StateError, StorageError
 from mmreplay.fields.base import Holder
 from mmreplay.store import folder
@@ -25,19 +20,16 @@ Then = Callable[[Manifest], None] | None  # runs on the worker after a commit, b
 
 class Committer:
     def __init__(self, contents: Contents) -> None:
-        self._root: Path = contents.root
-        self._process, opening = os.getpid(), secrets.token_hex(8)
+        self._root, self._process, opening = contents.root, os.getpid(), secrets.token_hex(8)
         self._scratch = self._root / layout.SCRATCH / f"{fs.TEMPORARY}{opening}"  # The next writer removes it.
         fs.make_dir(self._scratch)
         self._durable, self._durable_turn = contents.commit, -1  # These two belong to the worker.
-        self._turns = count()
         self.lineage = contents.commit.lineage.continued(contents.steps.stop, opening)
-        self._first_id = contents.steps.stop
-        self._versions: dict[Holder, Hashable] = {holder: holder.version() for holder in contents.holders}
-        if contents.priorities is not None and "priorities" not in contents.commit.arrays:
-            self._versions.pop(contents.priorities, None)
+        self._turns, self._first_id = count(), contents.steps.stop
+        saved = (h for h in contents.holders if h is not contents.priorities or "priorities" in contents.commit.arrays)
+        self._versions: dict[Holder, Hashable] = {holder: holder.version() for holder in saved}
         self.failure_reported = self._cleared = False
-        self.worker = Worker("mmreplay writer")
+        self.worker = Worker()
         self.output = Output(opening, self._scratch, self.worker)
 
     def is_inherited(self) -> bool:
@@ -86,8 +78,8 @@ class Committer:
         if steps.stop > steps.start:
             versions = {holder: holder.version() for holder in contents.holders}
             top = contents.priorities.top if contents.priorities else None
-            state = replace(state, group=contents.commit.group, schema=contents.schema, top_priority=top)
-            state = replace(state, start=steps.start, stop=steps.stop)
+            state = replace(state, group=contents.commit.group, schema=contents.schema)
+            state = replace(state, start=steps.start, stop=steps.stop, top_priority=top)
         if steps.stop > self._first_id:
             state = replace(state, lineage=self.lineage)
         changed = [holder for holder in versions if nested or self._versions.get(holder, ()) != versions[holder]]

@@ -1,9 +1,6 @@
 """What an open store holds: the step table, and a holder for each field."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +9,11 @@ import numpy as np
 from mmreplay import kernel
 from mmreplay.errors import DamageError, EvictedError, MMReplayError
 from mmreplay.fields import KINDS, arrays_of
-from mmreplay.fields.base import Field, Holder, Loading, Move, Site
+from mmreplay.fields.base import Arrays, Field, Holder, Loading, Site
 from mmreplay.fields.packed import Columns
 from mmreplay.fields.priorities import Priorities
 from mmreplay.fields.reading import Reading
 from mmreplay.index.steps import Steps
-from mmreplay.interruptions import repeat_if_interrupted
 from mmreplay.kernel.interface import EPISODE, LINK_COLUMNS
 from mmreplay.memory import Recycler
 from mmreplay.schema import Leaf
@@ -25,6 +21,7 @@ from mmreplay.store import audit, manifest
 from mmreplay.store.manifest import Manifest
 
 _OUTPUT_BYTES = 256 << 20
+_RESIDENT_BYTES = 64 << 20
 _MOST_PLANS = 64
 
 
@@ -40,7 +37,7 @@ class _Plan:
             column = next((array.name for array in field.arrays(leaf) if array.is_column), None)
             self.readers.append((field.read, leaf, len(self.offsets) if column else -1))
             if column:
-                self.offsets.append(steps.offset(column))
+                self.offsets.append(steps.dtype.fields[column][1])  # type: ignore[index]
                 self.dtypes.append(steps.dtype[column])
 
 
@@ -61,30 +58,26 @@ class Contents:
         self.holders: list[Holder] = [holder for holder in holders if holder is not None]
         self.outputs = Recycler(16 + 8 * len(self.fields), _OUTPUT_BYTES)
         self.is_private = False  # It holds steps that no commit has, as in a writer's forked child.
+        self._swept_bytes = 0
         self._plans: dict[tuple[Leaf, ...], _Plan] = {}
 
-    def load(self, on_damage: Any = None) -> None:
-        """Read the commit that this was made for. ``on_damage`` is as in ``Loading``."""
-        loading = Loading({}, self.commit.arrays, self.commit.top_priority, on_damage)
-        for move in [holder.load(loading) for holder in self.holders]:
-            move()
+    def plan_load(self, before: Arrays, commit: Manifest, on_damage: Any = None) -> Callable[[], None]:
+        """Read what a commit adds, as ``Loading`` describes, with no lock. The function returned moves on to it."""
+        loading = Loading(before, commit.arrays, commit.top_priority, on_damage)
+        moves = [move for holder in self.holders for move in holder.load(loading)]
+
+        def move_all() -> None:
+            for move in moves:
+                move()
+            self.commit = commit
+
+        return move_all
 
     def leads_to(self, later: Manifest) -> bool:
         """Whether ``later`` only adds to this commit, and evicts from it."""
         now = self.commit
         same = all(getattr(now, name) == getattr(later, name) for name in ("store_id", "group", "capacity", "alpha"))
         return same and bool(now.schema) and not self.is_private and now.start <= later.start <= now.stop <= later.stop
-
-    def prepare_move(self, now: Manifest, later: Manifest) -> Move:
-        """Read what ``later`` adds to ``now``, with no lock. The function returned moves on to it, under the lock."""
-        moves = [holder.load(Loading(now.arrays, later.arrays, later.top_priority, None)) for holder in self.holders]
-
-        def move_all() -> None:  # New rows overwrite evicted ones, so once this has begun, the only way is forward.
-            for move in moves:
-                move()
-            self.commit = later
-
-        return partial(repeat_if_interrupted, move_all)
 
     def reading(self) -> Reading:
         return Reading(self.outputs, self.explain)
@@ -95,8 +88,7 @@ class Contents:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             plan = self._plans[leaves] = _Plan(self.steps, leaves, self.fields)
-        shape = ids.shape
-        columns: list[Any] = [np.empty(shape, dtype) for dtype in plan.dtypes]
+        columns: list[Any] = [np.empty(ids.shape, dtype) for dtype in plan.dtypes]
         kernel.active.take(self.steps.ring.data, ids, plan.offsets, columns)
         columns.append(None)  # for the leaves that have no column
         return [read(reading, leaf, ids, columns[index]) for read, leaf, index in plan.readers]
@@ -112,6 +104,15 @@ class Contents:
             return values
 
         return decode
+
+    def swept(self, values: list[np.ndarray]) -> list[np.ndarray]:
+        """For one pass over the store: now and then, the pages that were read leave the process's resident set."""
+        self._swept_bytes += sum(value.nbytes for value in values)
+        if self._swept_bytes >= _RESIDENT_BYTES:
+            self._swept_bytes = 0
+            for holder in self.holders:
+                holder.drop_pages()
+        return values
 
     def flag(self, name: str, ids: np.ndarray) -> np.ndarray:
         """``terminated`` or ``truncated``, which are false in a store without them. That of -1 is arbitrary."""

@@ -1,33 +1,34 @@
 """Closing a store that its owner did not close: when the buffer is dropped, or when the process exits."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import sys
 import traceback
 import weakref
 from functools import partial
+from typing import Any
 
 from mmreplay import interruptions
-from mmreplay.store.store import Store
+from mmreplay.store.store import Store, close_elsewhere
 
 
 def close_with(owner: object, store: Store) -> None:
     """Close ``store`` when ``owner`` is collected, or at the latest when the process exits."""
     finalizer = weakref.finalize(owner, _abandon, store)
-    if _is_multiprocessing_child():  # It ends without running ``atexit``, but it runs that module's hooks.
-        sys.modules["multiprocessing.util"].Finalize(None, finalizer, exitpriority=-200)
+    if hooks := _multiprocessing_hooks():
+        hooks.Finalize(None, finalizer, exitpriority=-200)
 
 
-def _is_multiprocessing_child() -> bool:
-    return "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process() is not None
+def _multiprocessing_hooks() -> Any:
+    """A child of ``multiprocessing`` ends without running ``atexit``, but it runs the hooks of this module."""
+    hooks = sys.modules.get("multiprocessing.util")
+    return hooks if hooks and sys.modules["multiprocessing"].parent_process() else None
 
 
 def _abandon(store: Store) -> None:
     """The collector can call this at any line of any thread. Closing waits, which a lock's holder must not do."""
     if store.committer is not None and (interruptions.holds_any_lock() or interruptions.on_own_thread()):
-        store.close_elsewhere(partial(_close, store))
+        close_elsewhere(partial(_close, store))
     else:
         _close(store)
 
@@ -45,15 +46,14 @@ def _close(store: Store) -> None:
 
 def _fail_at_exit() -> None:
     """Python ignores errors while it exits. So ask the C library to end with status 1, once Python has finished."""
-    if _is_multiprocessing_child():
-        sys.modules["multiprocessing.util"].Finalize(None, _exit_now, exitpriority=-300)
-        if sys.modules["multiprocessing.util"].is_exiting():
-            _exit_now()
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+    if hooks := _multiprocessing_hooks():
+        hooks.Finalize(None, _exit_now, exitpriority=-300)
+        if hooks.is_exiting():  # The hooks to run have been listed already.
+            _exit_now()
 
 
 def _exit_now() -> None:
     sys.stdout.flush()
-    sys.stderr.flush()
     os._exit(1)

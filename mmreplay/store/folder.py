@@ -1,7 +1,5 @@
 """A store's folder as a whole: making it, switching its manifest, and clearing what a crash left behind."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -12,8 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mmreplay import limits
-from mmreplay.disk import fs, layout
-from mmreplay.disk.shard import StoredArray
+from mmreplay.disk import StoredArray, fs, layout
 from mmreplay.errors import ArgumentError, DamageError, StoreExistsError
 from mmreplay.store import manifest
 from mmreplay.store.manifest import Manifest
@@ -117,13 +114,10 @@ def switch(root: Path, commit: Manifest, scratch: Path | None = None) -> None:
     fs.replace(root / layout.SCRATCH / manifest.SPARE, [text], scratch, sync=False)
 
 
-def metadata_files(root: Path, commit: Manifest) -> dict[Path, bytes]:
-    """The Zarr metadata below the root. It follows from the manifest, and mmreplay itself never reads it."""
-    group = root / commit.group
-    files = {
-        group / array.spec.name / layout.METADATA: array.spec.metadata(array.stop) for array in commit.arrays.values()
-    }
-    return {group / layout.METADATA: layout.GROUP_METADATA, **files} if files else {}
+def metadata_files(root: Path, commit: Manifest) -> dict[Path, StoredArray | None]:
+    """The Zarr metadata below the root, each file with its array. mmreplay itself never reads it."""
+    files = {root / commit.group / array.spec.name / layout.METADATA: array for array in commit.arrays.values()}
+    return {root / commit.group / layout.METADATA: None, **files} if files else {}
 
 
 def describes(file: Path, stored: StoredArray | None) -> bool:
@@ -155,5 +149,5 @@ def recover(root: Path, commit: Manifest) -> None:
     for path in stale:
         fs.remove(path)
     prepare_scratch(root)
-    for file, content in metadata_files(root, commit).items():
-        _ensure(file, content, scratch)
+    for file, stored in metadata_files(root, commit).items():
+        _ensure(file, stored.spec.metadata(stored.stop) if stored else layout.GROUP_METADATA, scratch)

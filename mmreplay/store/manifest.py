@@ -1,7 +1,5 @@
 """The manifest: one commit of a store, kept in the attributes of the root group."""
 
-from __future__ import annotations
-
 import json
 import re
 import secrets
@@ -16,9 +14,8 @@ import google_crc32c
 import numpy as np
 
 from mmreplay import casting, checks, limits, trees
-from mmreplay.disk import fs, layout
-from mmreplay.disk.codecs import CODECS
-from mmreplay.disk.shard import FULL, Group, Stamp, StoredArray
+from mmreplay.disk import CODECS, Group, Stamp, StoredArray, fs, layout
+from mmreplay.disk.shard import FULL
 from mmreplay.errors import ArgumentError, DamageError, MMReplayError, StoreNotFoundError, VersionError
 from mmreplay.fields import KINDS, arrays_of
 from mmreplay.fields.base import ArraySchema
@@ -64,8 +61,13 @@ class Manifest:
     def files(self, root: Path) -> Group:
         return Group(root / self.group, self.store_id)
 
+    def shards(self) -> list[tuple[StoredArray, int]]:
+        return [(stored, number) for stored in self.arrays.values() for number in stored.stamps]
+
     def encode(self) -> bytes:
         state, priorities = self.generator, self.arrays.get(PRIORITY_ARRAY.name)
+        leaves = self.schema.stored if self.schema else ()
+        words = state["state"]["state"], state["state"]["inc"], state["has_uint32"], state["uinteger"]
         body = {
             "format_version": FORMAT_VERSION,
             "required_features": [],
@@ -75,15 +77,13 @@ class Manifest:
             "capacity": self.capacity,
             "steps": [self.start, self.stop],
             "settings": asdict(self.settings),
-            "fields": [_leaf_json(leaf) for leaf in self.schema.stored] if self.schema else [],
+            "fields": [{**asdict(leaf), "dtype": leaf.dtype.name} for leaf in leaves],
             "has_next_obs": bool(self.schema and self.schema.has_next),
             "arrays": {stored.spec.name: _array_json(stored) for stored in self.arrays.values()},
             "alpha": self.alpha,
             "priorities": priorities and priorities.spec.name,
             "top_priority": self.top_priority,
-            "generator": [
-                *map(str, (state["state"]["state"], state["state"]["inc"], state["has_uint32"], state["uinteger"]))
-            ],
+            "generator": list(map(str, words)),
             "meta": self.meta | self.notes,
             "meta_id": self.meta_id,
             "openings": self.lineage.openings,
@@ -120,10 +120,6 @@ def document(body: dict[str, Any]) -> bytes:
 
 def _checksum(body: dict[str, Any]) -> int:
     return google_crc32c.value(json.dumps(body, separators=(",", ":"), sort_keys=True).encode())
-
-
-def _leaf_json(leaf: Leaf) -> dict[str, Any]:
-    return {**asdict(leaf), "dtype": leaf.dtype.name}
 
 
 def _array_json(stored: StoredArray) -> dict[str, Any]:
@@ -253,9 +249,8 @@ def _parse_schema(body: dict[str, Any]) -> Schema | None:
 
 def _parse_array(array: ArraySchema, name: str, entry: dict[str, Any], shards_left: int) -> StoredArray:
     chunk_rows = checks.whole(f"chunk_rows of {name}", entry["chunk_rows"], 1, layout.MAX_CHUNK_BYTES)
-    shard_rows = checks.whole(
-        f"shard_rows of {name}", entry["shard_rows"], chunk_rows, chunk_rows * layout.MAX_SHARD_CHUNKS
-    )
+    most_rows = chunk_rows * layout.MAX_SHARD_CHUNKS
+    shard_rows = checks.whole(f"shard_rows of {name}", entry["shard_rows"], chunk_rows, most_rows)
     codec = CODECS.get(entry["codec"])
     _expect(codec and codec.for_resident_arrays == array.resident, f"{name} has an unknown codec")
     spec = layout.Spec(name, array.dtype, array.shape, CODECS[entry["codec"]], chunk_rows, shard_rows)
@@ -297,9 +292,7 @@ def _parse(body: dict[str, Any]) -> Manifest:
     start, stop = _range("steps", body["steps"], limits.ID)
     schema = _parse_schema(body)
     _expect(stop - start <= capacity, "it has more steps than its capacity")
-    _expect(
-        (stop > start) == bool(schema) and (schema or not stop), "it has steps without fields, or fields without steps"
-    )
+    _expect(stop > start if schema else not stop, "it has steps without fields, or fields without steps")
     arrays = _parse_arrays(body, schema, start, stop)
     state, increment, has_spare, spare = (int(text[:40]) for text in body["generator"])
     _expect(increment % 2 == 1, "its generator is not a PCG64")
@@ -311,7 +304,8 @@ def _parse(body: dict[str, Any]) -> Manifest:
         "uinteger": spare,
     }
     alpha, top, meta_id = body["alpha"], body["top_priority"], body["meta_id"]
-    meta, openings = {**body["meta"]}, body.get("openings", [])
+    meta = {**body["meta"]}
+    openings = [(checks.whole("id", at, 0, limits.ID), _matching(_TOKEN, by)) for at, by in body.get("openings", [])]
     _expect(alpha is not None or body["priorities"] is None, "it has priorities and no alpha")
     return Manifest(
         capacity=capacity,
@@ -328,8 +322,6 @@ def _parse(body: dict[str, Any]) -> Manifest:
         top_priority=None if top is None else checks.real("top_priority", top, 0, limits.PRIORITY),
         notes={key: meta.pop(key) for key in NOTES if key in meta},
         meta=checks.meta(meta),
-        lineage=Lineage(
-            tuple((checks.whole("openings", at, 0, limits.ID), _matching(_TOKEN, by)) for at, by in openings)
-        ),
+        lineage=Lineage(tuple(openings)),
         meta_id=None if meta_id is None else checks.whole("meta_id", meta_id, 0, stop),
     )

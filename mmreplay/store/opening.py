@@ -1,31 +1,19 @@
 """Getting from a path to loaded contents: for a reader, for the writer of an existing store, or for a new one."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-
-from mmreplay.disk import fs
-from mmreplay.disk.codecs import Codec
-from mmreplay.disk.lock import WriterLock
-from mmreplay.disk.shard import StoredArray
+from mmreplay.disk import WriterLock, fs
 from mmreplay.errors import ArgumentError, DamageError, NoMemoryError, StoreExistsError
-from mmreplay.fields import KINDS, arrays_of, sizing
-from mmreplay.fields.base import Move
-from mmreplay.kernel.interface import frames_of
-from mmreplay.schema import Schema
 from mmreplay.store import folder, manifest
 from mmreplay.store.contents import Contents
 from mmreplay.store.manifest import Manifest
 
-Result = TypeVar("Result")
-
+StrPath = str | os.PathLike[str]
 _TRIES = 200
 
 
@@ -55,18 +43,24 @@ def within_memory(root: Path, commit: Manifest) -> Iterator[None]:
 
 def load(root: Path, commit: Manifest) -> Contents:
     with within_memory(root, commit):
-        (contents := Contents(root, commit)).load()
+        (contents := Contents(root, commit)).plan_load({}, commit)()
     for holder in contents.holders:
         holder.check_files()
     return contents
 
 
-def _with_newest(root: Path, read: Callable[[Manifest], Result]) -> Result:
-    """Read the newest commit. If a writer deletes its files meanwhile, start again with the next."""
+def plan_latest(root: Path, held: Contents | None = None) -> tuple[Contents, Callable[[], None] | None]:
+    """Contents for the newest commit: the ``held`` ones where that can be done, with what is left to do under the lock.
+
+    If a writer deletes the commit's files meanwhile, this starts again with the next.
+    """
     commit, tries = manifest.read(root), 0
     while True:
         try:
-            return read(commit)
+            if held is None or not held.leads_to(commit):
+                return load(root, commit), None
+            with within_memory(root, commit):
+                return held, None if commit.commit == held.commit.commit else held.plan_load(held.commit.arrays, commit)
         except DamageError:
             tried, commit, tries = commit, manifest.read(root), tries + 1
             if (tried.group, tried.commit) == (commit.group, commit.commit) or tries == _TRIES:
@@ -74,38 +68,7 @@ def _with_newest(root: Path, read: Callable[[Manifest], Result]) -> Result:
 
 
 def latest(root: Path) -> Contents:
-    return _with_newest(root, lambda commit: load(root, commit))
-
-
-def prepare_latest(contents: Contents, now: Manifest) -> tuple[Contents, Move]:
-    """Contents for the newest commit, these where that can be done, and what is left to do under the lock."""
-
-    def prepare(commit: Manifest) -> tuple[Contents, Move]:
-        if not contents.leads_to(commit):
-            return load(contents.root, commit), lambda: None
-        with within_memory(contents.root, commit):
-            return contents, (lambda: None) if commit.commit == now.commit else contents.prepare_move(now, commit)
-
-    return _with_newest(contents.root, prepare)
-
-
-def with_fields(
-    empty: Manifest, schema: Schema, step: list[np.ndarray], first_id: int, codec: Codec | None
-) -> Manifest:
-    """An empty store's manifest with these fields. Without a ``codec``, each is chosen by the values of one step."""
-    values, codecs = {leaf.name: value for leaf, value in zip(schema.leaves, step, strict=True)}, {}
-    for leaf in schema.stored:
-        for array in (array for array in KINDS[leaf.place].arrays(leaf) if not array.resident):
-            codecs[array.name] = codec or sizing.fast_codec(
-                array, frames_of(values[leaf.name], leaf.stack, leaf.outer)[-1]
-            )
-    arrays = {}
-    for array in arrays_of(schema):
-        first_row = first_id if array.per_step else 0
-        arrays[array.name] = StoredArray(sizing.spec_for(array, empty.capacity, codecs), first_row, first_row)
-    commit = replace(empty, group=manifest.new_group(), schema=schema, arrays=arrays)
-    manifest.check_description(commit)
-    return commit
+    return plan_latest(root)[0]
 
 
 def _reconciled(root: Path, stored: Manifest, asked: Manifest) -> Manifest:

@@ -1,14 +1,10 @@
 """Snapshots: hard links to the files of one commit, which never change."""
 
-from __future__ import annotations
-
 import errno
 from dataclasses import replace
 from pathlib import Path
 
-from mmreplay.disk import fs, layout
-from mmreplay.disk.lock import WriterLock
-from mmreplay.disk.shard import Shard
+from mmreplay.disk import Shard, WriterLock, fs, layout
 from mmreplay.errors import ArgumentError, DamageError, EvictedError, StoreExistsError
 from mmreplay.store import audit, folder, manifest
 from mmreplay.store.manifest import Manifest
@@ -22,15 +18,15 @@ def link_commit(source: Path, commit: Manifest, target: Path, group: str) -> Man
         return linked
     origin, files = commit.files(source), linked.files(target)
     folder.make_group(target, group, [stored.spec.name for stored in commit.arrays.values()])
+    for stored, number in commit.shards():
+        if not (file := origin.file(stored.spec, number)).exists():
+            raise DamageError(file, "the file is missing")
+        fs.link(file, files.file(stored.spec, number))
+        try:
+            Shard(files, stored, number).checked()
+        except DamageError as error:
+            raise DamageError(file, error.problem) from None
     for stored in commit.arrays.values():
-        for number, stamp in stored.stamps.items():
-            if not (file := origin.file(stored.spec, number)).exists():
-                raise DamageError(file, "the file is missing")
-            fs.link(file, files.file(stored.spec, number))
-            try:
-                Shard(files, stored.spec, number, stamp).index(stored.stop)
-            except DamageError as error:
-                raise DamageError(file, error.problem) from None
         fs.write_new(files.path / stored.spec.name / layout.METADATA, [stored.spec.metadata(stored.stop)])
         fs.sync_dir(files.path / stored.spec.name)
     return linked
@@ -85,13 +81,11 @@ def restore(snapshot: Path, root: Path) -> None:
     for error in audit.damaged_shards(snapshot, commit):
         raise error
     if not manifest.is_store(root):
-        _clone(snapshot, commit, root)
-        return
+        return _clone(snapshot, commit, root)
     with WriterLock(root):
         folder.clear_scratch(root)
         current = manifest.read_any(root)  # Restoring is also the way back from a damaged manifest.
         if current is not None and current.schema is not None and current.store_id != commit.store_id:
-            raise StoreExistsError(
-                f"{snapshot} is not a snapshot of the store at {root}. Remove that, or choose another path"
-            )
+            advice = "Remove that, or choose another path"
+            raise StoreExistsError(f"{snapshot} is not a snapshot of the store at {root}. {advice}")
         install(snapshot, commit, root, current)

@@ -1,7 +1,5 @@
 """An open store: its lock, and the calls that change what it holds."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -14,13 +12,12 @@ from typing import Any
 import numpy as np
 
 from mmreplay import checks, interruptions
-from mmreplay.disk.codecs import Codec
-from mmreplay.disk.lock import WriterLock
-from mmreplay.disk.worker import Task
+from mmreplay.disk import Codec, Task, WriterLock
 from mmreplay.errors import StateError
+from mmreplay.fields import sizing
 from mmreplay.interruptions import is_held, repeat_if_interrupted
 from mmreplay.schema import Schema
-from mmreplay.store import folder, opening
+from mmreplay.store import folder, manifest, opening
 from mmreplay.store.advice import Adviser
 from mmreplay.store.appender import Appender
 from mmreplay.store.committer import Committer, Then
@@ -42,7 +39,7 @@ class Store:
         self.adviser = Adviser(contents.steps.stop)
         self.committer: Committer | None = None
         self.appender: Appender | None = None
-        self._claim, self._closed, self._inherited = claim, "", False  # ``_closed`` says why
+        self._claim, self.closed, self._inherited = claim, "", False  # ``closed`` says why
         self._converting: list[int] = []
         self._stop_timer: SimpleQueue[None] = SimpleQueue()  # An interrupt can break an Event.
         interruptions.watch(self, Store.after_fork)
@@ -61,16 +58,12 @@ class Store:
             raise
 
     @property
-    def closed(self) -> bool:
-        return bool(self._closed)
-
-    @property
     def lineage(self) -> Lineage:
         return self.committer.lineage if self.committer else self.state.lineage
 
     def readable(self) -> Contents:
-        if self._closed:
-            raise StateError(f"{self.root} {self._closed}. Open it again")
+        if self.closed:
+            raise StateError(f"{self.root} {self.closed}. Open it again")
         return self.contents
 
     def writable(self) -> Committer:
@@ -95,18 +88,18 @@ class Store:
         finally:
             self._converting.remove(thread)
 
-    def define(self, schema: Schema, step: list[np.ndarray], *, first_id: int = 0, codec: Codec | None = None) -> None:
+    def define(self, schema: Schema, step: list[np.ndarray], first_id: int = 0, codec: Codec | None = None) -> None:
         """Give a store its fields, unless it has them. ``step`` has a typical value of each leaf."""
-        commit = opening.with_fields(self.state, schema, step, first_id, codec)
+        arrays = sizing.new_arrays(schema, step, self.state.capacity, first_id, codec)
+        commit = replace(self.state, group=manifest.new_group(), schema=schema, arrays=arrays)
+        manifest.check_description(commit)
         self.refuse_nested()
         with self.lock, opening.within_memory(self.root, commit):
             committer = self.writable()
             if self.appender is None:
-                (contents := Contents(self.root, commit)).load()
-                make = partial(
-                    folder.make_group, self.root, commit.group, list(commit.arrays), committer.output.scratch
-                )
-                committer.worker.submit(make)
+                (contents := Contents(self.root, commit)).plan_load({}, commit)()
+                scratch = committer.output.scratch
+                committer.worker.submit(partial(folder.make_group, self.root, commit.group, list(arrays), scratch))
                 self.contents, self.appender = contents, Appender(contents, committer)
 
     def append(self, values: list[Any], count: int, envs: Any, firsts: Any, priorities: np.ndarray | None) -> Any:
@@ -154,7 +147,7 @@ class Store:
     def _queue_unasked_commit(self, wanted: Callable[[Committer], bool]) -> Task | None:
         """For a commit that nobody asked for, whose failure the next call reports."""
         committer = self.committer
-        if committer is None or self._closed or committer.worker.error is not None:
+        if committer is None or self.closed or committer.worker.error is not None:
             return None
         try:
             return self._queue_commit(committer) if wanted(committer) else None
@@ -179,13 +172,15 @@ class Store:
         self.refuse_nested()
         while self.readable() and self.committer is None:
             contents, now = self.contents, self.contents.commit
-            newest, move = opening.prepare_latest(contents, now)
+            newest, move = opening.plan_latest(self.root, contents)
             with self.lock:
                 if self.readable() is contents and contents.commit is now:
                     return repeat_if_interrupted(partial(self._move, newest, move))
 
-    def _move(self, contents: Contents, move: Callable[[], None]) -> None:
-        move()
+    def _move(self, contents: Contents, move: Callable[[], None] | None) -> None:
+        """New rows overwrite evicted ones, so once this has begun, the only way is forward."""
+        if move is not None:
+            move()
         self.contents, self.state = contents, contents.commit
 
     def _stop_writing(self) -> None:
@@ -201,28 +196,24 @@ class Store:
         if self.committer is not None and self.committer.is_inherited():
             self.after_fork()
         if threading.current_thread().name in ("mmreplay writer", "mmreplay timer"):
-            return self.close_elsewhere(partial(self.close, commit=commit))  # The collector brought us here.
+            return close_elsewhere(partial(self.close, commit=commit))  # The collector brought us here.
         if is_held(self.lock) or threading.get_ident() in self._converting:
             # The call that was broken into may go on, so the rest is left to the exit.
-            return self.commit() if commit and self.committer and not self._closed else None
+            return self.commit() if commit and self.committer and not self.closed else None
         with self.lock:
             committer = self.committer
             if (task := self._queue_unasked_commit(lambda _: commit)) is not None:
                 task.wait()
-            self._closed, self.appender = self._closed or "is closed", None
+            self.closed, self.appender = self.closed or "is closed", None
             self._stop_writing()
             self.contents.release()
             if committer is not None and not committer.failure_reported:
                 committer.check()
 
-    @staticmethod
-    def close_elsewhere(close: Callable[[], None]) -> None:
-        threading.Thread(target=close, name="mmreplay closer", daemon=False).start()
-
     def after_fork(self) -> None:
         """A child is a reader of what the parent held, uncommitted steps included."""
         if not self.lock.acquire(blocking=False):
-            self._closed = "was in use by another thread when this process was forked"
+            self.closed = "was in use by another thread when this process was forked"
         self.lock = interruptions.new_lock()
         if self.committer is not None:
             self.state = replace(self.state, lineage=self.lineage)
@@ -230,8 +221,8 @@ class Store:
             self._stop_timer, self._claim, self.committer, self.appender = SimpleQueue(), None, None, None
 
 
-def reader(root: Path) -> Store:
-    return Store(opening.latest(root))
+def close_elsewhere(close: Callable[[], None]) -> None:
+    threading.Thread(target=close, name="mmreplay closer", daemon=False).start()
 
 
 def writer(root: Path, asked: Manifest | None, commit_interval: float | None, *, resume: bool = True) -> Store:

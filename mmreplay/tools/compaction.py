@@ -1,45 +1,19 @@
 """Rewriting stores whole: compacting one, or merging several."""
 
-from __future__ import annotations
-
 import errno
 import os
 import secrets
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 from mmreplay import checks, limits
-from mmreplay.disk.codecs import CODECS, Codec
+from mmreplay.disk import CODECS
 from mmreplay.errors import ArgumentError, StorageError
 from mmreplay.kernel.interface import ENV
 from mmreplay.sampling.mixing import check_alike
-from mmreplay.store import opening
-from mmreplay.store.audit import Progress
-from mmreplay.store.contents import Contents
-from mmreplay.tools import copying
-
-StrPath = str | os.PathLike[str]
-
-
-def archive_codec(*sources: Contents) -> Codec | None:
-    """Zstandard, if these stores all use it. Otherwise a copy's codecs are chosen by its frames."""
-    zstd = CODECS["zstd"]
-    return zstd if all(any(a.spec.codec is zstd for a in c.commit.arrays.values()) for c in sources) else None
-
-
-def _rewrite(contents: Contents, root: Path, capacity: int, codec: Codec | None, progress: Progress | None) -> None:
-    commit = contents.commit
-    start = max(commit.start, commit.stop - capacity)
-    with copying.new_store(
-        root, replace(commit, capacity=capacity), first_id=start, codec=codec, keeps_ids=True
-    ) as copier:
-        for ids in copying.pieces(contents.schema, start, commit.stop) if contents.schema else ():
-            copier.copy(contents, ids)
-            if progress is not None:
-                progress(int(ids[-1]) + 1 - start, commit.stop - start)
-        copier.raise_top_priority(commit.top_priority)
+from mmreplay.store import Progress, StrPath, opening
+from mmreplay.tools import copying, placing
 
 
 def compact(
@@ -75,12 +49,10 @@ def compact(
             if target is None or error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
                 raise
             contents = opening.latest(root)
-        chosen = archive_codec(contents) if codec is None else CODECS["zstd"] if codec == "zstd" else None
-        place = (
-            copying.replacing(root, contents.commit) if target is None else copying.destination(target, [root], force)
-        )
-        with place as partial:
-            _rewrite(contents, partial, capacity or contents.commit.capacity, chosen, progress)
+        chosen = copying.archive_codec(contents) if codec is None else CODECS["zstd"] if codec == "zstd" else None
+        like = replace(contents.commit, capacity=capacity or contents.commit.capacity)
+        with placing.replacing(root, like) if target is None else placing.destination(target, [root], force) as partial:
+            copying.write_copy(partial, like, [contents], chosen, progress)
             contents.release()  # Some file systems cannot delete a file that is mapped.
 
 
@@ -119,19 +91,8 @@ def merge(
         raise ArgumentError(f"the stores have {sum(envs):,} environments together, over the limit of {limits.ENVS:,}")
     first = (sources or everything)[0].commit
     alpha = next((contents.commit.alpha for contents in sources if contents.commit.alpha is not None), None)
-    like = replace(first, store_id=secrets.token_hex(8), commit=0, capacity=capacity, alpha=alpha, meta_id=None)
-    like = replace(like, notes={})  # They speak of ids that the new store does not keep.
-    with (
-        copying.destination(target, roots, force) as partial,
-        copying.new_store(partial, like, codec=archive_codec(*sources)) as copier,
-    ):
-        done = 0
-        for number, contents in enumerate(sources):
-            assert contents.schema is not None
-            renumber = copying.Renumbering(contents, done, sum(envs[:number]))
-            for ids in copying.pieces(contents.schema, contents.steps.start, contents.steps.stop):
-                copier.write(contents, ids, copier.read(contents, ids), renumber(ids))
-                done += len(ids)
-                if progress is not None:
-                    progress(done, total)
-            copier.raise_top_priority(contents.commit.top_priority)
+    like = replace(first, store_id=secrets.token_hex(8), commit=0, capacity=capacity, alpha=alpha)
+    like = replace(like, meta_id=None, notes={})  # These speak of ids, which the new store does not keep.
+    renumbering = copying.Renumbering(0, [sum(envs[:number]) for number in range(len(envs))])
+    with placing.destination(target, roots, force) as partial:
+        copying.write_copy(partial, like, sources, copying.archive_codec(*sources), progress, renumbering)

@@ -1,20 +1,16 @@
 """Saving what can still be read from a damaged store."""
 
-from __future__ import annotations
-
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from mmreplay.errors import DamageError
 from mmreplay.fields.base import ArraySchema
-from mmreplay.store import folder, manifest, opening
-from mmreplay.store.audit import Progress
-from mmreplay.store.contents import Contents
+from mmreplay.store import Contents, Manifest, Progress, StrPath, folder, manifest, opening
 from mmreplay.tools import copying
-from mmreplay.tools.compaction import StrPath, archive_codec
 from mmreplay.tools.verification import Damage
 
 
@@ -28,32 +24,28 @@ class Repair:
 
 
 class _Salvage:
-    """Contents loaded past their damage, and which steps are lost."""
+    """Keeps account of the damage that is met, and of the steps that are lost to it."""
 
-    def __init__(self, contents: Contents) -> None:
-        self.contents, commit = contents, contents.commit
-        self.lost = np.zeros(commit.stop - commit.start, bool)
+    def __init__(self, commit: Manifest) -> None:
+        self._start, self.lost = commit.start, np.zeros(commit.stop - commit.start, bool)
         self.damage: dict[str, str] = {}
-        contents.load(self._on_damage)
 
-    def _on_damage(self, error: DamageError, array: ArraySchema, start: int, stop: int) -> None:
+    def on_damage(self, error: DamageError, array: ArraySchema, start: int, stop: int) -> None:
         self.damage.setdefault(error.file, error.problem)
         if array.is_column:
-            self.lost[start - self.contents.commit.start : stop - self.contents.commit.start] = True
+            self.lost[start - self._start : stop - self._start] = True
 
-    def readable(self, copier: copying.Copier, ids: np.ndarray) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+    def readable(self, ids: np.ndarray, read: Callable[..., Any]) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
         """The steps among ``ids`` that can be read, with their values, found by halving."""
+        if not len(ids := ids[~self.lost[ids - self._start]]):
+            return
         try:
-            values = copier.read(self.contents, ids)
+            yield ids, read(ids)
         except DamageError as error:
             self.damage.setdefault(error.file, error.problem)
-            if len(ids) == 1:
-                self.lost[ids - self.contents.commit.start] = True
-                return
+            self.lost[ids - self._start] = len(ids) == 1
             for half in np.array_split(ids, 2):
-                yield from self.readable(copier, half)
-        else:
-            yield ids, values
+                yield from self.readable(half, read)
 
 
 def repair(path: StrPath, out: StrPath, *, progress: Progress | None = None) -> Repair:
@@ -76,26 +68,15 @@ def repair(path: StrPath, out: StrPath, *, progress: Progress | None = None) -> 
     except DamageError as error:
         found.append(Damage(error.file, f"{error.problem}; its spare copy was used"))
         if (spare := manifest.read_any(root)) is None:
-            raise DamageError(
-                error.file, f"{error.problem}, and there is no spare copy", "Restore a snapshot"
-            ) from None
+            problem = f"{error.problem}, and there is no spare copy"
+            raise DamageError(error.file, problem, "Restore a snapshot") from None
         commit = spare
-    with opening.within_memory(root, commit):
-        salvage = _Salvage(Contents(root, commit))
-    contents = salvage.contents
-    like, renumber = replace(commit, store_id=secrets.token_hex(8)), copying.Renumbering(contents, commit.start)
     with opening.within_memory(root, commit), folder.building(target) as partial:
-        with copying.new_store(partial, like, first_id=commit.start, codec=archive_codec(contents)) as copier:
-            for piece in copying.pieces(contents.schema, commit.start, commit.stop) if contents.schema else ():
-                intact = piece[~salvage.lost[piece - commit.start]]
-                for ids, values in salvage.readable(copier, intact) if len(intact) else ():
-                    copier.write(contents, ids, values, renumber(ids))
-                if progress is not None:
-                    progress(int(piece[-1]) + 1 - commit.start, commit.stop - commit.start)
-            copier.raise_top_priority(commit.top_priority)
-        if commit.meta_id and (gone := int(salvage.lost[: max(0, commit.meta_id - commit.start)].sum())):
-            saved = manifest.read(partial)  # ``meta_id`` is renumbered with the steps.
-            folder.switch(partial, replace(saved, meta_id=min(commit.meta_id - gone, saved.stop)))
+        contents, salvage = Contents(root, commit), _Salvage(commit)
+        contents.plan_load({}, commit, salvage.on_damage)()
+        like, codec = replace(commit, store_id=secrets.token_hex(8)), copying.archive_codec(contents)
+        renumbering = copying.Renumbering(commit.start)
+        copying.write_copy(partial, like, [contents], codec, progress, renumbering, salvage.readable)
     edges = (commit.start + np.flatnonzero(np.diff(salvage.lost, prepend=False, append=False))).tolist()
     dropped = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
     return Repair(int((~salvage.lost).sum()), dropped, found + [Damage(*item) for item in salvage.damage.items()])

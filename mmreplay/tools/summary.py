@@ -1,9 +1,8 @@
 """Describing a store from its manifest and its index. No frame is read."""
 
-from __future__ import annotations
-
 import math
 import os
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +15,8 @@ from mmreplay.fields import KINDS
 from mmreplay.sampling.episodes import Episode
 from mmreplay.sampling.view import store_of
 from mmreplay.schema import Leaf
-from mmreplay.store import manifest
-from mmreplay.store.contents import Contents
-from mmreplay.store.manifest import Manifest
-from mmreplay.tools.compaction import archive_codec
+from mmreplay.store import Contents, Manifest, manifest
+from mmreplay.tools.copying import archive_codec
 
 
 def _finite(value: float | None) -> float | None:
@@ -36,12 +33,10 @@ def _statistics(values: list[float]) -> dict[str, float | None] | None:
 
 
 def _sizes(root: Path, commit: Manifest) -> dict[str, int]:
-    files, sizes = commit.files(root), {}
-    for stored in commit.arrays.values():
-        sizes[stored.spec.name] = 0
-        for number in stored.stamps:
-            with suppress(FileNotFoundError):  # A writer has just let go of it.
-                sizes[stored.spec.name] += files.file(stored.spec, number).stat().st_size
+    sizes: Counter[str] = Counter()
+    for stored, number in commit.shards():
+        with suppress(FileNotFoundError):  # A writer has just let go of it.
+            sizes[stored.spec.name] += commit.files(root).file(stored.spec, number).stat().st_size
     return sizes
 
 
@@ -62,15 +57,9 @@ def _field(leaf: Leaf, commit: Manifest, sizes: dict[str, int]) -> dict[str, Any
 
 
 def _episode(episode: Episode) -> dict[str, Any]:
-    return {
-        "id": episode.id,
-        "env": episode.env,
-        "length": len(episode),
-        "offset": episode.offset,
-        "return": _finite(episode.total_reward),
-        "terminated": episode.terminated,
-        "truncated": episode.truncated,
-    }
+    start = {"id": episode.id, "env": episode.env, "length": len(episode), "offset": episode.offset}
+    end = {"return": _finite(episode.total_reward), "terminated": episode.terminated, "truncated": episode.truncated}
+    return start | end
 
 
 def _summary(contents: Contents, episodes: list[Episode]) -> dict[str, Any]:

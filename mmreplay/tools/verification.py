@@ -1,7 +1,5 @@
 """Checking a store: every checksum, and every invariant of its index."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,13 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mmreplay.disk import layout
 from mmreplay.errors import DamageError
 from mmreplay.kernel.interface import ENV, EPISODE, NEXT, PREV, T
-from mmreplay.store import audit, folder, manifest, opening
-from mmreplay.store.audit import Progress
-from mmreplay.store.contents import Contents
-from mmreplay.store.manifest import Manifest
+from mmreplay.store import Contents, Manifest, Progress, audit, folder, manifest, opening
 
 
 @dataclass(frozen=True)
@@ -64,9 +58,8 @@ def _problems(root: Path, commit: Manifest, progress: Progress | None) -> Iterat
         yield from broken_invariants(contents)
     elif failure is not None and all(failure.file != error.file for error in shards):
         yield failure
-    specs = {root / commit.group / stored.spec.name / layout.METADATA: stored for stored in commit.arrays.values()}
-    for file in folder.metadata_files(root, commit):
-        if not folder.describes(file, specs.get(file)):
+    for file, stored in folder.metadata_files(root, commit).items():
+        if not folder.describes(file, stored):
             yield DamageError(file, "the Zarr metadata does not match the manifest; opening for writing rewrites it")
 
 

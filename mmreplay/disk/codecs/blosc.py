@@ -1,7 +1,5 @@
 """The Blosc container, which the compressing codecs share."""
 
-from __future__ import annotations
-
 import os
 import struct
 from typing import Any

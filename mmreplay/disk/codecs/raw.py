@@ -1,7 +1,5 @@
 """No compression: for vectors and noise, which would not shrink enough to repay decoding."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Arrays with a row for each step, of which only a few rows are ever in memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -90,13 +88,9 @@ def joined(parts: Sequence[tuple[Column, int, int]]) -> Column:
     edges = np.cumsum([0, *(stop - start for _, start, stop in parts)]).tolist()
 
     def read(start: int, stop: int) -> np.ndarray:
-        return _join(
-            [
-                column[first + max(start, low) - low : first + min(stop, high) - low]
-                for (column, first, _), low, high in zip(parts, edges, edges[1:], strict=False)
-                if max(start, low) < min(stop, high)
-            ]
-        )
+        spans = zip(parts, edges, edges[1:], strict=False)
+        cuts = [(column, first - low, max(start, low), min(stop, high)) for (column, first, _), low, high in spans]
+        return _join([column[shift + low : shift + high] for column, shift, low, high in cuts if low < high])
 
     return Lazy((edges[-1], *parts[0][0].shape[1:]), parts[0][0].dtype, read)
 

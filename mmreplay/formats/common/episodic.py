@@ -1,13 +1,12 @@
 """Reading the layout in which each episode has arrays of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
+from mmreplay.casting import squeezed
 from mmreplay.errors import FieldError
 from mmreplay.formats.common import columns, flat, naming
 from mmreplay.formats.common.columns import Column
@@ -37,7 +36,7 @@ class Episodes:
         unguessed: Collection[str] = (),
         actions: bool = True,
     ) -> None:
-        self._opener, self._job, self._record, self._longer, self._actions = opener, job, record, longer, actions
+        self._opener, self._record, self._longer, self._actions = opener, record, longer, actions
         self._steps: dict[str, int] = {}
         self._types: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
         self._unfit: dict[str, None] = {}
@@ -71,7 +70,7 @@ class Episodes:
             column, rows = arrays.get(key), {steps + self._longer, steps + (self._longer and key in obs)}
             if column is not None:
                 shape, dtype = self._types.get(key, (column.shape[1:], column.dtype))
-                if column.shape[0] in rows and _squeezed(column.shape[1:]) == _squeezed(shape):
+                if column.shape[0] in rows and squeezed(column.shape[1:]) == squeezed(shape):
                     self._types[key] = shape, np.result_type(dtype, column.dtype)
                     continue
             if names.is_needed(key):
@@ -114,7 +113,3 @@ class Episodes:
 
     def source(self, meta: dict[str, Any]) -> Source:
         return Source(sum(self._steps.values()), self._pieces(), meta, self._record)
-
-
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(size for size in shape if size != 1)

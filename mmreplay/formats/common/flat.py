@@ -1,7 +1,5 @@
 """Reading the flat layout: one array for each field, with a row for each step."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any

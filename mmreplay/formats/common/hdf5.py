@@ -1,7 +1,5 @@
 """HDF5 groups as dicts of columns."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -24,14 +22,9 @@ def open_file(path: Path) -> Any:
 
 def datasets(group: Any) -> dict[str, Any]:
     """Every dataset below a group, by key. Links to other files are not followed."""
-    found = {}
-
-    def visit(key: str, item: Any) -> None:
-        if getattr(item, "shape", None) is not None:
-            found[key] = item
-
-    group.visititems(visit)
-    return found
+    found: dict[str, Any] = {}
+    group.visititems(found.__setitem__)
+    return {key: item for key, item in found.items() if getattr(item, "shape", None) is not None}
 
 
 def column(dataset: Any) -> Column:

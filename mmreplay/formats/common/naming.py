@@ -1,7 +1,5 @@
 """Which of a file's arrays is which field. A key is an array's name, with slashes between the groups above it."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Collection, Mapping

@@ -1,7 +1,5 @@
 """``.npy`` arrays, alone or inside a zip or gzip file, read and written a few rows at a time."""
 
-from __future__ import annotations
-
 import math
 import shutil
 import tempfile

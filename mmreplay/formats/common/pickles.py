@@ -4,8 +4,6 @@ Nothing that a pickle names is ever imported or called. Each name on the allow-l
 any other is refused. The bytes of large arrays stay in the file until their rows are asked for.
 """
 
-from __future__ import annotations
-
 import io
 import pickle
 import struct

@@ -4,8 +4,6 @@ It says which array is which field, so that importing the export is exact. It al
 earlier export, which ``force`` may replace.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import zlib
@@ -50,10 +48,6 @@ def read_sidecar(folder: Path) -> Record | None:
 
 def listing(folder: Path) -> int:
     """A checksum of the names of all the files in a folder."""
-    names = (
-        os.path.relpath(os.path.join(parent, name), folder)
-        for parent, _, files in os.walk(folder)
-        for name in files
-        if name not in _UNLISTED
-    )
+    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names if name not in _UNLISTED)
+    names = (os.path.relpath(file, folder) for file in files)
     return zlib.crc32(os.fsencode("\0".join(sorted(names))))

@@ -1,7 +1,5 @@
 """Arrays that were saved from a ring buffer, whose rows may be unused or out of order."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

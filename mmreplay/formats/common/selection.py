@@ -1,7 +1,5 @@
 """The steps and fields chosen for an export, as lazy arrays under names that any container accepts."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
@@ -16,8 +14,7 @@ from mmreplay.formats.common.source import counted, twin
 from mmreplay.sampling.ids import check_stored
 from mmreplay.sampling.view import View, store_of
 from mmreplay.schema import STANDARD, Leaf
-from mmreplay.store.audit import Progress
-from mmreplay.tools.copying import Sweep
+from mmreplay.store import Progress
 
 FIRST = "is_first"
 
@@ -51,7 +48,7 @@ class Selection:
     def __init__(
         self, view: View, leaves: Iterable[Leaf], episodes: list[np.ndarray], name: str, progress: Progress | None
     ) -> None:
-        self._store, self._sweep, self._progress = store_of(view), Sweep(), progress
+        self._store, self._progress = store_of(view), progress
         self.leaves = {leaf.path: leaf for leaf in leaves}
         self.episodes, self.name = episodes, name
         self.ids = np.concatenate(episodes)
@@ -76,7 +73,7 @@ class Selection:
                 contents = self._store.readable()
                 check_stored(contents.steps, None, chosen[start:stop])
                 decode = contents.plan_read((leaf,), chosen[start:stop])
-            (values,) = self._sweep.passed(contents, decode())
+            (values,) = contents.swept(decode())
             self._done += values.nbytes
             if self._progress is not None:
                 self._progress(min(self._done, self._total), self._total)
@@ -92,10 +89,11 @@ class Selection:
             self.record.fields[key] = {"path": leaf.path, "shape": leaf.shape, "stack": leaf.stack, "axis": leaf.axis}
         return paths
 
-    def fill(self, key: str, field: str) -> None:
-        """Note that an array of zeros stands in for a field."""
+    def fill(self, key: str, field: str, dtype: type = np.float32) -> Column:
+        """An array of zeros that stands in for a field."""
         self.record.fillers.append(key)
         self.notes.append(f"There is no {field} to export, and the format needs it: {key} is all zeros")
+        return columns.zeros(len(self.ids), (), dtype)
 
     def flat(
         self,

@@ -1,7 +1,5 @@
 """What a format's reader is given, and what it gives back."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack

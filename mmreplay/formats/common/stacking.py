@@ -1,7 +1,5 @@
 """Recognising, from the first steps of a source, which observations are stacks of frames."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain

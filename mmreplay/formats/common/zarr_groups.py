@@ -1,7 +1,5 @@
 """Zarr groups, in a folder or a zip file, as dicts of columns."""
 
-from __future__ import annotations
-
 import json
 import os
 import zipfile

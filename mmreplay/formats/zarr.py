@@ -1,7 +1,5 @@
 """``zarr``: a plain Zarr v3 group of flat arrays, with whole observations in every row."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 from pathlib import Path
 
