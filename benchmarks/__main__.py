@@ -29,7 +29,8 @@ def main(suites: tuple[str, ...], publish: bool) -> None:
         click.echo(f"Running {suite}", err=True)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             process.submit(run, suite).result()
-    click.echo("\n\n".join(report.tables([result for suite in suites or MODULES for result in _saved(suite)]).values()))
+    results = [result for suite in suites or MODULES for result in _saved(suite)]
+    click.echo("\n\n".join([*report.tables(results).values(), "\n".join(report.past_their_targets(results))]))
     if publish:
         report.publish([result for suite in MODULES for result in _saved(suite)])
 

@@ -19,8 +19,10 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
-def _verdict(value: float, target: float, unit: str) -> str:
-    return f"≤ {target:g}{unit}" + ("" if value <= target else ", **missed**")
+def past_their_targets(results: list[Race | Figure]) -> list[str]:
+    """For whoever is tuning. The docs have only the figures."""
+    values = [(result, result.ratio() if isinstance(result, Race) else result.value) for result in results]
+    return [f"{r.title}: {_number(value)} is over {r.target:g}" for r, value in values if r.target and value > r.target]
 
 
 def _ratios(races: list[Race]) -> str:
@@ -31,14 +33,11 @@ def _ratios(races: list[Race]) -> str:
             f"{_number(race.times[race.fastest]['wall'])} ({race.fastest})",
             f"**{_number(race.ratio())}×**",
             f"{_number(race.ratio(ONE_THREAD))}×" if ONE_THREAD in race.times else "",
-            _verdict(race.ratio(), race.target, "×"),
             f"{_number(race.times[OURS]['wall'] / race.times['SB3']['wall'])}×" if "SB3" in race.times else "",
         ]
         for race in races
     ]
-    return _table(
-        ["Workload", "mmreplay, µs", "Fastest peer, µs", "Ratio", "With 1 thread", "Target", "Over SB3"], rows
-    )
+    return _table(["Workload", "mmreplay, µs", "Fastest peer, µs", "Ratio", "With 1 thread", "Over SB3"], rows)
 
 
 def _everyone(races: list[Race]) -> str:
@@ -57,11 +56,8 @@ def _everyone(races: list[Race]) -> str:
 
 
 def _figures(figures: list[Figure]) -> str:
-    rows = []
-    for title, value, unit, target in figures:
-        unit = unit if unit == "×" else f" {unit}"
-        rows.append([title, f"**{_number(value)}{unit}**", "" if target is None else _verdict(value, target, unit)])
-    return _table(["Measure", "Result", "Target"], rows)
+    rows = [[title, f"**{_number(value)}{unit if unit == '×' else f' {unit}'}**"] for title, value, unit, _ in figures]
+    return _table(["Measure", "Result"], rows)
 
 
 def tables(results: list[Race | Figure]) -> dict[str, str]:

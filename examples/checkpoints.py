@@ -3,6 +3,7 @@
 They are taken between episodes, and each episode seeds its own reset, so no environment state has to be saved.
 """
 
+import argparse
 import os
 import shutil
 from pathlib import Path
@@ -56,3 +57,12 @@ class Checkpoints:
         self.saved_at = step
         recent = [total for _, total in episodes[-10:]]
         print(f"step {step:,}" + (f": mean return {sum(recent) / len(recent):.1f}" if recent else ""), flush=True)
+
+
+def command_line(description):
+    """The arguments that were given, for a ``train`` function that has defaults for the others."""
+    parser = argparse.ArgumentParser(description=description, argument_default=argparse.SUPPRESS)
+    parser.add_argument("run", help="the folder for the replay buffer and the checkpoints")
+    for option in ("--steps", "--seed", "--checkpoint-every"):
+        parser.add_argument(option, type=int)
+    return vars(parser.parse_args())

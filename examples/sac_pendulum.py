@@ -3,13 +3,12 @@
 python examples/sac_pendulum.py runs/pendulum
 """
 
-import argparse
 import copy
 import math
 
 import gymnasium as gym
 import torch
-from checkpoints import Checkpoints
+from checkpoints import Checkpoints, command_line
 from torch import nn
 
 import mmreplay
@@ -90,8 +89,4 @@ def train(run, steps=STEPS, seed=0, checkpoint_every=1_000, buffer_class=mmrepla
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
-    parser.add_argument("run", help="the folder for the replay buffer and the checkpoints")
-    for option in ("--steps", "--seed", "--checkpoint-every"):
-        parser.add_argument(option, type=int)
-    train(**vars(parser.parse_args()))
+    train(**command_line(__doc__))

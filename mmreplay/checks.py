@@ -49,12 +49,12 @@ def flag(name: str, value: Any) -> bool:
         raise ArgumentError(f"{name}: got {value!r:.80}, expected true or false") from None
 
 
-def fits_memory(name: str, steps: int, bytes_each: int) -> None:
+def fits_memory(name: str, count: int, bytes_each: int) -> None:
     """Refuse a read that could only end with the process being killed."""
-    if steps * bytes_each > _MEMORY_BYTES:
+    if count * bytes_each > _MEMORY_BYTES:
         raise NoMemoryError(
-            f"{name}: reading {steps:,} steps at once takes {steps * bytes_each:,} bytes, over the limit of "
-            f"{_MEMORY_BYTES:,}, which is this machine's memory. Ask for fewer"
+            f"{name}: reading {count:,} at once takes {bytes_each:,} bytes for each, which is over the limit of "
+            f"{_MEMORY_BYTES:,} in all, this machine's memory. Ask for fewer, or for shorter windows"
         )
 
 

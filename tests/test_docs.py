@@ -6,6 +6,7 @@ import re
 import pytest
 
 import mmreplay
+from tests import surface
 from tests.snippets import DOCS, run_page
 
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -39,3 +40,34 @@ def test_the_reference_names_every_public_call_and_argument():
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+def documented_calls():
+    for name, thing in surface.public_objects().items():
+        if not inspect.isclass(thing):
+            yield name, thing, thing.__doc__
+        elif not issubclass(thing, BaseException):
+            for key, member in surface.members(thing).items():
+                if key == "__init__" and surface.is_made_by_callers(name):
+                    yield name, member, thing.__doc__
+                elif inspect.isfunction(member) and not key.startswith("_"):
+                    yield f"{name}.{key}", member, member.__doc__
+
+
+def test_every_public_call_explains_every_argument():
+    unexplained = [
+        (name, argument)
+        for name, function, text in documented_calls()
+        for argument, *_ in [["a docstring"]] * (not text) + surface.parameters(function)
+        if argument != "self" and not re.search(rf"``{argument}``|^ +(\w+, )*{argument}(, \w+)*: ", text or "", re.M)
+    ]
+    assert unexplained == []
+
+
+def test_every_type_that_a_call_returns_is_exported():
+    exported = set(surface.public_objects().values())
+    for name, function, _ in documented_calls():
+        for word in re.findall(r"\w+", str(function.__annotations__.get("return"))):
+            kind = function.__globals__.get(word)
+            if inspect.isclass(kind) and kind.__module__.startswith("mmreplay"):
+                assert kind in exported, name

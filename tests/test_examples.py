@@ -14,6 +14,7 @@ import mmreplay
 from tests.model import assert_same
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+SOAK = pytest.mark.soak
 
 # Runs an example in a process that sends itself SIGKILL just after the nth call of a method. It commits first, as a
 # timed commit might have, so that the store is ahead of the checkpoint.
@@ -62,8 +63,8 @@ ATARI = ["--steps", 80, "--warm-up", 30, "--episode-steps", 20, "--checkpoint-ev
     [
         ("dqn_cartpole.py", ["--steps", 1200, "--checkpoint-every", 300], ("add", 850), r"6\d\d"),
         ("dqn_cartpole.py", ["--steps", 600, "--checkpoint-every", 300], ("snapshot", 2), "0"),
-        ("sac_pendulum.py", ["--steps", 800, "--checkpoint-every", 200], ("add", 650), "600"),
-        ("dqn_atari.py", ATARI, ("add", 55), "40"),
+        pytest.param("sac_pendulum.py", ["--steps", 800, "--checkpoint-every", 200], ("add", 650), "600", marks=SOAK),
+        pytest.param("dqn_atari.py", ATARI, ("add", 55), "40", marks=SOAK),
     ],
 )
 def test_a_killed_run_ends_like_an_unbroken_one(run, tmp_path, name, options, death, resumed):
@@ -84,11 +85,13 @@ def test_a_killed_run_ends_like_an_unbroken_one(run, tmp_path, name, options, de
     assert_same(*(store.get(store.ids) for store in stores))
 
 
+@SOAK
 def test_dqn_learns(run, tmp_path):
     run("dqn_cartpole.py", tmp_path, "--steps", 6000)
     assert max(total for _, total in last_checkpoint(tmp_path)["episodes"]) >= 200  # Random play averages 22.
 
 
+@SOAK
 def test_offline_beats_its_dataset(run, tmp_path):
     dataset, learned = map(int, re.findall(r"mean return (\d+)", run("offline.py", tmp_path)))
     assert learned > 1.5 * dataset
@@ -99,6 +102,7 @@ def test_learning_curves(run, tmp_path):
     assert printed.count("by seed") == 4 and (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@SOAK
 def test_apex(tmp_path):
     subprocess.run([sys.executable, EXAMPLES / "apex_ray.py", tmp_path, "--rounds", "1"], check=True)
     stores = [mmreplay.open(tmp_path / f"store-{number}") for number in range(2)]

@@ -175,3 +175,16 @@ def test_bad_arguments(stores):
             mmreplay.mix(wrong)
     with pytest.raises(mmreplay.ArgumentError, match="batch_size"):
         mmreplay.mix(buffers).sample(0)
+
+
+@pytest.mark.parametrize("steps", [10, 20_000])
+def test_a_views_weights_follow_its_own_priorities(tmp_path, steps):
+    with (
+        mmreplay.ReplayBuffer(tmp_path / "a", 10 * steps, alpha=1) as a,
+        mmreplay.ReplayBuffer(tmp_path / "b", 10, alpha=1) as b,
+    ):
+        a.extend(np.zeros(steps), first=True, priority=1)
+        a.extend(np.ones(9 * steps), first=True, priority=100)
+        b.extend(np.zeros(10), priority=1)
+        batch = mmreplay.mix([a.view([0]), b], [1, 1]).sample(64, beta=1)
+    np.testing.assert_allclose(batch.weights, 1, rtol=1e-6)

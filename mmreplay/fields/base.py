@@ -135,7 +135,7 @@ class Field(Holder):
 
     def read(self, reading: Reading, leaf: Leaf, ids: np.ndarray, column: Any) -> np.ndarray:
         """The values of these steps, with zeros for -1. ``column`` has the steps' entries in the leaf's column."""
-        return np.empty(ids.shape + leaf.shape, leaf.dtype)
+        return np.empty(ids.shape + leaf.shape, leaf.dtype) if column is None else column
 
     def read_history(self, reading: Reading, leaf: Leaf, paths: np.ndarray, axis: int, out: np.ndarray) -> None:
         """For observations: have ``out`` filled with those of each row of ``paths``, on a new axis at ``axis``."""

@@ -1,14 +1,12 @@
 """Narrow fields, packed into the rows of the step table, so that a sample costs one cache miss for all of them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from mmreplay import limits
 from mmreplay.disk import Checkpoint, Output
 from mmreplay.fields.base import Arrays, ArraySchema, Field, Holder, Loading, Moves, Site
-from mmreplay.fields.reading import Reading
 from mmreplay.fields.resident import RingArrays
 from mmreplay.kernel.interface import COLUMN, ENV, EPISODE, FLAG, LINK_COLUMNS, PREV, ROOM, START, STOP, Slot, T
 from mmreplay.schema import FLAGS, Leaf
@@ -41,9 +39,6 @@ class Packed(Field):
     def slot(self, leaf: Leaf) -> Slot:
         role = FLAG if leaf.path[0] in FLAGS else COLUMN
         return Slot(role, leaf.dtype, leaf.shape, leaf.rounds, f"field_{leaf.name}")
-
-    def read(self, reading: Reading, leaf: Leaf, ids: np.ndarray, column: Any) -> np.ndarray:
-        return column
 
 
 class Columns(Holder):

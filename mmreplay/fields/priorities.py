@@ -95,7 +95,7 @@ class Priorities(Holder):
         self._set(ids, values)
 
     def _set(self, ids: np.ndarray, values: np.ndarray) -> None:
-        if len(ids) and ids.min() < self.steps.start:
+        if len(ids) and (ids[0] if len(ids) == 1 else ids.min()) < self.steps.start:
             live = ids >= self.steps.start
             ids, values = ids[live], values[live]
         if len(ids):

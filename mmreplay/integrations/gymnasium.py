@@ -27,7 +27,7 @@ _NOT_RESET = "step was called before reset. Reset the environment that record re
 
 
 def record(env: Any, buffer: ReplayBuffer, *, first_env: int = 0) -> Any:
-    """Wrap an ``Env`` or a ``VectorEnv`` so that each of its transitions is added to ``buffer``.
+    """Wrap ``env``, an ``Env`` or a ``VectorEnv``, so that each of its transitions is added to ``buffer``.
 
     Observations and actions are stored in their spaces' dtypes, and the parts of a Tuple under "0", "1" and so on.
     The environments are numbered from ``first_env``: give wrappers that share a buffer numbers of their own.

@@ -74,15 +74,15 @@ class Writer:
             _result(self._actor.write.remote(self._name, self._calls, method, args, options))
 
     def add(self, *args: Any, **options: Any) -> None:
-        """As ``mmreplay.ReplayBuffer.add``."""
+        """Takes the ``args`` and ``options`` of ``mmreplay.ReplayBuffer.add``."""
         self._write("add", args, options)
 
     def add_batch(self, *args: Any, **options: Any) -> None:
-        """As ``mmreplay.ReplayBuffer.add_batch``."""
+        """Takes the ``args`` and ``options`` of ``mmreplay.ReplayBuffer.add_batch``."""
         self._write("add_batch", args, options)
 
     def extend(self, *args: Any, **options: Any) -> None:
-        """As ``mmreplay.ReplayBuffer.extend``."""
+        """Takes the ``args`` and ``options`` of ``mmreplay.ReplayBuffer.extend``."""
         self._write("extend", args, options)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,6 +98,7 @@ class ReplayBuffer:
     Args:
         capacity: Of each store.
         shares: Each store's fixed share of a batch. By default they count by their sizes.
+        seed: For the generators of this buffer and of its stores.
         actor_options: Ray's options for the actors, such as ``resources``: one dict, or one for each store.
         options: Those of ``mmreplay.ReplayBuffer``.
     """
@@ -152,7 +153,7 @@ class ReplayBuffer:
         return sum(self._sizes())
 
     def writer(self, store: int) -> Writer:
-        """A writer to the store at this position in ``paths``. Writers that share one need ``env`` numbers apart."""
+        """A writer to the store at position ``store`` in ``paths``. Two of them need ``env`` numbers apart."""
         return Writer(self._live()[checks.whole("store", store, 0, len(self._actors) - 1)])
 
     def _sample(self, method: str, batch_size: int, options: dict[str, Any]) -> Batch:
@@ -163,15 +164,15 @@ class ReplayBuffer:
         return mixing.join(*mixing.draw(self._rng, batch_size, self._sizes(), self._shares, replace, fetch))
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
-        """As ``mmreplay.ReplayBuffer.sample``."""
+        """Draw ``batch_size`` transitions over all the stores, with the ``options`` of a buffer's ``sample``."""
         return self._sample("sample", batch_size, options)
 
     def sample_sequences(self, batch_size: int, length: int, **options: Any) -> Batch:
-        """As ``mmreplay.ReplayBuffer.sample_sequences``."""
+        """Draw ``batch_size`` windows of ``length`` steps, with the ``options`` of a buffer's ``sample_sequences``."""
         return self._sample("sample_sequences", batch_size, {**options, "length": length})
 
     def update_priorities(self, batch: Batch, priorities: Any) -> None:
-        """Set the priority of each step, or of each sequence's anchor, in a batch that was sampled here.
+        """Set the ``priorities`` of the steps, or of the sequences' anchors, in a ``batch`` that was sampled here.
 
         It takes the batch because ids are not enough: a restarted actor gives those past its last commit to new steps.
         Updates to a store that has restarted since the batch was sampled are dropped.
@@ -189,7 +190,7 @@ class ReplayBuffer:
         _results([self._actors[n].update_priorities.remote(ids[r], openings[r], values[r]) for n, r in rows.items()])
 
     def locate(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:
-        """For each id of a batch, the position of its store and its id there; -1 and -1 for padding."""
+        """For each of a batch's ``ids``, the position of its store and its id there; -1 and -1 for padding."""
         return mixing.locate(ids, len(self._actors))
 
     def commit(self) -> None:
@@ -197,7 +198,7 @@ class ReplayBuffer:
         _results([actor.commit.remote() for actor in self._live()])
 
     def snapshot(self, paths: Sequence[Any]) -> None:
-        """Snapshot each store to the path at its position, as its own node sees that."""
+        """Snapshot each store to the one of ``paths`` at its position, as its own node sees that."""
         targets = _absolute(paths)
         if len(targets) != len(self._actors):
             raise ArgumentError(f"paths: got {len(targets)}, expected {len(self._actors)}, one for each store")

@@ -49,6 +49,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
     nothing on disk: the store is created, or resumed, and locked by the first ``add``.
 
     Args:
+        buffer_size: The most steps to keep, over all environments.
+        observation_space, action_space, device, n_envs: The model's, which SB3 passes on.
+        handle_timeout_termination: Store an episode that ``infos`` marks as cut off as truncated, not as terminated.
         optimize_memory_usage: Accepted either way: each observation is always stored once.
         n_steps, gamma: For n-step returns. SB3 does not pass on the model's own.
         frame_stack, stack_axis: As for ``mmreplay.ReplayBuffer``. By default they are the store's, or for a new store
@@ -203,7 +206,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return self._per_env("infos", [info.get("TimeLimit.truncated", False) for info in infos], bool)
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
-        """Add one step from each environment."""
+        """Add one step from each environment.
+
+        Args:
+            obs, next_obs, action, reward, done: Each has a row for each environment.
+            infos: A dict for each environment, whose ``"TimeLimit.truncated"`` says that its episode was cut off.
+        """
         obs, next_obs = self._obs_field.arrays(obs, self.n_envs), self._obs_field.arrays(next_obs, self.n_envs)
         action, reward = self._action_field.arrays(action, self.n_envs), self._per_env("reward", reward, np.float32)
         done, timeouts = self._per_env("done", done, bool), self._timeouts(infos)
@@ -216,7 +224,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             (self._slots if self._writing and self._slots is not None else self._start_writing()).empty()
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        """``ReplayBufferSamples`` or ``DictReplayBufferSamples``, normalized by ``env`` if given."""
+        """Draw ``batch_size`` steps as SB3's buffers return them, normalized by the VecNormalize ``env`` if given."""
         count, slots = checks.whole("batch_size", batch_size, 1), self._stocked()
         rows, odd = divmod(len(slots), self.n_envs)
         if odd:  # The store was begun with another number of environments.

@@ -60,6 +60,7 @@ class ReplayDataset(IterableDataset):
 
     Args:
         source: A buffer, a view, a mix, or the path of a store.
+        batch_size: The steps, or windows, in each batch.
         batches: The length of a pass, over all workers. By default it is endless.
         refresh_interval: Seconds after which a reader moves on to the newest commit, or None for never.
         options: Those of ``sample``, or of ``sample_sequences`` if ``length`` is among them.

@@ -81,7 +81,7 @@ class Storage(BaseStorage):
     """Keeps the tensordicts of a TorchRL replay buffer in the store at ``path``, which it creates or resumes.
 
     It takes flat batches of steps from a round-robin writer, and puts that writer's cursor where the store left off.
-    ``options`` are those of ``mmreplay.ReplayBuffer``; give ``frame_stack`` by observation key.
+    ``max_size`` is the capacity. ``options`` are those of ``mmreplay.ReplayBuffer``, with ``frame_stack`` by key.
     """
 
     def __init__(self, path: Any, max_size: int, **options: Any) -> None:
@@ -108,8 +108,11 @@ class Storage(BaseStorage):
         return self._slots.buffer
 
     def attach(self, buffer: Any) -> None:
-        # A replay buffer calls this before it makes its writer, which would start at 0, and before it looks for a
-        # collate_fn, which it has only for its own storages.
+        """Join a TorchRL replay ``buffer``, which calls this itself.
+
+        It does so before it makes its writer, which would start at 0, and before it looks for a collate_fn, which it
+        has only for its own storages.
+        """
         if getattr(buffer, "_writer", None) is None and hasattr(buffer, "_init_writer"):
             writer = buffer._init_writer = buffer._maybe_make_writer(buffer._init_writer)
             if isinstance(writer, RoundRobinWriter):
@@ -129,7 +132,7 @@ class Storage(BaseStorage):
         return len(self)
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
-        """Append steps. ``cursor`` must name the slots that come next."""
+        """Append the steps of ``data``. ``cursor`` must name the slots that come next. ``set_cursor`` is ignored."""
         try:
             self._append(np.arange(self.max_size)[cursor] if isinstance(cursor, slice) else as_ids(cursor), data)
         finally:  # The writer has moved on already, so it must be moved back if the steps were refused.
@@ -175,13 +178,14 @@ class Storage(BaseStorage):
         return _Selection(self.buffer, self._layout, np.asarray(self._slots.ids(slots % size)))
 
     def get(self, index: Any) -> TensorDict:
-        """The steps in these slots."""
+        """The steps in the slots that ``index`` names: a number, a slice, a mask or an array."""
         return self._select(index).to_tensordict().unlock_()
 
     def __getitem__(self, index: Any) -> Any:
         return self._select(index) if isinstance(index, slice | tuple) else self.get(index)
 
     def contains(self, item: Any) -> Any:
+        """Whether the slot ``item``, or each of an array of slots, holds a step."""
         slots = as_ids(item)
         inside = (slots >= -len(self)) & (slots < len(self))
         return torch.as_tensor(inside) if slots.ndim or isinstance(item, torch.Tensor) else bool(inside)
@@ -200,7 +204,7 @@ class Storage(BaseStorage):
         return self._position()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Checks that the store stands where it did."""
+        """Checks that the store stands where it did when ``state_dict`` was made."""
         if dict(state_dict) != self._position():
             raise StateError(
                 f"the state dict was made at {dict(state_dict)!r:.200}, but {self.buffer.path} is at "

@@ -49,7 +49,8 @@ def chosen(schema: Schema, fields: Any) -> tuple[Leaf, ...]:
     return tuple(leaf for leaf in schema.leaves if leaf in wanted)
 
 
-def nested(schema: Schema, leaves: Sequence[Leaf], values: Sequence[np.ndarray]) -> dict[str, Any]:
-    if schema.is_flat:
-        return {leaf.path[0]: value for leaf, value in zip(leaves, values, strict=True)}
-    return trees.build((leaf.path, value) for leaf, value in zip(leaves, values, strict=True))
+def nester(schema: Schema, leaves: Sequence[Leaf]) -> Callable[[Iterable[np.ndarray]], dict[str, Any]]:
+    """A function from a value for each leaf to a batch's fields."""
+    keys: list[Any] = [leaf.path[0] if schema.is_flat else leaf.path for leaf in leaves]
+    build: Any = dict if schema.is_flat else trees.build
+    return lambda values: build(zip(keys, values))  # noqa: B905

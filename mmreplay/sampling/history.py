@@ -77,7 +77,7 @@ def read(
     values = {}
     for leaf in leaves:
         axis, shape = _layout(history, leaf)
-        checks.fits_memory("history", len(ids) * history.k, leaf.nbytes)
+        checks.fits_memory("history", len(ids), history.k * leaf.nbytes)
         values[leaf] = reading.empty((len(ids), *shape), leaf.dtype)
         contents.fields[leaf.name].read_history(reading, leaf, paths, axis, values[leaf])
     return values

@@ -79,7 +79,8 @@ def _by_rejection(
 
 def _places(rng: np.random.Generator, size: int, count: int) -> np.ndarray:
     """Faster than ``rng.integers``. With 53 random bits, the product stays below ``size``, and is as good as even."""
-    return (rng.random(count) * size).astype(np.int64)
+    fractions = rng.random(count)
+    return np.multiply(fractions, float(size), fractions).astype(np.int64)
 
 
 class Sampler(Protocol):
@@ -111,12 +112,12 @@ class Prioritized(NamedTuple):
     in_mix: bool
 
     def draw(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> Drawn:
-        ids = self._choose(rng, pool, count, replace) if self.priorities.total(pool.stride) else None
+        ids = self._choose(rng, pool, count, replace) if (total := self.priorities.total(pool.stride)) else None
         if ids is None:
             return Uniform().draw(rng, pool, count, replace)
         mass = self.priorities.mass(ids, pool.stride)
         least = float(mass.min())
-        log_largest = self.beta * (self._log_mean_mass(pool, mass) - math.log(least))
+        log_largest = self.beta * (self._log_mean_mass(pool, total, mass) - math.log(least))
         return ids, Weights(((least / mass) ** self.beta).astype(np.float32), log_largest)
 
     def _choose(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> np.ndarray | None:
@@ -139,14 +140,14 @@ class Prioritized(NamedTuple):
         # The Gumbel trick, which holds up over any range of priorities.
         return eligible[np.argsort(-np.log(mass) - rng.gumbel(size=len(mass)))[:count]]
 
-    def _log_mean_mass(self, pool: Pool, drawn: np.ndarray) -> float:
+    def _log_mean_mass(self, pool: Pool, total: float, drawn: np.ndarray) -> float:
         """A step with the mean mass of its pool has a weight of 1, which puts the stores of a mix on one scale.
 
         That of a large view is judged by steps that are spread evenly over it.
         """
         size = pool.size()
         if not self.in_mix or (pool.members is None and (size > _SURVEY or (pool.stride, pool.test) == (1, None))):
-            return math.log(self.priorities.total(pool.stride)) - math.log(size / pool.stride)
+            return math.log(total) - math.log(size / pool.stride)
         places = np.arange(size) if size <= _SURVEY else (np.arange(_SURVEY) * _GOLDEN % 1 * size).astype(np.int64)
         mass = self.priorities.mass(pool.keep(pool.at(places)), pool.stride)
         return math.log(mass.sum()) - math.log(len(mass)) if mass.any() else math.log(drawn.max())

@@ -1,6 +1,7 @@
 """Assembling windows of consecutive steps of one environment."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from mmreplay import checks
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
 from mmreplay.kernel.interface import T
-from mmreplay.sampling.drafts import INDEX_BYTES, Draft, chosen, named, nested
+from mmreplay.sampling.drafts import INDEX_BYTES, Draft, chosen, named, nester
 from mmreplay.sampling.ids import contains
 from mmreplay.sampling.samplers import Pool
 from mmreplay.schema import Leaf, Schema
@@ -23,7 +24,7 @@ class Sequences:
 
     def __init__(self, contents: Contents, schema: Schema, fields: Any, stride: Any = 1, **window: Any) -> None:
         length, before, pad = window["length"], window["before"], window["pad"]
-        self.contents, self._schema, self._stride = contents, schema, checks.whole("stride", stride, 1)
+        self.contents, self._stride = contents, checks.whole("stride", stride, 1)
         self._cross = checks.flag("cross_episodes", window["cross_episodes"])
         capacity = contents.commit.capacity
         self._length, self._before = checks.whole("length", length, 1), checks.whole("before", before, 0)
@@ -36,6 +37,8 @@ class Sequences:
         self._times: dict[Leaf, range] = dict.fromkeys(self._leaves, range(self.total))
         for field, part in fields.items() if isinstance(fields, Mapping) else ():
             self._times.update(dict.fromkeys(named(schema, field), self._time(field, part)))
+        self._nest = nester(schema, self._leaves)
+        self.bytes_each = INDEX_BYTES * self.total + sum(leaf.nbytes * len(at) for leaf, at in self._times.items())
 
     def _time(self, field: Any, part: Any) -> range:
         try:
@@ -46,42 +49,38 @@ class Sequences:
             raise ArgumentError(f"fields[{field!r}]: got {part!r}, expected None or a slice of the {self.total} steps")
         return times
 
-    def check_size(self, name: str, count: int) -> None:
-        size = sum(leaf.nbytes * len(times) for leaf, times in self._times.items()) // self.total
-        checks.fits_memory(f"{name} and length", count * self.total, size + INDEX_BYTES)
-
     def pool(self, members: np.ndarray | None) -> Pool:
-        """The anchors. From here on, windows keep to ``members`` too."""
-        self._members = members
-        pool = Pool(self.contents.steps, members, self._stride, what="anchors on the stride")
-        return pool if self._pad else pool._replace(test=self._is_full, what=f"full windows of {self.total} steps")
+        """The anchors. Their windows keep to ``members`` too."""
+        pool = Pool(self.contents.steps, members, self._stride, None, "anchors on the stride")
+        test = partial(self._is_full, members)
+        return pool if self._pad else pool._replace(test=test, what=f"full windows of {self.total} steps")
 
     def refusal(self, step: int) -> Exception:
         return ArgumentError(f"ids: step {step} has no full window of {self.total} steps, and pad=None")
 
-    def _walk(self, anchors: np.ndarray, length: int, *, backward: bool) -> np.ndarray:
+    def _walk(self, members: np.ndarray | None, anchors: np.ndarray, length: int, *, backward: bool) -> np.ndarray:
         paths = self.contents.steps.walk(anchors, length, backward=backward, cross_episodes=self._cross)
-        if self._members is not None:
-            paths[~np.logical_and.accumulate(contains(self._members, paths), axis=1)] = -1
+        if members is not None:
+            paths[~np.logical_and.accumulate(contains(members, paths), axis=1)] = -1
         return paths
 
-    def _windows(self, anchors: np.ndarray) -> np.ndarray:
+    def _windows(self, members: np.ndarray | None, anchors: np.ndarray) -> np.ndarray:
         """(n, before + length) ids, with -1 where there is no step."""
-        ahead = self._walk(anchors, self._length, backward=False)
+        ahead = self._walk(members, anchors, self._length, backward=False)
         if not self._before:
             return ahead
-        return np.concatenate([self._walk(anchors, self._before + 1, backward=True)[:, :0:-1], ahead], axis=1)
+        return np.concatenate([self._walk(members, anchors, self._before + 1, backward=True)[:, :0:-1], ahead], axis=1)
 
-    def _is_full(self, anchors: np.ndarray) -> np.ndarray:
-        if self._cross or self._members is not None:
+    def _is_full(self, members: np.ndarray | None, anchors: np.ndarray) -> np.ndarray:
+        if self._cross or members is not None:
             parts = np.array_split(anchors, 1 + len(anchors) * self.total // _WINDOW_CELLS)
-            return np.concatenate([(self._windows(part) >= 0).all(axis=1) for part in parts])
+            return np.concatenate([(self._windows(members, part) >= 0).all(axis=1) for part in parts])
         steps = self.contents.steps
         first, last = (steps.advance(anchors, np.full(len(anchors), by)) for by in (-self._before, self._length - 1))
         return steps.column(T, last) - steps.column(T, first) + 1 == self.total
 
-    def draft(self, anchors: np.ndarray, rng: np.random.Generator) -> Draft:
-        ids = sources = self._windows(anchors)
+    def draft(self, pool: Pool, anchors: np.ndarray, rng: np.random.Generator) -> Draft:
+        ids = sources = self._windows(pool.members, anchors)
         valid = ids >= 0
         if self._pad == "edge":
             first = np.where(valid, ids, anchors[:, None]).min(axis=1, keepdims=True)
@@ -93,5 +92,5 @@ class Sequences:
             values.update(zip(leaves, self.contents.read(reading, leaves, part), strict=True))
         is_first = valid & (self.contents.steps.column(T, ids) == 0)
         facts = {"ids": ids, "anchors": anchors, "valid": valid, "is_first": is_first}
-        batch = Batch(nested(self._schema, self._leaves, [values[leaf] for leaf in self._leaves]), facts)
+        batch = Batch(self._nest([values[leaf] for leaf in self._leaves]), facts)
         return Draft(reading, lambda: batch)

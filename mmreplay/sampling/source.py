@@ -24,6 +24,8 @@ from mmreplay.sampling.sequences import Sequences
 from mmreplay.sampling.transitions import Transitions
 from mmreplay.store import Contents, Lineage, Store
 
+_PLAIN = frozenset([int, float, str, bool, type(None)])
+
 
 class Source:
     """A store's steps, or the sorted ``members`` among them, and a generator. ``lineage`` says what its ids meant."""
@@ -62,17 +64,22 @@ class Source:
     def _assembler(self, options: dict[str, Any]) -> Transitions | Sequences:
         if (contents := self.store.readable()).schema is None:
             raise EmptyError(f"{contents.root} is empty. Add steps first, or refresh() a reader after their commit")
-        return (Sequences if "length" in options else Transitions)(contents, contents.schema, **options)
+        kind = Sequences if "length" in options else Transitions
+        if not _PLAIN.issuperset(map(type, options.values())):
+            return kind(contents, contents.schema, **options)
+        key = tuple(options.items())  # A training loop passes the same options again and again.
+        return contents.plans.get(key) or contents.keep(key, kind(contents, contents.schema, **options))
 
     def draw(self, size: Any, beta: Any, replace: Any = True, **options: Any) -> Draft:
         """Takes every option of ``sample``, or of ``sample_sequences``."""
         assembler = self._assembler(options)
-        assembler.check_size("batch_size", size := checks.whole("batch_size", size, 1))
+        checks.fits_memory("batch_size", size := checks.whole("batch_size", size, 1), assembler.bytes_each)
         replace, sampler = checks.flag("replace", replace), sampler_for(assembler.contents, beta, self.in_mix)
         with self.store.lock:
             self.store.readable()
-            ids, weights = sampler.draw(self.rng, assembler.pool(self.live_members(assembler.contents)), size, replace)
-            draft = assembler.draft(ids, self.rng)
+            pool = assembler.pool(self.live_members(assembler.contents))
+            ids, weights = sampler.draw(self.rng, pool, size, replace)
+            draft = assembler.draft(pool, ids, self.rng)
         draft.weights = weights
         return draft
 
@@ -90,12 +97,12 @@ class Source:
         if self.store.readable().schema is None:  # That an id names no step says more than that there are none.
             check_issued(self.store.contents.steps, array, 0)
         assembler, flat = self._assembler(options), array.reshape(-1)
-        assembler.check_size("ids", len(flat))
+        checks.fits_memory("ids", len(flat), assembler.bytes_each)
         with self.store.lock:
             pool = assembler.pool(self.check_stored(assembler.contents, flat))
             if pool.test is not None and len(flat) and not (passed := pool.test(flat)).all():
                 raise assembler.refusal(int(flat[~passed][0]))
-            draft = assembler.draft(flat, self.rng)
+            draft = assembler.draft(pool, flat, self.rng)
         return draft.finish() if array.ndim else first_row(draft.finish())
 
     def epoch(self, size: int, drop_last: bool, **options: Any) -> Iterator[Batch]:
@@ -111,7 +118,7 @@ class Source:
                     pool = assembler.pool(self.check_stored(assembler.contents, ids[:0]))
                     ids = pool.keep(ids[(ids >= pool.steps.start) & (ids < pool.steps.stop)])
                     self.check_meaning(lineage, ids)
-                    draft = assembler.draft(ids, self.rng) if len(ids) >= (size if drop_last else 1) else None
+                    draft = assembler.draft(pool, ids, self.rng) if len(ids) >= (size if drop_last else 1) else None
                 if draft is not None:
                     yield draft.finish()
 

@@ -10,7 +10,7 @@ from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError, EvictedError
 from mmreplay.fields.reading import Reading
 from mmreplay.sampling import history as past
-from mmreplay.sampling.drafts import INDEX_BYTES, Draft, chosen, nested
+from mmreplay.sampling.drafts import INDEX_BYTES, Draft, chosen, nester
 from mmreplay.sampling.hindsight import Relabeller
 from mmreplay.sampling.samplers import Pool
 from mmreplay.schema import FLAGS, Leaf, Schema
@@ -23,7 +23,7 @@ class Transitions:
     """The checked options of one ``sample`` or ``get``."""
 
     def __init__(self, contents: Contents, schema: Schema, n_step: Any, gamma: Any, fields: Any, **more: Any) -> None:
-        self.contents, self._schema, history, hindsight = contents, schema, more["history"], more.get("hindsight")
+        self.contents, history, hindsight = contents, more["history"], more.get("hindsight")
         self._n_step = checks.whole("n_step", n_step, 1, contents.commit.capacity)
         self._gamma = None if gamma is None else checks.real("gamma", gamma, 0, 1)
         self._history, self._leaves = past.checked(history), chosen(schema, fields)
@@ -32,11 +32,12 @@ class Transitions:
             raise ArgumentError(f"n_step: got {n_step}, but the store has no reward to sum")
         if self._n_step > 1 and gamma is None:
             raise ArgumentError(f"n_step: got {n_step} without gamma. Pass gamma=, which has no default")
-
-    def check_size(self, name: str, count: int) -> None:
-        whole = self._leaves is self._schema.leaves
-        size = self._schema.step_bytes if whole else sum(leaf.nbytes for leaf in self._leaves)
-        checks.fits_memory(name, count, size + INDEX_BYTES * self._n_step)
+        self._nest = nester(schema, self._leaves)
+        self.bytes_each = sum(leaf.nbytes for leaf in self._leaves) + INDEX_BYTES * self._n_step
+        self._rewards, self._terminated = tuple(schema.under("reward")), schema.under("terminated")
+        wanted = [leaf for leaf in self._leaves if leaf.path[0] not in ("reward", "terminated")]
+        self._firsts = tuple(leaf for leaf in wanted if leaf.path[0] not in _FROM_LAST_STEP)
+        self._lasts = tuple(leaf for leaf in wanted if leaf.path[0] in _FROM_LAST_STEP)
 
     def pool(self, members: np.ndarray | None) -> Pool:
         test = partial(past.is_stored, self.contents.steps, self._history.k) if self._history else None
@@ -45,28 +46,28 @@ class Transitions:
     def refusal(self, step: int) -> Exception:
         return EvictedError(f"ids: part of the history of step {step} has been evicted")
 
-    def _read(self, reading: Reading, leaves: list[Leaf], ids: np.ndarray) -> dict[Leaf, np.ndarray]:
-        observed = [leaf for leaf in leaves if self._history and leaf.path[0] in ("obs", "next_obs")]
-        values = past.read(self.contents, reading, self._history, observed, ids) if self._history and observed else {}
-        rest = tuple(leaf for leaf in leaves if leaf not in values)
-        return values | dict(zip(rest, self.contents.read(reading, rest, ids), strict=True))
+    def _read(self, reading: Reading, leaves: tuple[Leaf, ...], ids: np.ndarray) -> dict[Leaf, np.ndarray]:
+        values = {}
+        if self._history and (observed := [leaf for leaf in leaves if leaf.path[0] in ("obs", "next_obs")]):
+            values = past.read(self.contents, reading, self._history, observed, ids)
+            leaves = tuple(leaf for leaf in leaves if leaf not in values)
+        return values | dict(zip(leaves, self.contents.read(reading, leaves, ids), strict=True))
 
-    def draft(self, ids: np.ndarray, rng: np.random.Generator) -> Draft:
+    def draft(self, pool: Pool, ids: np.ndarray, rng: np.random.Generator) -> Draft:
         contents, reading, facts = self.contents, self.contents.reading(), {"ids": ids}
         if self._n_step > 1 or self._history is not None or self._relabeller is not None:
             return self._draft_windows(reading, ids, rng)
         if self._gamma is not None:
             facts["discounts"] = ~contents.flag("terminated", ids) * np.float32(self._gamma)
-        batch = Batch(nested(self._schema, self._leaves, contents.read(reading, self._leaves, ids)), facts)
+        batch = Batch(self._nest(contents.read(reading, self._leaves, ids)), facts)
         return Draft(reading, lambda: batch)
 
     def _draft_windows(self, reading: Reading, ids: np.ndarray, rng: np.random.Generator) -> Draft:
         """Each transition covers the steps of its window, up to the first that ends the episode."""
-        contents, schema, rows = self.contents, self._schema, np.arange(len(ids))
+        contents, rows = self.contents, np.arange(len(ids))
         window = contents.steps.walk(ids, self._n_step)
         terminated, truncated = (contents.flag(name, window) for name in FLAGS)
-        reward_leaves = tuple(schema.under("reward"))
-        rewards = contents.read(reading, reward_leaves, window)
+        rewards = contents.read(reading, self._rewards, window)
         if (relabeller := self._relabeller) is not None:
             relabeller.plan(rng, reading, window)
 
@@ -79,9 +80,7 @@ class Transitions:
         open_ended = relabeller is not None and relabeller.hindsight.terminated is not None
         taken = steps_taken()
         last = np.maximum(window, ids[:, None]).ravel() if open_ended else window[rows, taken.sum(axis=1) - 1]
-        wanted = [leaf for leaf in self._leaves if leaf.path[0] not in ("reward", "terminated")]
-        values = self._read(reading, [leaf for leaf in wanted if leaf.path[0] not in _FROM_LAST_STEP], ids)
-        ends = self._read(reading, [leaf for leaf in wanted if leaf.path[0] in _FROM_LAST_STEP], last)
+        values, ends = self._read(reading, self._firsts, ids), self._read(reading, self._lasts, last)
 
         def build() -> Batch:
             if relabeller is not None:
@@ -89,14 +88,14 @@ class Transitions:
             included, facts = steps_taken() if open_ended else taken, {"ids": ids}
             count = included.sum(axis=1)
             values.update({leaf: v[rows * self._n_step + count - 1] if open_ended else v for leaf, v in ends.items()})
-            values.update(dict.fromkeys(schema.under("terminated"), ended := terminated[rows, count - 1]))
-            for leaf, reward in zip(reward_leaves, rewards, strict=True):
+            values.update(dict.fromkeys(self._terminated, ended := terminated[rows, count - 1]))
+            for leaf, reward in zip(self._rewards, rewards, strict=True):
                 values[leaf] = reward[:, 0] if self._n_step == 1 else self._discounted_sum(reward, included)
             if self._gamma is not None:
                 facts["discounts"] = (~ended * self._gamma**count).astype(np.float32)
             if relabeller is not None:
                 relabeller.put_goals(values, self._history)
-            return Batch(nested(schema, self._leaves, [values[leaf] for leaf in self._leaves]), facts)
+            return Batch(self._nest([values[leaf] for leaf in self._leaves]), facts)
 
         return Draft(reading, build)
 

@@ -48,9 +48,9 @@ def _conformed(store: Store, fields: Mapping[str, Any], count: int, envs: Any) -
 def _append(store: Store, standard: list[Any], extras: Extras, count: int, envs: Any, firsts: Any, given: Any) -> Any:
     """``count`` is -1 for one step with no leading axis. Values are tried as they are before they are conformed."""
     if given is not None:
-        if store.writable() and store.state.alpha is None:
+        if store.state.alpha is None and store.writable():
             raise ArgumentError("priority: this store is not prioritized. Open it with alpha=")
-        given = priorities.checked(given, np.shape(envs))[np.ravel(envs) >= 0]
+        given = priorities.checked(given, ()) if count < 0 else priorities.checked(given, (count,))[envs >= 0]
     appender, ids = store.appender, None
     if appender is None and count >= 0 and store.writable() and not (envs >= 0).any():
         return np.full(count, -1)

@@ -31,14 +31,14 @@ class _Plan:
     def __init__(self, steps: Steps, leaves: tuple[Leaf, ...], fields: dict[str, Field]) -> None:
         self.offsets: list[int] = []
         self.dtypes: list[np.dtype] = []  # NumPy appends a column's own shape to the one that is asked for.
-        self.readers: list[tuple[Callable[..., np.ndarray], Leaf, int]] = []
-        for leaf in leaves:
+        self.readers: list[tuple[int, Field, Leaf, bool]] = []
+        for position, leaf in enumerate(leaves):
             field = fields[leaf.name]
-            column = next((array.name for array in field.arrays(leaf) if array.is_column), None)
-            self.readers.append((field.read, leaf, len(self.offsets) if column else -1))
-            if column:
+            if column := next((array.name for array in field.arrays(leaf) if array.is_column), None):
                 self.offsets.append(steps.dtype.fields[column][1])  # type: ignore[index]
                 self.dtypes.append(steps.dtype[column])
+            if not column or type(field).read is not Field.read:
+                self.readers.append((position, field, leaf, bool(column)))
 
 
 class Contents:
@@ -59,7 +59,11 @@ class Contents:
         self.outputs = Recycler(16 + 8 * len(self.fields), _OUTPUT_BYTES)
         self.is_private = False  # It holds steps that no commit has, as in a writer's forked child.
         self._swept_bytes = 0
-        self._plans: dict[tuple[Leaf, ...], _Plan] = {}
+        self.plans: dict[Any, Any] = {}  # whatever readers work out once for each set of options
+
+    def keep(self, key: Any, plan: Any) -> Any:
+        self.plans = {key: plan, **(self.plans if len(self.plans) < _MOST_PLANS else {})}
+        return plan
 
     def plan_load(self, before: Arrays, commit: Manifest, on_damage: Any = None) -> Callable[[], None]:
         """Read what a commit adds, as ``Loading`` describes, with no lock. The function returned moves on to it."""
@@ -84,14 +88,12 @@ class Contents:
 
     def read(self, reading: Reading, leaves: tuple[Leaf, ...], ids: np.ndarray) -> list[np.ndarray]:
         """An array for each leaf, shaped like ``ids`` and then like the leaf. In rows of ids, -1 gives zeros."""
-        if (plan := self._plans.get(leaves)) is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            plan = self._plans[leaves] = _Plan(self.steps, leaves, self.fields)
-        columns: list[Any] = [np.empty(ids.shape, dtype) for dtype in plan.dtypes]
-        kernel.active.take(self.steps.ring.data, ids, plan.offsets, columns)
-        columns.append(None)  # for the leaves that have no column
-        return [read(reading, leaf, ids, columns[index]) for read, leaf, index in plan.readers]
+        plan, shape = self.plans.get(leaves) or self.keep(leaves, _Plan(self.steps, leaves, self.fields)), ids.shape
+        values = [np.empty(shape, dtype) for dtype in plan.dtypes]
+        kernel.active.take(self.steps.ring.data, ids, plan.offsets, values)
+        for position, field, leaf, has_column in plan.readers:
+            values.insert(position, field.read(reading, leaf, ids, values.pop(position) if has_column else None))
+        return values
 
     def plan_read(self, leaves: tuple[Leaf, ...], ids: np.ndarray) -> Callable[[], list[np.ndarray]]:
         """Find some values. The function returned decodes them, and needs no lock."""
@@ -115,9 +117,9 @@ class Contents:
         return values
 
     def flag(self, name: str, ids: np.ndarray) -> np.ndarray:
-        """``terminated`` or ``truncated``, which are false in a store without them. That of -1 is arbitrary."""
+        """``terminated`` or ``truncated``, which are false in a store without them."""
         leaf = self.schema and self.schema.by_path.get((name,))
-        return self.steps.column(self.fields[leaf.name].slot(leaf).column, ids) if leaf else np.zeros(ids.shape, bool)
+        return self.read(self.reading(), (leaf,), ids)[0] if leaf else np.zeros(ids.shape, bool)
 
     def explain(self, error: DamageError) -> MMReplayError:
         """A file that cannot be read is damaged, unless a later commit has let go of it."""
@@ -133,3 +135,4 @@ class Contents:
         for holder in self.holders:
             holder.release()
         self.outputs.clear()
+        self.plans.clear()

@@ -181,6 +181,8 @@ class Store:
         """New rows overwrite evicted ones, so once this has begun, the only way is forward."""
         if move is not None:
             move()
+        if contents is not self.contents:
+            self.contents.plans.clear()  # They refer back to the old contents, whose maps should go at once.
         self.contents, self.state = contents, contents.commit
 
     def _stop_writing(self) -> None:

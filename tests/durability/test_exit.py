@@ -58,6 +58,39 @@ def test_the_end_of_a_process_commits(ending, path):
         assert reader.get(reader.ids).obs[:, 0].tolist() == [0, 1, 2, 3, 4]
 
 
+FULL_DISK = """
+def fail(*arguments):
+    raise OSError(28, "No space left on device")
+
+def doomed():
+    fill()
+    mmreplay.store.folder.switch = fail
+"""
+FAILED_ENDINGS = {
+    "return": "doomed()",
+    "sys.exit": "doomed(); sys.exit(0)",
+    "dropped earlier": "doomed(); del buffer; print('went on')",
+    "multiprocessing": (
+        "child = multiprocessing.get_context('fork').Process(target=doomed); child.start(); child.join();"
+        "sys.exit(child.exitcode)"
+    ),
+}
+
+
+@pytest.mark.parametrize("ending", FAILED_ENDINGS)
+def test_a_last_commit_that_fails_is_a_failed_process(ending, path):
+    program = PROGRAM + FULL_DISK + FAILED_ENDINGS[ending]
+    done = subprocess.run([sys.executable, "-c", program, path], capture_output=True, text=True)
+    assert done.returncode == 1 and "No space left on device" in done.stderr
+    assert ("went on" in done.stdout) == (ending == "dropped earlier")
+
+
+def test_a_store_that_was_removed_does_not_fail_the_process(path):
+    program = PROGRAM + "import shutil; fill(); buffer.commit(); shutil.rmtree(sys.argv[1])"
+    done = subprocess.run([sys.executable, "-c", program, path], capture_output=True, text=True)
+    assert done.returncode == 0 and "removed" in done.stderr
+
+
 def test_dropping_a_writer_commits_and_unlocks(path):
     mmreplay.ReplayBuffer(path, 8, commit_interval=None).add(np.ones(3))
     gc.collect()

@@ -180,8 +180,10 @@ def test_resume_and_reset_match_a_buffer_that_stayed_in_ram(path):
             ours.reset()
             theirs.reset()
         feed(env, [ours, theirs], steps)
+        ours.buffer.commit(meta={"steps": steps})  # The caller's meta does not bring hidden steps back.
         ours.close()
         assert_same_samples(ours, theirs)
+        assert ours.buffer.meta == {"steps": steps}
 
 
 @pytest.mark.parametrize(("envs", "size"), [(3, 20), (4, 20), (1, 50)])

@@ -145,6 +145,7 @@ def test_growing_after_a_wrap_and_emptying(path):
     assert rewards(buffer) == expected
     buffer.empty()
     buffer.extend(steps(18, 20))
+    buffer.storage.buffer.commit(meta={"epoch": 1})
     buffer.storage.buffer.close()
     assert rewards(ReplayBuffer(storage=storage(path, 14))) == [18, 19]
 

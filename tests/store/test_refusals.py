@@ -230,3 +230,35 @@ def test_a_reader_and_a_closed_buffer(path):
         buffer.sample(1)
     with pytest.raises(ArgumentError, match="mode"):
         mmreplay.open(path, "w")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda b: b.episodes()[0].read(1.5), "start and stop: got 1.5"),
+        (lambda b: b.episodes()[0].read(0, "a"), "start and stop"),
+        (lambda b: mmreplay.merge(None, b.path.with_name("out")), "paths: got None"),
+        (lambda b: b.sample(10**12), "batch_size: .* 2,000,000,000"),
+        (lambda b: b.prefetch(10**12), "batch_size: .* 2,000,000,000"),
+        (lambda b: b.sample_sequences(1, 10**12), "length: .* 2,000,000,000"),
+        (lambda b: b.sample(10**9), "batch_size: .* over the limit of"),
+        (lambda b: b.sample(10**6, n_step=10**9, gamma=1), "over the limit of"),
+        (lambda b: b.sample_sequences(10**6, 10**9), "over the limit of"),
+        (lambda b: b.get_sequences([0], 10**9), "over the limit of"),
+        (lambda b: b.get(range(10**12)), "ids: .* over the limit of"),
+        (lambda b: b.get(range(10**30)), "ids: "),
+        (lambda b: b.view(range(10**12)), "ids: .* over the limit of"),
+        (lambda b: mmreplay.export(b, b.path.with_name("out.npz"), steps=range(10**12)), "over the limit of"),
+        (lambda b: b.sample(2, replace=np.ones(2)), "replace: "),
+        (lambda b: b.sample_sequences(2, 2, cross_episodes=np.ones(2)), "cross_episodes: "),
+        (lambda b: b.epoch(2, drop_last=np.ones(2)), "drop_last: "),
+        (lambda b: mmreplay.mix([b]).sample(2, nstep=2), "option 'nstep'"),
+        (lambda b: b.sample(2).unpack([]), "no field"),
+        (lambda b: mmreplay.Hindsight(max, achieved=[]), "achieved"),
+    ],
+)
+def test_a_wrong_argument_is_named(path, call, message):
+    with mmreplay.ReplayBuffer(path, 2 * 10**9) as buffer:
+        buffer.extend(np.zeros((4, 10_000)), reward=np.ones(4))
+        with pytest.raises(mmreplay.MMReplayError, match=message):
+            call(buffer)
