@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 
 import click
@@ -11,7 +12,7 @@ import click
 from benchmarks import report
 from benchmarks.recordings import CACHE
 from benchmarks.results import Figure, Race
-from benchmarks.runner import MODULES, run
+from benchmarks.runner import MODULES, VIDEO, run
 
 
 def _saved(suite: str) -> list[Race | Figure]:
@@ -24,7 +25,10 @@ def _saved(suite: str) -> list[Race | Figure]:
 @click.command(help=f"Run the named suites, or all of them: {', '.join(MODULES)}.")
 @click.argument("suites", nargs=-1, type=click.Choice(list(MODULES)), metavar="[SUITE]...")
 @click.option("--publish", is_flag=True, help="Then put the latest results of every suite into docs/.")
-def main(suites: tuple[str, ...], publish: bool) -> None:
+@click.option("--video", type=click.Path(exists=True, dir_okay=False), help="A camera's clip, for the camera suites.")
+def main(suites: tuple[str, ...], publish: bool, video: str | None) -> None:
+    if video is not None:
+        os.environ[VIDEO] = os.path.abspath(video)  # Each suite has a process of its own.
     for suite in suites or MODULES:
         click.echo(f"Running {suite}", err=True)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

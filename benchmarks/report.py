@@ -62,7 +62,10 @@ def _figures(figures: list[Figure]) -> str:
 
 def tables(results: list[Race | Figure]) -> dict[str, str]:
     races, figures = [r for r in results if isinstance(r, Race)], [r for r in results if isinstance(r, Figure)]
+    cameras = [figure for figure in figures if "cameras" in figure.title.lower()]
+    figures = [figure for figure in figures if figure not in cameras]
     return {
+        **({"cameras": _figures(cameras)} if cameras else {}),
         **({"ratios": _ratios(races), "everyone": _everyone(races)} if races else {}),
         **({"figures": _figures(figures)} if figures else {}),
     }

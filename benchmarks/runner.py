@@ -9,10 +9,12 @@ from pathlib import Path
 
 from benchmarks.recordings import CACHE
 
+VIDEO = "BENCHMARK_VIDEO"
 MODULES = {
     **dict.fromkeys(["mspacman", "pong", "rgb", "rgb-stacks", "noise", "vector", "modes"], "sampling"),
     **dict.fromkeys(["dqn", "add", "checkpoint"], "adding"),
     **dict.fromkeys(["footprint", "10m-atari", "10m-vector", "envs"], "scale"),
+    **dict.fromkeys(["cameras", "recording"], "cameras"),
 }
 
 

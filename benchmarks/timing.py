@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 import mmreplay
-from mmreplay import kernel
+from mmreplay import parallel
 
 Times = dict[str, dict[str, float]]  # by contestant: microseconds of "wall" and of "cpu", over all threads
 OURS, ONE_THREAD = "mmreplay", "mmreplay, 1 thread"
@@ -18,12 +18,12 @@ OURS, ONE_THREAD = "mmreplay", "mmreplay, 1 thread"
 
 @contextmanager
 def _threads_for(name: str) -> Iterator[None]:
-    default = kernel.threads
-    kernel.threads = 1 if name == ONE_THREAD else default
+    default = parallel.threads
+    parallel.threads = 1 if name == ONE_THREAD else default
     try:
         yield
     finally:
-        kernel.threads = default
+        parallel.threads = default
 
 
 def warm(buffer: mmreplay.ReplayBuffer) -> None:

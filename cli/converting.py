@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from . import terminal
-from .options import Count, Ranges, step_range
+from .options import Count, Ranges, codec_option, step_range
 
 _BOTH_WAYS = ["npz", "zarr", "d4rl", "minari", "episode-npz", "diffusion-policy", "npy-dir"]
 READABLE = [*_BOTH_WAYS, "robomimic", "dopamine", "sb3", "frame-deque"]
@@ -65,6 +65,7 @@ def _renames(context: click.Context, param: click.Parameter, pairs: tuple[str, .
 )
 @click.option("--frame-stack", type=Count(), help="Frames in each observation. Detected unless given.")
 @click.option("--stack-axis", type=int, metavar="AXIS", help="Their axis, with --frame-stack. 0 unless given.")
+@codec_option
 def import_(source: str, path: str, **options: Any) -> None:
     """Read the file or folder SOURCE into a store at PATH. Stacked frames are recognised, and stored once."""
     import mmreplay

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from . import terminal
-from .options import Count
+from .options import Count, codec_option
 from .terminal import counted
 
 _COMPACT_EXAMPLES = """\b
@@ -15,6 +15,7 @@ Examples:
   mmreplay compact runs/pong
   mmreplay compact runs/pong --capacity 100k
   mmreplay compact runs/pong --codec zstd --out archive/pong
+  mmreplay compact data/arm --codec jpeg --codec obs/wrist=jpeg:95 --out data/arm-jpeg
 """
 _MERGE_EXAMPLES = """\b
 Example:
@@ -33,13 +34,14 @@ _MOST_RANGES = 20
 
 def _described(summary: dict[str, Any]) -> list[str]:
     disk, steps = terminal.size(summary["disk_bytes"]), counted(summary["steps"], "step")
-    return [disk, steps, f"capacity {summary['capacity']:,}", summary["codec"]]
+    capacity = "never evicts" if summary["capacity"] is None else f"capacity {summary['capacity']:,}"
+    return [disk, steps, capacity, summary["codec"]]
 
 
 @click.command(epilog=_COMPACT_EXAMPLES, short_help="Reclaim space, recode, or change the capacity.")
 @click.argument("path")
 @click.option("--out", metavar="NEW", help="Write a new store, and leave this one as it is.")
-@click.option("--codec", type=click.Choice(["lz4", "zstd"]), help="zstd is smaller; lz4 is faster to sample.")
+@codec_option
 @click.option("--capacity", type=Count(), help="A new capacity. The newest steps that fit are kept.")
 @click.option("--force", is_flag=True, help="Replace the store at NEW.")
 def compact(path: str, out: str | None, **options: Any) -> None:
@@ -54,6 +56,10 @@ def compact(path: str, out: str | None, **options: Any) -> None:
     with terminal.progress("Compacting") as progress:
         mmreplay.compact(path, out, progress=progress, **options)
     after = mmreplay.inspect(path if out is None else out)
+    for old, new in zip(before["fields"], after["fields"], strict=True):
+        if new["lossy"] and new["codec"] != old["codec"] and new["path"][0] != "next_obs":
+            where = "are gone" if out is None else f"remain only in {path}"
+            terminal.tell(f"note: {new['name']} is now {new['codec']}, which is lossy. Its exact pixels {where}")
     terminal.show(*terminal.table([["Before", *_described(before)], ["After", *_described(after)]], right=(1, 2)))
 
 

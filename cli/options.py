@@ -55,3 +55,27 @@ def step_range(ids: range, part: int | slice) -> range:
         return range(step_id(ids, part), step_id(ids, part) + 1)
     start, stop = (end if end is None or end < 0 else max(0, end - ids.start) for end in (part.start, part.stop))
     return ids[start:stop]
+
+
+class _Codec(click.ParamType):
+    """NAME or KEY=NAME, as a key and a name. The key of the first is "*", which stands for every field."""
+
+    name = "codec"
+    choices = ("auto", "raw", "lz4", "zstd", "jpeg")
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, str]:
+        key, equals, name = str(value).rpartition("=")
+        if (equals and not key) or name.lower().partition(":")[0] not in self.choices:
+            names = ", ".join(self.choices)
+            self.fail(f"got {value!r}, expected NAME or KEY=NAME, with one of {names} or jpeg:Q", param, ctx)
+        return key or "*", name
+
+
+codec_option = click.option(
+    "--codec",
+    type=_Codec(),
+    multiple=True,
+    metavar="[KEY=]NAME",
+    callback=lambda context, param, pairs: dict(pairs) or None,
+    help="auto, raw, lz4, zstd, or the lossy jpeg and jpeg:Q. For one field, as in obs/top=jpeg. May be repeated.",
+)

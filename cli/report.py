@@ -33,7 +33,8 @@ def _read_path(found: dict[str, Any]) -> str:
 
 def _overview(found: dict[str, Any]) -> list[str]:
     ids, disk, raw = found["ids"], found["disk_bytes"], found["raw_bytes"]
-    steps, ratio = f"{found['steps']:,} of {found['capacity']:,}", _ratio(raw, disk)
+    limit = ", never evicted" if found["capacity"] is None else f" of {found['capacity']:,}"
+    steps, ratio = f"{found['steps']:,}{limit}", _ratio(raw, disk)
     episodes = f"{found['episodes']:,} ({found['complete_episodes']:,} complete)"
     rows = [
         ["Store", found["path"]],
@@ -80,6 +81,7 @@ def _fields(fields: list[dict[str, Any]]) -> list[str]:
     rows = [["Field", "Dtype", "Shape", "Stored as", "On disk", "Ratio"]]
     for field in fields:
         shared, how = field["path"][0] == "next_obs", field["codec"] or "-"
+        how += " (lossy)" * field["lossy"]
         if field["frame_stack"] > 1:
             how += f", {field['frame_stack']} frames on axis {field['stack_axis']}"
         disk, raw = field["disk_bytes"], field["raw_bytes"]

@@ -24,11 +24,14 @@ class ReplayBuffer(View):
 
     Args:
         path: The store's folder.
-        capacity: The most steps to keep, over all environments. A store can be resumed with a larger one.
+        capacity: The most steps to keep, over all environments, or None to keep them all. It can grow on resuming.
         frame_stack: Each observation passed in is a stack of this many frames, each of which is then stored once.
             For dict observations, a dict by key, or one number for every leaf that it fits.
         stack_axis: The observation's axis of frames, or of frames times channels. May be a dict by key.
         dtypes: Dtypes by field name, or by nested key. Floats may be rounded to a declared dtype.
+        codecs: How images and other wide fields are stored: ``"auto"`` (lossless, and the default), ``"raw"``,
+            ``"lz4"``, ``"zstd"``, or the lossy ``"jpeg"`` and ``"jpeg:Q"``. One name is for every field that it
+            suits. A dict names them by key, as in ``{"obs/top": "jpeg:95"}``. A resumed store keeps its own.
         alpha: Turns on prioritized sampling, with this exponent.
         seed: For a new store's generator. A resumed store goes on from its stored state.
         resume: If False, an existing store is refused.
@@ -38,19 +41,21 @@ class ReplayBuffer(View):
     def __init__(
         self,
         path: StrPath,
-        capacity: int,
+        capacity: int | None,
         *,
         frame_stack: int | Mapping[str, Any] = 1,
         stack_axis: int | Mapping[str, Any] = 0,
         dtypes: Mapping[str, Any] | None = None,
+        codecs: str | Mapping[str, Any] | None = None,
         alpha: float | None = None,
         seed: int | None = None,
         resume: bool = True,
         commit_interval: float | None = _COMMIT_INTERVAL,
     ) -> None:
         asked = Manifest(
-            capacity=checks.whole("capacity", capacity, 1),
-            settings=Settings.checked(frame_stack, stack_axis, dtypes),
+            capacity=limits.CAPACITY if capacity is None else checks.whole("capacity", capacity, 1),
+            unlimited=capacity is None,
+            settings=Settings.checked(frame_stack, stack_axis, dtypes, codecs),
             generator=dict(checks.generator(seed).bit_generator.state),
             alpha=None if alpha is None else checks.real("alpha", alpha, 0, limits.ALPHA),
         )
@@ -184,7 +189,8 @@ class ReplayBuffer(View):
 
     def __repr__(self) -> str:
         state = "closed" if self._store.closed else "writer" if self._store.committer else "reader"
-        return f"<ReplayBuffer {os.fspath(self.path)!r}: {len(self):,} of {self.capacity:,} steps, {state}>"
+        of_capacity = "" if self.capacity is None else f" of {self.capacity:,}"
+        return f"<ReplayBuffer {os.fspath(self.path)!r}: {len(self):,}{of_capacity} steps, {state}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles as a reader with a fresh seed. A writer commits first, so that the reader sees its steps."""

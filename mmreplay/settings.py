@@ -13,7 +13,7 @@ import numpy as np
 
 from mmreplay import casting, checks, limits, trees
 from mmreplay.errors import ArgumentError, FieldError
-from mmreplay.fields import place_for
+from mmreplay.fields import choices, place_for
 from mmreplay.schema import FLAGS, Leaf, Schema, leaves_of
 
 
@@ -40,9 +40,10 @@ class Settings:
     frame_stack: Any
     stack_axis: Any
     dtypes: dict[str, Any]
+    codecs: Any = None  # matters only until the store has fields: then each array has its own
 
     @classmethod
-    def checked(cls, frame_stack: Any = 1, stack_axis: Any = 0, dtypes: Any = None) -> Settings:
+    def checked(cls, frame_stack: Any = 1, stack_axis: Any = 0, dtypes: Any = None, codecs: Any = None) -> Settings:
         if not isinstance(dtypes, Mapping | None):
             raise ArgumentError(f"dtypes: got {dtypes!r}, expected a dict such as {{'action': 'float32'}}")
         dims = limits.DIMENSIONS
@@ -50,6 +51,7 @@ class Settings:
             _normalise("frame_stack", frame_stack, lambda name, k: checks.whole(name, k, 1, limits.STACK)),
             _normalise("stack_axis", stack_axis, lambda name, axis: checks.whole(name, axis, -dims, dims - 1)),
             _normalise("dtypes", dtypes or {}, lambda name, dtype: casting.as_dtype(dtype, name).name),
+            choices.checked(codecs),
         )
         if settings.dtypes.get("next_obs", settings.dtypes.get("obs")) != settings.dtypes.get("obs"):
             raise ArgumentError("dtypes: next_obs always has the dtype of obs. Declare that of obs")

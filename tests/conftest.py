@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, settings
 
 from mmreplay import kernel
 from mmreplay.disk import fs
-from mmreplay.disk.codecs import CODECS
+from mmreplay.disk.codecs import Lz4, Raw, Zstd
 from mmreplay.fields import sizing, staging
 
 settings.register_profile(
@@ -31,8 +31,8 @@ def no_fsync(monkeypatch):
 @pytest.fixture
 def tiny_chunks(monkeypatch):
     """Shrink chunks and blocks, so that a few dozen small steps cross every kind of boundary."""
-    for name, size in {"raw": 64, "lz4hc": 2400, "zstd": 4800}.items():
-        monkeypatch.setattr(CODECS[name], "chunk_bytes", size)
+    for codec, size in {Raw: 64, Lz4: 2400, Zstd: 4800}.items():
+        monkeypatch.setattr(codec, "chunk_bytes", size)
     monkeypatch.setattr(sizing, "_COLUMN_CHUNK_ROWS", (4, 4))
     monkeypatch.setattr(staging, "_BLOCK_BYTES", 4800)
 

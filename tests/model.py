@@ -31,8 +31,11 @@ class Stacking:
     def settings(self):
         return {"frame_stack": self.k, "stack_axis": self.axis}
 
+    def frame(self, env, episode, t):
+        return frame(env, episode, t, self.shape, self.dtype)
+
     def observe(self, env, episode, t):
-        frames = [frame(env, episode, max(i, 0), self.shape, self.dtype) for i in range(t - self.k + 1, t + 1)]
+        frames = [self.frame(env, episode, max(i, 0)) for i in range(t - self.k + 1, t + 1)]
         if self.zeros:
             frames = [np.zeros_like(f) if t - self.k + 1 + i < 0 else f for i, f in enumerate(frames)]
         if self.k == 1:
@@ -54,6 +57,20 @@ class Keys(dict):
         return {key: part.observe(env, episode, t) for key, part in self.items()}
 
 
+class Camera(Stacking):
+    """Frames of flat gray squares, which JPEG at quality 100 gives back exactly."""
+
+    def frame(self, env, episode, t):
+        picture = frame(env, episode, t, (2, 3)).repeat(8, axis=0).repeat(8, axis=1)
+        return np.broadcast_to(picture[..., None] if self.shape[-1] == 3 else picture, self.shape).copy()
+
+
+class Cameras(Keys):
+    @property
+    def settings(self):
+        return {**super().settings, "codecs": "jpeg:100"}
+
+
 VECTOR = Stacking(shape=(5,), dtype=np.float32)
 ATARI = Stacking(4)
 KINDS = {
@@ -67,6 +84,7 @@ KINDS = {
     "middle-axis": Stacking(2, 1, (6, 50), dtype=np.int16),
     "stacked-vector": Stacking(3, 0, (4,), dtype=np.float64),
     "dict": Keys(pixels=ATARI, state=VECTOR),
+    "cameras": Cameras(top=Camera(2, -1, (16, 24, 3), concat=True), wrist=Camera(shape=(3, 16, 24)), joints=VECTOR),
 }
 
 

@@ -17,6 +17,12 @@ def test_the_sampling_page(tmp_path, monkeypatch, both_paths):
     assert len(run_page("sampling.md")["buffer"]) == 1000
 
 
+def test_the_cameras_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page("cameras.md")
+    assert [field["lossy"] for field in mmreplay.inspect("data/smaller")["fields"]] == [True, True, False, False]
+
+
 def test_the_readme_example_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     stops = [run_page("../README.md")["buffer"].ids.stop for _ in range(2)]

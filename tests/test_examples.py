@@ -97,6 +97,18 @@ def test_offline_beats_its_dataset(run, tmp_path):
     assert learned > 1.5 * dataset
 
 
+def test_the_arm_is_recorded_as_jpeg(run, tmp_path):
+    assert "touches the ball" in run("arm_cameras.py", tmp_path, "--episodes", 5, "--updates", 3)
+    summary = mmreplay.inspect(tmp_path)
+    assert summary["episodes"] == 5 and [field["lossy"] for field in summary["fields"][:3]] == [True, True, False]
+
+
+@SOAK
+def test_the_arm_learns(run, tmp_path):
+    trained, untrained = map(int, re.findall(r"(\d+)%", run("arm_cameras.py", tmp_path)))
+    assert trained >= 80 > 30 >= untrained
+
+
 def test_learning_curves(run, tmp_path):
     printed = run("learning_curves.py", tmp_path, tmp_path / "curves.png", "--seeds", 1, "--fraction", 0.04)
     assert printed.count("by seed") == 4 and (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")

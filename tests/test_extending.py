@@ -24,7 +24,7 @@ class Gzip(Codec):
     def compress(self, spec, chunks):
         return Encoded.of(with_checksum(zlib.compress(chunk, wbits=31)) for chunk in chunks)
 
-    def decompress(self, spec, data):
+    def decompress(self, spec, data, out):
         return zlib.decompress(data, 31)
 
     def plain_size(self, data):
@@ -70,9 +70,7 @@ def check_every_tool(path, name, values):
 def test_a_new_codec(path, monkeypatch):
     monkeypatch.setitem(CODECS, "gzip", Gzip())
     frames = np.arange(100, dtype=np.uint8)[:, None, None] + np.eye(32, dtype=np.uint8)
-    with mmreplay.ReplayBuffer(path, 50) as buffer:
-        store = buffer._store
-        store.define(store.state.settings.infer({"obs": frames[0]}, batched=False), [frames[0]], codec=CODECS["gzip"])
+    with mmreplay.ReplayBuffer(path, 50, codecs="gzip") as buffer:
         buffer.extend(frames)
     check_every_tool(path, "obs", frames)
     assert mmreplay.inspect(path)["fields"][0]["codec"] == "gzip"

@@ -36,6 +36,7 @@ class Spec:
     codec: Codec
     chunk_rows: int
     shard_rows: int
+    choice: str = "auto"  # what the caller asked for, which led to the codec
 
     @cached_property
     def row_bytes(self) -> int:
@@ -50,7 +51,7 @@ class Spec:
         return self.shard_rows // self.chunk_rows
 
     def file(self, shard: int) -> str:
-        return f"c.{shard}" + ".0" * len(self.shape)
+        return f"c.{shard}" + ".0" * len(self.codec.zarr_type(self)[1])
 
     def shards(self, start: int, stop: int) -> range:
         """The shards that hold the rows [start, stop)."""
@@ -59,31 +60,32 @@ class Spec:
 
     def metadata(self, stop: int) -> bytes:
         """The array's zarr.json. Its length is a whole number of shards, so that few commits change it."""
+        kind, row, fill = self.codec.zarr_type(self)
         sharding = {
-            "chunk_shape": [self.chunk_rows, *self.shape],
+            "chunk_shape": [self.chunk_rows, *row],
             "codecs": [*self.codec.zarr_codecs(self), {"name": "crc32c"}],
             "index_codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
             "index_location": "end",
         }
-        shape, shard = ([rows, *self.shape] for rows in (round_up(stop, self.shard_rows), self.shard_rows))
-        return _array_metadata(shape, self.dtype, shard, {"name": "sharding_indexed", "configuration": sharding})
+        shape, shard = ([rows, *row] for rows in (round_up(stop, self.shard_rows), self.shard_rows))
+        return _array_metadata(shape, kind, fill, shard, {"name": "sharding_indexed", "configuration": sharding})
 
 
-def _array_metadata(shape: list[int], dtype: np.dtype, chunk: list[int], codec: dict[str, Any]) -> bytes:
+def _array_metadata(shape: list[int], kind: str, fill: Any, chunk: list[int], codec: dict[str, Any]) -> bytes:
     document = {
         "zarr_format": 3,
         "node_type": "array",
         "shape": shape,
-        "data_type": dtype.name,
+        "data_type": kind,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "fill_value": {"b": False, "c": [0, 0]}.get(dtype.kind, 0),
+        "fill_value": fill,
         "codecs": [codec],
     }
     return json.dumps(document).encode()
 
 
-SCRATCH_METADATA = _array_metadata([0], np.dtype(np.uint8), [1], {"name": "bytes"})
+SCRATCH_METADATA = _array_metadata([0], "uint8", 0, [1], {"name": "bytes"})
 GROUP_METADATA = json.dumps({"zarr_format": 3, "node_type": "group"}).encode()
 
 

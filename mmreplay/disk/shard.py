@@ -17,7 +17,7 @@ import numpy as np
 from mmreplay.disk.codecs.base import CHECKSUM_BYTES, CorruptChunk, Encoded, checked, with_checksum
 from mmreplay.disk.layout import Spec
 from mmreplay.disk.mapping import MappedFile
-from mmreplay.errors import DamageError
+from mmreplay.errors import DamageError, MissingExtraError
 from mmreplay.kernel.interface import ChunkTable
 
 FULL = 2**53 - 1  # the serial of a full shard: the largest integer that every JSON reader holds
@@ -109,7 +109,7 @@ class Shard:
             raise self.damage(OTHER_VERSION)
         index = np.frombuffer(self._read_checked("index", self._index_at, self.file.size), "<i8").reshape(-1, 2)
         offsets, sizes = index[: self._chunks].T
-        most = self.spec.chunk_bytes + 64  # Blosc falls back to a plain copy.
+        most = self.spec.codec.most_bytes(self.spec)
         if not ((offsets >= _HEADER_BYTES) & (sizes > 4) & (sizes <= most) & (offsets <= self._index_at - sizes)).all():
             raise self.damage("the shard's index lacks a chunk, or points outside the file")
         self.table = ChunkTable(self.file.address + offsets, sizes, self.spec.codec.kernel_kind)
@@ -123,13 +123,19 @@ class Shard:
 
     def check_sizes(self) -> None:
         """Check that the first chunk is as large as the manifest says, before memory is set aside on its word."""
-        if (holds := self.spec.codec.plain_size(self.stored(0)[:-CHECKSUM_BYTES])) != self.spec.chunk_bytes:
+        try:
+            holds = self.spec.codec.plain_size(self.stored(0)[:-CHECKSUM_BYTES])
+        except MissingExtraError:  # The other fields can be read without it.
+            return
+        except CorruptChunk as error:
+            raise self.chunk_damage(0, error) from None
+        if holds != self.spec.chunk_bytes:
             raise self.damage(f"its first chunk holds {holds:,} bytes, and the manifest says {self.spec.chunk_bytes:,}")
 
-    def decode(self, index: int, *, checksum_only: bool = False) -> Any:
-        """The rows of the chunk at this position, as bytes."""
+    def decode(self, index: int, out: np.ndarray | None = None, *, checksum_only: bool = False) -> Any:
+        """The rows of the chunk at this position, as ``Codec.decode`` gives them."""
         try:
             stored = self.stored(index)
-            return checked(stored) if checksum_only else self.spec.codec.decode(self.spec, stored)
+            return checked(stored) if checksum_only else self.spec.codec.decode(self.spec, stored, out)
         except CorruptChunk as error:
             raise self.chunk_damage(index, error) from None

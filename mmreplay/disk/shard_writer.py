@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from mmreplay import parallel
 from mmreplay.disk import fs, layout, shard
-from mmreplay.disk.codecs.base import Encoded
+from mmreplay.disk.codecs.base import Encoded, LossyRow
 from mmreplay.disk.shard import FULL, NO_STAMP, Group, Shard, Stamp, StoredArray
 from mmreplay.disk.worker import Worker
+
+Rows = np.ndarray | list[LossyRow]
 
 
 class Output(NamedTuple):
@@ -44,12 +48,17 @@ class ShardWriter:
         last = self.final // spec.shard_rows
         self._stamps, self._published = dict(stored.stamps), stored.stamps
         self._bases = {number: stamp for number, stamp in stored.stamps.items() if number >= last}
-        self._serial, self._unsynced = 0, False
+        self._serial, self._unsynced, self._encoder = 0, False, spec.codec.encoder(spec)
         self._metadata = spec.metadata(stored.stop) if stored.stamps else None
         self._pieces: list[Encoded] = []
         if self.final % spec.shard_rows:
             kept = range(self.final % spec.shard_rows // spec.chunk_rows)
             self._pieces.append(Encoded.of(map(Shard(group, stored, last).checked().stored, kept)))
+
+    def _encode(self, rows: Rows) -> Encoded:
+        if isinstance(rows, list):
+            return Encoded.of(parallel.apply(attrgetter("stored"), rows, self.spec.row_bytes))
+        return self._encoder(rows)
 
     def _write(self, number: int, serial: int, pieces: list[Encoded]) -> None:
         stamp = Stamp(self._output.opening, serial)
@@ -58,11 +67,11 @@ class ShardWriter:
         fs.replace(self._group.file(self.spec, number), parts, self._output.scratch)
         self._stamps[number] = stamp
 
-    def append(self, start: int, rows: np.ndarray) -> Encoded | None:
+    def append(self, start: int, rows: Rows) -> Encoded | None:
         """Take final rows: whole chunks, within one shard. Rows that were taken before are passed over."""
         if start < self.final:
             return None
-        piece, stop = self.spec.codec.encode(self.spec, rows), start + len(rows)
+        piece, stop = self._encode(rows), start + len(rows)
         pieces = [*self._pieces, piece]
         if stop % self.spec.shard_rows == 0:
             self._write(start // self.spec.shard_rows, FULL, pieces)
@@ -70,22 +79,22 @@ class ShardWriter:
         self._pieces, self.final = pieces, stop
         return piece
 
-    def checkpoint(self, tail: np.ndarray, start: int, stop: int, floor: int) -> Checkpoint:
+    def checkpoint(self, tail: Rows, start: int, stop: int, floor: int) -> Checkpoint:
         """The live rows are [start, stop), and ``tail`` has the last of them, from ``final`` or before.
 
         The array's owner may still open the shards from the row ``floor`` on.
         """
         write = partial(self.publish, tail, start, stop)
-        return Checkpoint(self.spec.name, tail.nbytes, write, partial(self.delete_before, floor))
+        return Checkpoint(self.spec.name, len(tail) * self.spec.row_bytes, write, partial(self.delete_before, floor))
 
-    def publish(self, tail: np.ndarray, start: int, stop: int) -> StoredArray:
+    def publish(self, tail: Rows, start: int, stop: int) -> StoredArray:
         """Write the unfinished shards, make every shard durable, and describe the live rows for a manifest."""
         spec, rows = self.spec, tail[len(tail) - (stop - self.final) :]
         self._serial += 1
         for number in spec.shards(layout.round_down(self.final, spec.shard_rows), stop):
             part = rows[max(0, number * spec.shard_rows - self.final) : (number + 1) * spec.shard_rows - self.final]
             pieces = self._pieces if number == self.final // spec.shard_rows else []
-            self._write(number, self._serial, [*pieces, spec.codec.encode(spec, part)] if len(part) else pieces)
+            self._write(number, self._serial, [*pieces, self._encode(part)] if len(part) else pieces)
         if (metadata := spec.metadata(stop)) != self._metadata:
             self._unsynced = True
             fs.replace(self._folder / layout.METADATA, [metadata], self._output.scratch)

@@ -140,5 +140,8 @@ class Field(Holder):
     def read_history(self, reading: Reading, leaf: Leaf, paths: np.ndarray, axis: int, out: np.ndarray) -> None:
         """For observations: have ``out`` filled with those of each row of ``paths``, on a new axis at ``axis``."""
 
+    def copied(self, ids: np.ndarray, source: Field, originals: np.ndarray) -> None:
+        """These steps were just appended as copies of the ``originals``, and have not been flushed."""
+
     def verify(self, ids: np.ndarray) -> None:
         """Raise DamageError if these steps refer to anything that is not stored."""

@@ -73,9 +73,11 @@ class Frames(Mapped):
             whole = reading.fill(self.heap, refs, reading.empty(refs.shape + leaf.shape, leaf.dtype))
             reading.afterwards(partial(arrange, leaf, axis, count, whole, out))
 
+    def rows_of(self, ids: np.ndarray) -> np.ndarray:
+        return self.heap.rows(np.stack([self.steps.column(column, ids) for column in self._columns]))
+
     def verify(self, ids: np.ndarray) -> None:
-        for column in self._columns:
-            self.heap.rows(self.steps.column(column, ids))
+        self.rows_of(ids)
 
     def load(self, loading: Loading) -> Moves:
         if self._links is None:

@@ -1,7 +1,8 @@
 """The rows of one mapped array, wherever each is: staged in RAM, or in a shard file."""
 
+from __future__ import annotations
+
 from array import array
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from mmreplay.disk.shard import FULL
 from mmreplay.errors import DamageError
 from mmreplay.fields.base import Loading, Moves
 from mmreplay.fields.maps import Maps
-from mmreplay.fields.segments import Segments
+from mmreplay.fields.segments import ChunkReader
 from mmreplay.fields.staging import Staging
 from mmreplay.index.ring import Ring
 from mmreplay.kernel.interface import FLOOR, HEAD
@@ -59,14 +60,22 @@ class Heap:
         rows = np.concatenate([part.ravel() for part in parts])
         self.maps.make_ready(np.unique(rows[(rows >= 0) & (rows < stop)] // self.spec.shard_rows).tolist())
 
-    def reader(self) -> Callable[[np.ndarray], np.ndarray]:
-        """A function from sorted rows to their bytes, for the rows that are mapped now. It needs no lock."""
-        return partial(_read, self.spec, self.staging.blocks, self.maps.ready)
+    def reader(self) -> ChunkReader:
+        """For the rows that are mapped now."""
+        return ChunkReader(self.spec, self.staging.blocks, self.maps.ready)
 
     def decode(self, start: int, stop: int) -> np.ndarray:
         """The bytes of the rows [start, stop)."""
         self.map_rows([rows := np.arange(start, stop)])
-        return self.reader()(rows)
+        return self.reader().rows(rows)
+
+    def keep_encoded(self, rows: np.ndarray, source: Heap, originals: np.ndarray) -> None:
+        """Have these staged rows of a lossy codec stored exactly as the ``originals`` that they were decoded from."""
+        for row, original in dict(zip(rows.ravel().tolist(), originals.ravel().tolist(), strict=True)).items():
+            if row >= self.staging.queued:
+                source.maps.make_ready([original // source.spec.shard_rows])
+                stored = source.maps.ready.at(original).stored(original % source.spec.shard_rows)
+                self.staging.blocks.at(row).rows[row % self.staging.block_rows].stored = stored
 
     def load(self, loading: Loading) -> Moves:
         stored = loading.after[self.spec.name]
@@ -80,10 +89,13 @@ class Heap:
         return [move]
 
     def start_writing(self, output: Output, stored: StoredArray) -> None:
+        self.spec.codec.library()
         self._output, self._writer = output, ShardWriter(self._group, output, stored, self.staging.block_rows)
         self.staging.queued = self.staging.stop = start = self._writer.final
         if stored.stamps and start < self.head:
             self.staging.add_block(blank=True, rows=self.decode(start, self.head))
+            if self.spec.codec.lossy:
+                self.keep_encoded(rows := np.arange(start, self.head), self, rows)
 
     def flush(self, final: int, live_start: int) -> None:
         """The rows below ``final`` will not change any more, and no step needs those below ``live_start``."""
@@ -105,14 +117,3 @@ class Heap:
     def release(self) -> None:
         self.maps, self.staging = Maps(self._group, self.spec.shard_rows), Staging(self.spec)
         self.__dict__.pop("_writer", None)  # It holds the last shard's chunks.
-
-
-def _read(spec: layout.Spec, staged: Segments, mapped: Segments, rows: np.ndarray) -> np.ndarray:
-    out = np.empty((len(rows), spec.row_bytes), np.uint8)
-    chunks, starts = np.unique(rows // spec.chunk_rows, return_index=True)
-    bounds, offsets = [*starts.tolist(), len(rows)], rows % spec.chunk_rows
-    for first, start, stop in zip((chunks * spec.chunk_rows).tolist(), bounds, bounds[1:], strict=False):
-        segments = staged if staged.at(first) else mapped
-        index = first % segments.rows // spec.chunk_rows
-        out[start:stop] = 0 if first < 0 else segments.at(first).decode(index)[offsets[start:stop]]
-    return out

@@ -40,6 +40,14 @@ class Mapped(Field):
     def read(self, reading: Reading, leaf: Leaf, ids: np.ndarray, column: Any) -> np.ndarray:
         return reading.fill(self.heap, ids, reading.empty(ids.shape + leaf.shape, leaf.dtype))
 
+    def rows_of(self, ids: np.ndarray) -> np.ndarray:
+        """The rows of the heap that these steps use."""
+        return ids
+
+    def copied(self, ids: np.ndarray, source: Field, originals: np.ndarray) -> None:
+        if isinstance(source, Mapped) and self.heap.spec.codec.lossy and source.heap.spec.codec.lossy:
+            self.heap.keep_encoded(self.rows_of(ids), source.heap, source.rows_of(originals))
+
     def load(self, loading: Loading) -> Moves:
         return self.heap.load(loading)
 

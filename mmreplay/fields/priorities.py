@@ -9,18 +9,21 @@ from typing import Any
 import numpy as np
 
 from mmreplay import casting, limits
-from mmreplay.disk import CODECS, Checkpoint, Output, ShardWriter, StoredArray, fs
+from mmreplay.disk import Checkpoint, Output, ShardWriter, StoredArray, fs
+from mmreplay.disk.codecs import RESIDENT
 from mmreplay.disk.layout import Spec, power_of_two
 from mmreplay.errors import ArgumentError
 from mmreplay.fields.base import Arrays, ArraySchema, Holder, Loading, Moves, Site
 from mmreplay.fields.resident import read_chunks
 from mmreplay.index.sumtree import SumTree
 from mmreplay.interruptions import repeat_if_interrupted
-from mmreplay.kernel.interface import T
+from mmreplay.kernel.interface import ROOM, T
+from mmreplay.memory import grown
 
 # Row 0 is the oldest live step's. The name is its key in Manifest.arrays: on disk, each version has a name of its own.
 PRIORITY_ARRAY = ArraySchema("priorities", np.dtype("f8"), per_step=False, most=limits.PRIORITY)
 _MOST_TREES = 4
+_FIRST_SLOTS = 1 << 22  # Past this, memory is set aside as the store fills.
 
 
 def checked(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -47,7 +50,7 @@ class Priorities(Holder):
 
     def __init__(self, alpha: float, site: Site) -> None:
         self._group, self.steps, self._capacity, self._alpha = site.group, site.steps, site.capacity, alpha
-        self._raw = np.zeros(site.capacity)
+        self._raw = np.zeros(min(site.capacity, _FIRST_SLOTS))
         self._trees: dict[int, SumTree] = {}  # by stride: only the steps at multiples of it in an episode have mass
         self._known = self._changes = 0  # the steps below ``_known`` have a priority
         self.top: float | None = None
@@ -108,7 +111,7 @@ class Priorities(Holder):
     def _tree(self, stride: int) -> SumTree:
         self.catch_up()
         if stride not in self._trees:
-            tree = SumTree(self._capacity)
+            tree = SumTree(len(self._raw))
             for start, stop in self.steps.spans(self.steps.start):
                 ids = np.arange(start, stop)
                 tree.set(ids % self._capacity, self._mass(ids, self.get(ids), stride))
@@ -128,12 +131,21 @@ class Priorities(Holder):
         start = self.steps.start
         return (self._tree(stride).find(fractions) - start) % self._capacity + start
 
+    def _make_slots(self, stop: int) -> None:
+        """For the ids below ``stop``. Empty slots change no sum, so the draws do not depend on how many there are."""
+        if len(self._raw) < min(stop, self._capacity):
+            self._trees, self._raw = {}, grown(self._raw, min(2 * stop, self._capacity))
+
+    def make_room(self, envs: int) -> None:
+        self._make_slots(self.steps.counters[ROOM])
+
     def load(self, loading: Loading) -> Moves:
         chunks, top = [], loading.top_priority
         if PRIORITY_ARRAY.name in loading.after:
             chunks = list(read_chunks(self._group, PRIORITY_ARRAY, loading, 0, top or 1.0))
 
         def move() -> None:
+            self._make_slots(self.steps.stop)
             self._trees, self.top, self._known = {}, top, self.steps.stop if chunks else self.steps.start
             for first, values in chunks:
                 self._raw[(self.steps.start + first + np.arange(len(values))) % self._capacity] = values
@@ -156,7 +168,7 @@ class Priorities(Holder):
 
     def _save(self, values: np.ndarray) -> StoredArray:
         rows, name = min(power_of_two(2 * len(values) - 1), 1 << 22), f"priorities_{secrets.token_hex(4)}"
-        spec = Spec(name, values.dtype, (), CODECS["shuffled"], min(rows, 1 << 17), rows)
+        spec = Spec(name, values.dtype, (), RESIDENT, min(rows, 1 << 17), rows)
         fs.make_dir(self._group.path / name)
         self._saved.append(ShardWriter(self._group, self._output, StoredArray(spec), 1).publish(values, 0, len(values)))
         fs.sync_dir(self._group.path)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmreplay.caching import cached_property
+from mmreplay.disk.layout import Spec
 
 
 class Segments:
@@ -42,3 +43,24 @@ class Segments:
         words[:3] = first, self.rows.bit_length() - 1, len(words) - 3
         words[[3 + number - first for number in self.members]] = [m.table.address for m in self.members.values()]
         return words
+
+
+class ChunkReader(NamedTuple):
+    """Decodes a heap's rows, in Python."""
+
+    spec: Spec
+    staged: Segments
+    mapped: Segments
+
+    def chunk(self, row: int, out: np.ndarray | None = None) -> np.ndarray:
+        """The chunk that has this row, as ``Codec.decode`` gives it."""
+        segments = self.staged if self.staged.at(row) else self.mapped
+        return segments.at(row).decode(row % segments.rows // self.spec.chunk_rows, out)
+
+    def rows(self, rows: np.ndarray) -> np.ndarray:
+        """The bytes of these sorted rows, with zeros for -1."""
+        out, offsets = np.empty((len(rows), self.spec.row_bytes), np.uint8), rows % self.spec.chunk_rows
+        starts = np.unique(rows // self.spec.chunk_rows, return_index=True)[1].tolist()
+        for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
+            out[start:stop] = 0 if rows[start] < 0 else self.chunk(int(rows[start]))[offsets[start:stop]]
+        return out

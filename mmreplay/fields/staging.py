@@ -3,11 +3,13 @@
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from mmreplay.disk import ShardWriter, Task, Worker, layout
-from mmreplay.disk.codecs.base import Encoded
+from mmreplay.disk.codecs.base import Encoded, LossyRow
+from mmreplay.disk.shard_writer import Rows
 from mmreplay.fields.segments import Segments
 from mmreplay.kernel.interface import PLAIN, ChunkTable, address
 from mmreplay.memory import Recycler
@@ -19,11 +21,23 @@ class _PlainBlock:
     """The kernel appends to ``data``. A row that is written never changes."""
 
     def __init__(self, spec: layout.Spec, data: np.ndarray) -> None:
-        self.data, self._chunks = data, data.reshape(-1, spec.chunk_rows, spec.row_bytes)
+        self.data, self._spec = data, spec
+        self.rows: Any = data  # as the ShardWriter takes them
         self.table = ChunkTable(address(data) + np.arange(0, data.size, spec.chunk_bytes), spec.chunk_bytes, PLAIN)
 
-    def decode(self, index: int) -> np.ndarray:
-        return self._chunks[index]
+    def decode(self, index: int, out: np.ndarray | None = None) -> np.ndarray:
+        return self.data[index * self._spec.chunk_rows : (index + 1) * self._spec.chunk_rows]
+
+
+class _LossyBlock(_PlainBlock):
+    """A row is read through its codec, so that it is the same now as when it is on disk."""
+
+    def __init__(self, spec: layout.Spec, data: np.ndarray) -> None:
+        super().__init__(spec, data)
+        self.rows = [LossyRow(spec, row) for row in data]
+
+    def decode(self, index: int, out: np.ndarray | None = None) -> np.ndarray:
+        return self._spec.codec.decode(self._spec, self.rows[index].stored, out)
 
 
 class _EncodedBlock:
@@ -31,8 +45,9 @@ class _EncodedBlock:
         self._spec, (self._data, self._bounds) = spec, encoded
         self.table = ChunkTable(address(self._data) + self._bounds[:-1], np.diff(self._bounds), spec.codec.kernel_kind)
 
-    def decode(self, index: int) -> np.ndarray:
-        return self._spec.codec.decode(self._spec, self._data[self._bounds[index] : self._bounds[index + 1]].tobytes())
+    def decode(self, index: int, out: np.ndarray | None = None) -> np.ndarray:
+        stored = self._data[self._bounds[index] : self._bounds[index + 1]].tobytes()
+        return self._spec.codec.decode(self._spec, stored, out)
 
 
 class Staging:
@@ -57,14 +72,16 @@ class Staging:
             data[:] = 0
         if rows is not None:
             data[: len(rows)] = rows
-        self.blocks = self.blocks.changed({self.stop // self.block_rows: _PlainBlock(self._spec, data)})
+        block = (_LossyBlock if self._spec.codec.lossy else _PlainBlock)(self._spec, data)
+        self.blocks = self.blocks.changed({self.stop // self.block_rows: block})
         self.stop += self.block_rows
 
     def hand_over(self, final: int, writer: ShardWriter, worker: Worker) -> None:
         """Have the whole blocks below the row ``final`` encoded."""
         while (stop := self.queued + self.block_rows) <= final:
-            data = self.blocks.at(self.queued).data
-            self._encoding.append((self.queued, worker.submit(partial(writer.append, self.queued, data), data.nbytes)))
+            block = self.blocks.at(self.queued)
+            task = worker.submit(partial(writer.append, self.queued, block.rows), block.data.nbytes)
+            self._encoding.append((self.queued, task))
             self.queued = stop
 
     def written_shards(self, worker: Worker) -> Iterator[int]:
@@ -86,7 +103,9 @@ class Staging:
     def evict(self, floor: int) -> None:
         self.blocks = self.blocks.changed({}, floor)
 
-    def tail(self, stop: int) -> np.ndarray:
-        """A copy of the rows [queued, stop)."""
-        parts = [self.blocks.at(row).data[: stop - row] for row in range(self.queued, stop, self.block_rows)]
+    def tail(self, stop: int) -> Rows:
+        """The rows [queued, stop), which later appends leave alone."""
+        parts = [self.blocks.at(row).rows[: stop - row] for row in range(self.queued, stop, self.block_rows)]
+        if self._spec.codec.lossy:
+            return [row for part in parts for row in part]
         return np.concatenate([np.empty((0, self._spec.row_bytes), np.uint8), *parts])

@@ -12,6 +12,7 @@ import numpy as np
 from mmreplay import checks, limits, trees
 from mmreplay.casting import squeezed
 from mmreplay.errors import ArgumentError, EmptyError, MMReplayError, StorageError, StoreExistsError, StoreNotFoundError
+from mmreplay.fields import choices
 from mmreplay.formats import catalog
 from mmreplay.formats.common import stacking
 from mmreplay.formats.common.source import REWARD, Job, Piece, Source, Transfer, counted
@@ -97,15 +98,17 @@ def _settings(source: Source, frame_stack: Any, stack_axis: Any, notes: list[str
 
 
 def _append(
-    root: Path, source: Source, capacity: int | None, stack: Any, notes: list[str], progress: Progress | None
+    root: Path, source: Source, capacity: int | None, layout: Any, notes: list[str], progress: Progress | None
 ) -> tuple[int, int]:
-    stored = manifest.read(root)
+    """``layout`` has the caller's frame_stack, stack_axis and codec."""
+    stored, (*stack, codec) = manifest.read(root), layout
     wanted = stored.stop - stored.start + source.steps
     asked = replace(stored, capacity=capacity or min(limits.CAPACITY, max(stored.capacity, wanted)))
     if stack[0] is not None or (stored.schema is None and stored.settings.frame_stack == 1):
         asked = replace(
             asked, settings=replace(_settings(source, stack[0], stack[1], notes), dtypes=stored.settings.dtypes)
         )
+    asked = replace(asked, settings=replace(asked.settings, codecs=codec))
     try:
         counts = _fill(root, asked, source, None, progress)
     except BaseException:
@@ -117,6 +120,12 @@ def _append(
     if wanted > asked.capacity:
         notes.append(f"Evicted the oldest {counted(wanted - asked.capacity, 'step')} to stay within the capacity")
     return counts
+
+
+def _lossy_notes(commit: Manifest) -> Iterator[str]:
+    for leaf, array in choices.mapped_arrays(commit.schema).items() if commit.schema else ():
+        if (codec := commit.arrays[array.name].spec.codec).lossy:
+            yield f"{leaf.label} is stored as {codec.label}, which is lossy: its pixels are not exactly the source's"
 
 
 def _checked_rename(rename: Any) -> dict[str, str | None]:
@@ -137,6 +146,7 @@ def import_from(
     rename: Mapping[str, str | None] | None = None,
     frame_stack: int | Mapping[str, Any] | None = None,
     stack_axis: int | Mapping[str, Any] | None = None,
+    codec: str | Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Transfer:
     """Read another project's file or folder into the store at ``path``, a few steps at a time. All of it, or nothing.
@@ -150,6 +160,7 @@ def import_from(
         capacity: By default the source's own, or enough for every step. With a smaller one, the newest steps stay.
         rename: Fields for the source's arrays, as in ``{"img": "obs/pixels"}``. None leaves an array out.
         frame_stack, stack_axis: As for ReplayBuffer. Detected from the first steps unless given.
+        codec: As ``codecs`` for ReplayBuffer. By default, nothing is lost.
         progress: Called now and then with the work done, and all that there is.
 
     Returns the ``format``, the numbers of ``steps`` and ``episodes``, and ``notes`` on what was left out or filled in.
@@ -157,6 +168,7 @@ def import_from(
     origin, root = opening.as_root(source), opening.as_root(path)
     checks.one_of("format", format, *catalog.READERS, None)
     capacity = None if capacity is None else checks.whole("capacity", capacity, 1)
+    choices.require(codec := choices.checked(codec, "codec"))
     if append and force:
         raise ArgumentError("--append adds to a store and --force replaces it. Choose one")
     if stack_axis is not None and frame_stack is None:
@@ -182,16 +194,17 @@ def import_from(
             raise EmptyError(". ".join([f"{origin} has no steps to import", *job.notes]))
         found.pieces = _guarded(found.pieces, origin, format)
         if exists and append:
-            steps, episodes = _append(root, found, capacity, (frame_stack, stack_axis), job.notes, progress)
+            steps, episodes = _append(root, found, capacity, (frame_stack, stack_axis, codec), job.notes, progress)
         else:
             with placing.destination(root, [origin], force) as partial:
-                settings = _settings(found, frame_stack, stack_axis, job.notes)
+                settings = replace(_settings(found, frame_stack, stack_axis, job.notes), codecs=codec)
                 size = capacity or min(limits.CAPACITY, max(found.steps, found.capacity))
                 asked = Manifest(size, settings, dict(checks.generator(None).bit_generator.state))
                 meta = checks.meta(found.record.meta if found.record else found.meta)
                 steps, episodes = _fill(partial, asked, found, meta, progress)
             if steps < found.steps:
                 job.notes.append(f"Kept the newest {steps:,} of {found.steps:,} steps to stay within the capacity")
+    job.notes += _lossy_notes(manifest.read(root))
     if steps >= 16 and episodes > steps * 0.9:
         job.notes.append(
             "Nearly every step is an episode of its own, as when rows are shuffled or environments take turns. "

@@ -22,7 +22,7 @@ _MOST_WRITERS = 1024
 _LOCK_WAIT = 30.0
 
 
-def _open(path: str, capacity: int, options: dict[str, Any]) -> ReplayBuffer:
+def _open(path: str, capacity: int | None, options: dict[str, Any]) -> ReplayBuffer:
     with warnings.catch_warnings(action="ignore"):  # The property uses another that Ray has deprecated.
         restarted = ray.get_runtime_context().was_current_actor_reconstructed
     if not restarted:
@@ -45,7 +45,7 @@ def _open(path: str, capacity: int, options: dict[str, Any]) -> ReplayBuffer:
 class StoreActor:
     """Ray repeats a call whose actor died, so every method must be safe to run twice."""
 
-    def __init__(self, path: str, capacity: int, options: dict[str, Any]) -> None:
+    def __init__(self, path: str, capacity: int | None, options: dict[str, Any]) -> None:
         self._token = secrets.randbits(63)
         self._opened: ReplayBuffer | Exception
         try:

@@ -19,7 +19,7 @@ class Slots:
         self.buffer = buffer
         store_of(buffer).adviser.mute("resets")  # Both reset environments, or change between them, with no flag.
         self._origin = store_of(buffer).state.notes.get(_ORIGIN, 0)
-        if self._origin < buffer.ids.start and len(buffer) < buffer.capacity:
+        if self._origin < buffer.ids.start and len(buffer) < self.capacity:
             self._move_origin(buffer.ids.start)
 
     def _move_origin(self, origin: int) -> None:
@@ -29,13 +29,17 @@ class Slots:
         self._origin = origin
 
     @property
+    def capacity(self) -> int:
+        return store_of(self.buffer).state.capacity
+
+    @property
     def written(self) -> int:
         return max(0, self.buffer.ids.stop - self._origin)
 
     @property
     def cursor(self) -> int:
         """The slot of the next step."""
-        return self.written % self.buffer.capacity
+        return self.written % self.capacity
 
     def __len__(self) -> int:
         return min(self.written, len(self.buffer))

@@ -96,7 +96,7 @@ class ReplayBuffer:
     and actors; its actors last until it is closed, or the process that made it exits.
 
     Args:
-        capacity: Of each store.
+        capacity: Of each store, or None to keep every step.
         shares: Each store's fixed share of a batch. By default they count by their sizes.
         seed: For the generators of this buffer and of its stores.
         actor_options: Ray's options for the actors, such as ``resources``: one dict, or one for each store.
@@ -106,14 +106,14 @@ class ReplayBuffer:
     def __init__(
         self,
         paths: Sequence[Any],
-        capacity: int,
+        capacity: int | None,
         *,
         shares: Sequence[float] | None = None,
         seed: int | None = None,
         actor_options: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         **options: Any,
     ) -> None:
-        self._paths, capacity = _absolute(paths), checks.whole("capacity", capacity, 1)
+        self._paths, capacity = _absolute(paths), None if capacity is None else checks.whole("capacity", capacity, 1)
         self._shares, self._rng = mixing.checked_shares(shares, len(paths)), checks.generator(seed)
         each = actor_options if isinstance(actor_options, Sequence) else [actor_options or {}] * len(paths)
         if len(each) != len(paths) or not all(isinstance(item, Mapping) for item in each):

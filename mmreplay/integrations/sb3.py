@@ -14,6 +14,7 @@ import numpy as np
 import mmreplay
 from mmreplay import casting, checks, limits, trees
 from mmreplay.errors import ArgumentError, EmptyError, FieldError, LockedError, StateError
+from mmreplay.fields import choices
 from mmreplay.integrations._slots import Slots
 from mmreplay.schema import STANDARD
 from mmreplay.settings import Settings
@@ -56,8 +57,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_steps, gamma: For n-step returns. SB3 does not pass on the model's own.
         frame_stack, stack_axis: As for ``mmreplay.ReplayBuffer``. By default they are the store's, or for a new store
             are detected from the images of the first step.
-        resume, commit_interval: As for ``mmreplay.ReplayBuffer``.
+        codecs, resume, commit_interval: As for ``mmreplay.ReplayBuffer``.
     """
+
+    _codecs: Any = None  # for a saved buffer that has none of its own
 
     def __init__(
         self,
@@ -74,6 +77,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         gamma: float | None = None,
         frame_stack: int | Mapping[str, int] | None = None,
         stack_axis: int | Mapping[str, int] | None = None,
+        codecs: str | Mapping[str, Any] | None = None,
         resume: bool = True,
         commit_interval: float | None = 30.0,
     ) -> None:
@@ -100,6 +104,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             raise ArgumentError("stack_axis: got one without frame_stack. Pass both, or neither to have them detected")
         self._stacking = None if frame_stack is None else Settings.checked(frame_stack, stack_axis or 0)
         self._root, self._resume, self._commit_interval = as_root(path), resume, checks.interval(commit_interval)
+        self._codecs = choices.checked(codecs)
+        choices.require(self._codecs)
         self._slots: Slots | None = None
         self._writing = self._was_loaded = False
         self._stored()
@@ -131,6 +137,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 capacity,
                 frame_stack=stacking.frame_stack,
                 stack_axis=stacking.stack_axis,
+                codecs=self._codecs,
                 alpha=stored.alpha if stored else None,
                 resume=self._resume,
                 commit_interval=self._commit_interval,
@@ -242,7 +249,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             rewards = self._normalize_reward(first.reward.astype(np.float32).reshape(-1, 1), env)
         else:
             # VecNormalize clips each reward, so they are summed here, after it, and not by the store.
-            length = min(self.n_steps, buffer.capacity)
+            length = min(self.n_steps, slots.capacity)
             window = buffer.get_sequences(ids, length, fields=["reward"])
             each = self._normalize_reward(window.reward.astype(np.float32).reshape(-1, length), env)
             rewards = (each * self.gamma ** np.arange(length, dtype=np.float32) * window.valid).sum(1, keepdims=True)

@@ -7,11 +7,7 @@ import importlib
 import os
 from types import ModuleType
 
-from mmreplay.errors import ArgumentError
 from mmreplay.kernel import reference
-
-_DEFAULT_THREADS = 4  # Past this, a batch is bound by memory bandwidth.
-_MAX_THREADS = 64
 
 
 def _choose() -> ModuleType:
@@ -23,12 +19,4 @@ def _choose() -> ModuleType:
         return reference
 
 
-def _threads() -> int:
-    text = os.environ.get("MMREPLAY_THREADS") or str(_DEFAULT_THREADS)
-    if not text.isdecimal() or not 1 <= int(text) <= _MAX_THREADS:
-        raise ArgumentError(f"MMREPLAY_THREADS: got {text!r}, expected a whole number from 1 to {_MAX_THREADS}")
-    return int(text)
-
-
-threads: int = _threads()  # An upper bound: each call also keeps to the CPUs that its thread may run on.
 active: ModuleType = _choose()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import mmreplay.kernel._native as _native
-from mmreplay import kernel, limits
+from mmreplay import limits, parallel
 from mmreplay.kernel import reference
 from mmreplay.kernel.interface import OPAQUE, Decode, Destination, Slot, Targets, address
 
@@ -37,7 +37,7 @@ def plan_read(heap: Heap, targets: Targets, history: int, outer: int) -> Decode:
 
 def _gather(heap: Heap, places: bytes, targets: Targets, history: int, outer: int, owners: object) -> None:
     """``places`` holds bare addresses. ``owners`` is passed along only to keep that memory alive."""
-    if fault := _native.gather(heap.numbers, places, targets, history, outer, kernel.threads):
+    if fault := _native.gather(heap.numbers, places, targets, history, outer, parallel.threads):
         raise heap.damage(fault[1], _PROBLEMS[fault[0] - 1])
 
 

@@ -9,15 +9,19 @@ from typing import TYPE_CHECKING
 import google_crc32c
 import numpy as np
 
+from mmreplay import parallel
 from mmreplay.kernel import reference_append
 from mmreplay.kernel.interface import NEXT, PREV, Decode, Destination, T, Targets
 
 if TYPE_CHECKING:
     from mmreplay.fields.heap import Heap
+    from mmreplay.fields.segments import ChunkReader
 
 NAME = "numpy"
 FAN = 8  # the children of a sum tree's node: one cache line
 _SLICE_BYTES = 32 << 20
+
+Parts = list[np.ndarray]  # one for each target
 
 
 def take(ring: np.ndarray, ids: np.ndarray, offsets: list[int], outs: list[np.ndarray]) -> None:
@@ -82,17 +86,33 @@ def plan_read(heap: Heap, targets: Targets, history: int, outer: int) -> Decode:
     rows = [heap.rows(refs) for refs, _ in targets]
     heap.map_rows(rows)
     outs = [out.reshape(len(out), -1).view(np.uint8) for _, out in targets]
-    return partial(_gather, heap.reader(), rows, outs, history * heap.stack, outer)
+    gather = _gather_whole_chunks if heap.spec.chunk_rows == 1 else _gather
+    return partial(gather, heap.reader(), rows, outs, history * heap.stack, outer)
 
 
-def _gather(
-    read: Callable[[np.ndarray], np.ndarray], rows: list[np.ndarray], outs: list[np.ndarray], planes: int, outer: int
-) -> None:
+def _gather_whole_chunks(reader: ChunkReader, rows: Parts, outs: Parts, planes: int, outer: int) -> None:
+    """For rows that are chunks. Each is decoded once, on any thread, and straight into its first place if it can be."""
+    places: dict[int, list[np.ndarray]] = {}
+    for part, out in zip(rows, outs, strict=True):
+        stacks = out.reshape(-1, outer, planes, reader.spec.row_bytes // outer)
+        for number, row in enumerate(part.ravel().tolist()):
+            places.setdefault(row, []).append(stacks[number // planes, :, number % planes])
+
+    def fill(row: int) -> None:
+        first = places[row][0]
+        frame = 0 if row < 0 else reader.chunk(row, first[0] if outer == 1 else None).reshape(first.shape)
+        for place in places[row][1:] if np.may_share_memory(frame, first) else places[row]:
+            place[...] = frame
+
+    parallel.apply(fill, sorted(places), reader.spec.row_bytes)
+
+
+def _gather(reader: ChunkReader, rows: Parts, outs: Parts, planes: int, outer: int) -> None:
     """Works on a slice of the batch at a time, in which each frame is decoded once."""
     step = max(1, _SLICE_BYTES // sum(out.shape[1] for out in outs))
     for at in range(0, len(outs[0]), step):
         distinct = np.unique(np.concatenate([part[at : at + step].ravel() for part in rows]))
-        frames = read(distinct)
+        frames = reader.rows(distinct)
         for part, out in zip(rows, outs, strict=True):
             places = np.searchsorted(distinct, part[at : at + step]).reshape(-1, planes)
             stacks = out[at : at + step].reshape(len(places), outer, planes, -1)

@@ -52,11 +52,11 @@ def _write(heap: OpenHeap, row: int, frame: np.ndarray) -> None:
 def _put(heap: OpenHeap, env: int, frame: np.ndarray, before: int) -> int:
     """Store a frame in the environment's next free row, linked to the row ``before``, or to itself if that is -1."""
     numbers, row = heap.numbers, int(heap.positions[env, 0])
-    if row % numbers[RESERVATION] == 0:
-        row = numbers[HEAD]
+    row = row if row % numbers[RESERVATION] else numbers[HEAD]
+    _write(heap, row, frame)  # First, because a commit from a signal handler may encode every row below the head.
+    if row == numbers[HEAD]:
         numbers[HEAD] += numbers[RESERVATION]
     heap.positions[env, 0] = row + 1
-    _write(heap, row, frame)
     if numbers[STACK] > 1:
         heap.links[row % len(heap.links)] = 0 if before < 0 else row - before
     return row

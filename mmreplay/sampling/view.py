@@ -38,9 +38,10 @@ class View:
         return ids if isinstance(ids, range) else ids.copy()
 
     @property
-    def capacity(self) -> int:
-        """The most steps that the store keeps, over all environments."""
-        return self._source.store.state.capacity
+    def capacity(self) -> int | None:
+        """The most steps that the store keeps, over all environments, or None if it never evicts."""
+        state = self._source.store.state
+        return None if state.unlimited else state.capacity
 
     def sample(
         self,

@@ -31,7 +31,7 @@ def _defaults(count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.arange(count), np.full(count, -1)
 
 
-def _conformed(store: Store, fields: Mapping[str, Any], count: int, envs: Any) -> list[np.ndarray]:
+def _conformed(store: Store, fields: Mapping[str, Any], count: int) -> list[np.ndarray]:
     """The values exactly as the store holds them. The first add fixes what that is."""
     steps = None if count < 0 else count
     if (appender := store.appender) is None:
@@ -39,7 +39,7 @@ def _conformed(store: Store, fields: Mapping[str, Any], count: int, envs: Any) -
         fields = trees.build((path, casting.as_array(v, trees.label(path))) for path, v in leaves_of(fields).items())
         schema = store.state.settings.infer(fields, batched=steps is not None)
         values = schema.conform(fields, steps)
-        store.define(schema, values if steps is None else [v[np.flatnonzero(envs >= 0)[-1], ...] for v in values])
+        store.define(schema)
         if (appender := store.appender) is None or appender.schema is schema:  # unless another thread came first
             return values
     return appender.schema.conform(fields, steps)
@@ -60,7 +60,7 @@ def _append(store: Store, standard: list[Any], extras: Extras, count: int, envs:
         ids = store.append(values, count, envs, firsts, given)
     if ids is None:
         with store.converting():
-            values = _conformed(store, by_name(standard, extras), count, envs)
+            values = _conformed(store, by_name(standard, extras), count)
         ids, appender = store.append(values, count, envs, firsts, given), store.appender
     if appender is not None and appender.counters[ALARM]:
         store.adviser.review(store, len(appender.envs))

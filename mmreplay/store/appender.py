@@ -7,10 +7,13 @@ import numpy as np
 
 from mmreplay import kernel, limits
 from mmreplay.errors import ArgumentError, NoMemoryError
-from mmreplay.kernel.interface import ALARM, ENV, EPISODE, NEEDS_CAST, NEXT, PREV, RESTARTED, ROOM, STOP, Destination, T
+from mmreplay.fields.base import Field
+from mmreplay.kernel.interface import ALARM, ENV, EPISODE, NEEDS_CAST, NEXT, PREV, RESTARTED, STOP, Destination, T
 from mmreplay.memory import grown
 from mmreplay.store.committer import Committer
 from mmreplay.store.contents import Contents
+
+Links = dict[str, np.ndarray]
 
 
 def _no_room(*arguments: Any) -> int:
@@ -51,6 +54,8 @@ class Appender:
         self._committer.check()
         if steps.stop >= limits.ID:
             raise ArgumentError(f"the store has issued the limit of {limits.ID:,} ids")
+        if contents.commit.unlimited and steps.stop - steps.start >= limits.CAPACITY - limits.ENVS:
+            raise ArgumentError(f"{contents.root} never evicts, and is near the limit of {limits.CAPACITY:,} steps")
         self._append = _no_room  # Its arrays are about to be replaced.
         try:
             self._committer.keep_reserve(contents)
@@ -71,11 +76,13 @@ class Appender:
         destination = Destination(self.counters, steps.ring.data, self.envs, slots, list(heaps.values()))
         self._append = kernel.active.appender(destination)
 
+    def _converted(self, values: list[Any], count: int) -> list[Any]:
+        pairs = zip(self._fields, values, strict=True)
+        return [field.convert(value, count >= 0) if field.convert else value for field, value in pairs]
+
     def append(self, values: list[Any], count: int, envs: Any, firsts: Any) -> Any:
         """Takes what the kernel's ``append`` does. Returns the id or ids, or None if a value needs a cast."""
-        if not self.takes_raw_values:
-            pairs = zip(self._fields, values, strict=True)
-            values = [field.convert(value, count >= 0) if field.convert else value for field, value in pairs]
+        values = values if self.takes_raw_values else self._converted(values, count)
         if count < 0:
             while not (done := self._append(values, count, envs, firsts, 0, None)):
                 self._make_room(envs)
@@ -87,14 +94,18 @@ class Appender:
             self._make_room(int(envs.max()))
         return ids
 
-    def append_linked(self, values: list[np.ndarray], links: dict[str, np.ndarray]) -> None:
-        """Append conformed steps that come with their ENV, EPISODE, T and PREV columns, as those of a copy do."""
-        steps, envs, done = self._contents.steps, links[ENV].astype(np.int64), 0
-        while done < len(envs):
-            # Columns leave for the disk when the room runs out, so each part stays within it until it is relinked.
+    def append_copies(self, values: list[Any], links: Links, originals: np.ndarray, sources: dict[str, Field]) -> None:
+        """Append conformed steps with the ENV, EPISODE, T and PREV columns that they are to have.
+
+        ``sources`` has, by the name of a leaf, the field to tell ``Field.copied`` about.
+        """
+        steps, envs, count, done = self._contents.steps, links[ENV].astype(np.int64), len(originals), 0
+        values, ids, firsts = self._converted(values, count), np.empty(count, np.int64), np.ones_like(envs)
+        while done < count:  # Making room hands rows to the worker, so each part is finished before the next.
             self._make_room(int(envs.max()))
-            start, part = steps.stop, slice(done, done + self.counters[ROOM] - steps.stop)
-            self.append([value[part] for value in values], len(envs[part]), envs[part], np.ones_like(envs[part]))
+            part = slice(done, done := self._append(values, count, envs, firsts, done, ids))
+            assert done > part.start, "the values were not conformed"
             for name in (EPISODE, T, PREV):
-                steps.ring.write(start, links[name][part], name)
-            done = part.stop
+                steps.ring.write(int(ids[part.start]), links[name][part], name)
+            for name, source in sources.items():
+                self._contents.fields[name].copied(ids[part], source, originals[part])

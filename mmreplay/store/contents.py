@@ -20,7 +20,7 @@ from mmreplay.schema import Leaf
 from mmreplay.store import audit, manifest
 from mmreplay.store.manifest import Manifest
 
-_OUTPUT_BYTES = 256 << 20
+_OUTPUT_BYTES = (256 << 20, 2 << 30)  # Between these, a few batches of 64 steps are kept for reuse.
 _RESIDENT_BYTES = 64 << 20
 _MOST_PLANS = 64
 
@@ -56,7 +56,8 @@ class Contents:
         self.priorities = None if commit.alpha is None else Priorities(commit.alpha, site)
         holders = (Columns(columns, site), *self.fields.values(), self.priorities) if columns else ()
         self.holders: list[Holder] = [holder for holder in holders if holder is not None]
-        self.outputs = Recycler(16 + 8 * len(self.fields), _OUTPUT_BYTES)
+        budget = int(np.clip(256 * self.schema.step_bytes if self.schema else 0, *_OUTPUT_BYTES))
+        self.outputs = Recycler(16 + 8 * len(self.fields), budget)
         self.is_private = False  # It holds steps that no commit has, as in a writer's forked child.
         self._swept_bytes = 0
         self.plans: dict[Any, Any] = {}  # whatever readers work out once for each set of options

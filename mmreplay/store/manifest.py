@@ -14,10 +14,10 @@ import google_crc32c
 import numpy as np
 
 from mmreplay import casting, checks, limits, trees
-from mmreplay.disk import CODECS, Group, Stamp, StoredArray, fs, layout
+from mmreplay.disk import Group, Stamp, StoredArray, codecs, fs, layout
 from mmreplay.disk.shard import FULL
 from mmreplay.errors import ArgumentError, DamageError, MMReplayError, StoreNotFoundError, VersionError
-from mmreplay.fields import KINDS, arrays_of
+from mmreplay.fields import KINDS, arrays_of, choices
 from mmreplay.fields.base import ArraySchema
 from mmreplay.fields.priorities import PRIORITY_ARRAY
 from mmreplay.kernel.interface import EPISODE
@@ -45,6 +45,7 @@ class Manifest:
     settings: Settings
     generator: dict[str, Any]  # the state of a PCG64
     alpha: float | None = None
+    unlimited: bool = False  # It never evicts. Its capacity is then the limit.
     store_id: str = field(default_factory=lambda: secrets.token_hex(8))
     group: str = field(default_factory=new_group)
     commit: int = 0
@@ -68,15 +69,19 @@ class Manifest:
         state, priorities = self.generator, self.arrays.get(PRIORITY_ARRAY.name)
         leaves = self.schema.stored if self.schema else ()
         words = state["state"]["state"], state["state"]["inc"], state["has_uint32"], state["uinteger"]
+        chosen = self.settings.codecs if self.schema is None else None
+        used = [*(stored.spec.codec for stored in self.arrays.values()), *choices.codecs_in(chosen)]
         body = {
             "format_version": FORMAT_VERSION,
-            "required_features": [],
+            "required_features": sorted({codec.feature for codec in used} - {""}),
             "store_id": self.store_id,
             "commit": self.commit,
             "group": self.group,
             "capacity": self.capacity,
+            "unlimited": self.unlimited,
             "steps": [self.start, self.stop],
-            "settings": asdict(self.settings),
+            "settings": {key: value for key, value in asdict(self.settings).items() if key != "codecs"},
+            "codecs": chosen,
             "fields": [{**asdict(leaf), "dtype": leaf.dtype.name} for leaf in leaves],
             "has_next_obs": bool(self.schema and self.schema.has_next),
             "arrays": {stored.spec.name: _array_json(stored) for stored in self.arrays.values()},
@@ -126,6 +131,7 @@ def _array_json(stored: StoredArray) -> dict[str, Any]:
     spec, runs = stored.spec, groupby(stored.stamps.values())
     return {
         "codec": spec.codec.name,
+        "choice": spec.choice,
         "chunk_rows": spec.chunk_rows,
         "shard_rows": spec.shard_rows,
         "rows": [stored.start, stored.stop],
@@ -171,6 +177,8 @@ def decode(text: bytes, file: Path) -> Manifest:
         intact = checksum == _checksum(body)
         # A later version may sum differently. But if the sum fits our own number, only that number was damaged.
         newer = version > FORMAT_VERSION and checksum != _checksum({**body, "format_version": FORMAT_VERSION})
+        if isinstance(features, list):
+            features = [name for name in features if not name or all(name != c.feature for c in codecs.CODECS.values())]
         if newer or (intact and features):
             needs = f"format version {version}" if version > FORMAT_VERSION else f"the features {features!r:.200}"
             raise VersionError(
@@ -247,13 +255,23 @@ def _parse_schema(body: dict[str, Any]) -> Schema | None:
     return Schema(leaves, bool(body["has_next_obs"]))
 
 
+def _parse_codec(array: ArraySchema, entry: dict[str, Any]) -> tuple[codecs.Codec, str]:
+    """An array's codec, and the choice that led to it. Where the manifest has none, zstd was chosen or nothing was."""
+    if array.resident:
+        return codecs.RESIDENT, codecs.AUTO
+    choice = entry.get("choice", "zstd" if entry["codec"] == "zstd" else codecs.AUTO)
+    automatic = (codec for codec in codecs.AUTOMATIC if codec.name == entry["codec"])
+    return codecs.named(choice) or next(automatic, codecs.AUTOMATIC[0]), choice
+
+
 def _parse_array(array: ArraySchema, name: str, entry: dict[str, Any], shards_left: int) -> StoredArray:
     chunk_rows = checks.whole(f"chunk_rows of {name}", entry["chunk_rows"], 1, layout.MAX_CHUNK_BYTES)
     most_rows = chunk_rows * layout.MAX_SHARD_CHUNKS
     shard_rows = checks.whole(f"shard_rows of {name}", entry["shard_rows"], chunk_rows, most_rows)
-    codec = CODECS.get(entry["codec"])
-    _expect(codec and codec.for_resident_arrays == array.resident, f"{name} has an unknown codec")
-    spec = layout.Spec(name, array.dtype, array.shape, CODECS[entry["codec"]], chunk_rows, shard_rows)
+    codec, choice = _parse_codec(array, entry)
+    spec = layout.Spec(name, array.dtype, array.shape, codec, chunk_rows, shard_rows, choice)
+    _expect(codec.name == entry["codec"] and codec.fits(array.dtype, array.shape), f"{name} has an unknown codec")
+    _expect(chunk_rows == 1 or not codec.lossy, f"{name} has more than one row a chunk")
     _expect(chunk_rows.bit_count() == shard_rows.bit_count() == 1, f"{name} is not chunked in powers of two")
     _expect(chunk_rows == 1 or spec.chunk_bytes <= layout.MAX_CHUNK_BYTES, f"the chunks of {name} are too large")
     _expect(shard_rows * spec.row_bytes <= layout.MAX_SHARD_BYTES, f"the shards of {name} are too large")
@@ -309,7 +327,8 @@ def _parse(body: dict[str, Any]) -> Manifest:
     _expect(alpha is not None or body["priorities"] is None, "it has priorities and no alpha")
     return Manifest(
         capacity=capacity,
-        settings=Settings.checked(**body["settings"]),
+        settings=Settings.checked(**body["settings"], codecs=body.get("codecs")),
+        unlimited=body.get("unlimited") is True and capacity == limits.CAPACITY,
         generator=dict(bits.state),
         alpha=None if alpha is None else checks.real("alpha", alpha, 0, limits.ALPHA),
         store_id=_matching(_TOKEN, body["store_id"]),

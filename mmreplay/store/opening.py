@@ -9,6 +9,7 @@ from typing import Any
 
 from mmreplay.disk import WriterLock, fs
 from mmreplay.errors import ArgumentError, DamageError, NoMemoryError, StoreExistsError
+from mmreplay.fields import choices
 from mmreplay.store import folder, manifest
 from mmreplay.store.contents import Contents
 from mmreplay.store.manifest import Manifest
@@ -74,15 +75,19 @@ def latest(root: Path) -> Contents:
 def _reconciled(root: Path, stored: Manifest, asked: Manifest) -> Manifest:
     """The stored commit with the caller's settings, unless they contradict it."""
     if stored.schema is None:
-        return replace(stored, capacity=asked.capacity, settings=asked.settings, alpha=asked.alpha)
+        settings = replace(asked.settings, codecs=asked.settings.codecs or stored.settings.codecs)
+        return replace(stored, capacity=asked.capacity, unlimited=asked.unlimited, settings=settings, alpha=asked.alpha)
     if asked.capacity < stored.capacity:
+        has = "None" if stored.unlimited else f"{stored.capacity:,}"
         raise ArgumentError(
-            f"capacity: got {asked.capacity:,}, but the store has {stored.capacity:,}, and opening never drops steps. "
+            f"capacity: got {asked.capacity:,}, but the store has {has}, and opening never drops steps. "
             f"To keep only the newest, run: mmreplay compact {root} --capacity {asked.capacity}"
         )
     if asked.alpha is None and stored.alpha is not None:
         raise ArgumentError(f"alpha: got None, but the store is prioritized. Pass alpha={stored.alpha}")
-    return replace(stored, capacity=asked.capacity, schema=asked.settings.reconcile(stored.schema), alpha=asked.alpha)
+    schema = asked.settings.reconcile(stored.schema)
+    choices.check_resumed(schema, stored.arrays, asked.settings.codecs)
+    return replace(stored, capacity=asked.capacity, unlimited=asked.unlimited, schema=schema, alpha=asked.alpha)
 
 
 def _stored(root: Path, resume: bool) -> Manifest:
@@ -95,6 +100,7 @@ def open_locked(root: Path, asked: Manifest | None, *, resume: bool = True) -> t
     """Lock a store and recover it. With ``asked``, check its settings, or create it if there is none."""
     if asked is not None:
         manifest.check_description(asked)
+        choices.require(asked.settings.codecs)
     if asked is not None and not manifest.is_store(root):
         folder.check_vacant(root)
         fs.make_path(root)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from mmreplay import checks, interruptions
-from mmreplay.disk import Codec, Task, WriterLock
+from mmreplay.disk import Task, WriterLock
 from mmreplay.errors import StateError
-from mmreplay.fields import sizing
+from mmreplay.fields import choices, sizing
 from mmreplay.interruptions import is_held, repeat_if_interrupted
 from mmreplay.schema import Schema
 from mmreplay.store import folder, manifest, opening
@@ -88,9 +88,11 @@ class Store:
         finally:
             self._converting.remove(thread)
 
-    def define(self, schema: Schema, step: list[np.ndarray], first_id: int = 0, codec: Codec | None = None) -> None:
-        """Give a store its fields, unless it has them. ``step`` has a typical value of each leaf."""
-        arrays = sizing.new_arrays(schema, step, self.state.capacity, first_id, codec)
+    def define(self, schema: Schema, first_id: int = 0, chosen: choices.Choices | None = None) -> None:
+        """Give a store its fields, unless it has them. The codecs are those of its settings unless ``chosen``."""
+        chosen = choices.resolve(schema, self.state.settings.codecs) if chosen is None else chosen
+        choices.require(chosen)
+        arrays = sizing.new_arrays(schema, self.state.capacity, first_id, chosen)
         commit = replace(self.state, group=manifest.new_group(), schema=schema, arrays=arrays)
         manifest.check_description(commit)
         self.refuse_nested()
@@ -129,7 +131,7 @@ class Store:
 
     def commit(self, meta: dict[str, Any] | None = None, then: Then = None) -> None:
         nested = is_held(self.lock)
-        if threading.current_thread().name == "mmreplay writer":
+        if threading.current_thread().name in ("mmreplay writer", "mmreplay helper"):
             raise StateError("a finalizer that runs on a writer's own thread cannot wait for a commit")
         with self.lock:
             committer = self.writable()
@@ -197,7 +199,7 @@ class Store:
         """If this is interrupted, calling it again finishes the job."""
         if self.committer is not None and self.committer.is_inherited():
             self.after_fork()
-        if threading.current_thread().name in ("mmreplay writer", "mmreplay timer"):
+        if threading.current_thread().name in ("mmreplay writer", "mmreplay helper", "mmreplay timer"):
             return close_elsewhere(partial(self.close, commit=commit))  # The collector brought us here.
         if is_held(self.lock) or threading.get_ident() in self._converting:
             # The call that was broken into may go on, so the rest is left to the exit.

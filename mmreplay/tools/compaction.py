@@ -3,13 +3,14 @@
 import errno
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 from mmreplay import checks, limits
-from mmreplay.disk import CODECS
 from mmreplay.errors import ArgumentError, StorageError
+from mmreplay.fields import choices
 from mmreplay.kernel.interface import ENV
 from mmreplay.sampling.mixing import check_alike
 from mmreplay.store import Progress, StrPath, opening
@@ -21,7 +22,7 @@ def compact(
     out: StrPath | None = None,
     *,
     capacity: int | None = None,
-    codec: str | None = None,
+    codec: str | Mapping[str, Any] | None = None,
     force: bool = False,
     progress: Progress | None = None,
 ) -> None:
@@ -33,12 +34,13 @@ def compact(
         path: The store.
         out: Write a new store here, and leave the original as it is. That may then be read-only.
         capacity: A new capacity. The newest steps that fit are kept.
-        codec: ``"zstd"`` for an archive, which is smaller and slower to sample, or ``"lz4"`` for training.
+        codec: Recode, as ``codecs`` says for ReplayBuffer: ``"zstd"`` makes an archive, which is smaller and slower to
+            sample. ``"jpeg"`` loses the exact pixels for good. Fields that it says nothing about keep their codecs.
         force: Let ``out`` replace a store.
         progress: Called now and then with the work done, and all that there is.
     """
     root = opening.as_root(path)
-    checks.one_of("codec", codec, "lz4", "zstd", None)
+    choices.require(codec := choices.checked(codec, "codec"))
     capacity = None if capacity is None else checks.whole("capacity", capacity, 1)
     target = None if out is None else opening.as_root(out)
     with ExitStack() as held:
@@ -49,10 +51,9 @@ def compact(
             if target is None or error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
                 raise
             contents = opening.latest(root)
-        chosen = copying.archive_codec(contents) if codec is None else CODECS["zstd"] if codec == "zstd" else None
-        like = replace(contents.commit, capacity=capacity or contents.commit.capacity)
+        like = contents.commit if capacity is None else replace(contents.commit, capacity=capacity, unlimited=False)
         with placing.replacing(root, like) if target is None else placing.destination(target, [root], force) as partial:
-            copying.write_copy(partial, like, [contents], chosen, progress)
+            copying.write_copy(partial, like, [contents], progress, codecs=codec)
             contents.release()  # Some file systems cannot delete a file that is mapped.
 
 
@@ -67,7 +68,7 @@ def merge(
     """Join the last commits of stores with the same fields, one after another, as the new store ``out``.
 
     Steps and environments are numbered anew; episodes and priorities are kept. The settings, generator and meta are
-    those of the first store that has steps.
+    those of the first store that has steps. A field keeps its codec if the stores agree on it, and is lossless if not.
 
     Args:
         paths: The stores.
@@ -85,6 +86,7 @@ def merge(
     check_alike([(os.fspath(contents.root), contents.schema) for contents in sources if contents.schema])
     total = sum(contents.commit.stop - contents.commit.start for contents in sources)
     summed = min(limits.CAPACITY, sum(contents.commit.capacity for contents in everything))
+    unlimited = capacity is None and any(contents.commit.unlimited for contents in everything)
     capacity = checks.whole("capacity", summed if capacity is None else capacity, max(1, total))
     envs = [max(int(t.steps.ring.read(a, b, ENV).max()) for a, b in t.steps.spans(t.steps.start)) + 1 for t in sources]
     if sum(envs) > limits.ENVS:
@@ -92,7 +94,7 @@ def merge(
     first = (sources or everything)[0].commit
     alpha = next((contents.commit.alpha for contents in sources if contents.commit.alpha is not None), None)
     like = replace(first, store_id=secrets.token_hex(8), commit=0, capacity=capacity, alpha=alpha)
-    like = replace(like, meta_id=None, notes={})  # These speak of ids, which the new store does not keep.
+    like = replace(like, unlimited=unlimited, meta_id=None, notes={})  # The last two speak of ids that are not kept.
     renumbering = copying.Renumbering(0, [sum(envs[:number]) for number in range(len(envs))])
     with placing.destination(target, roots, force) as partial:
-        copying.write_copy(partial, like, sources, copying.archive_codec(*sources), progress, renumbering)
+        copying.write_copy(partial, like, sources, progress, renumbering=renumbering)

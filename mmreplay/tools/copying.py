@@ -1,31 +1,48 @@
 """Copying steps into a new store, through the same path that adds them, so that frames are shared and grouped anew."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from mmreplay.disk import CODECS, Codec
+from mmreplay.disk.layout import Spec
+from mmreplay.fields import choices
+from mmreplay.fields.choices import Choices
 from mmreplay.index.steps import Steps
 from mmreplay.interruptions import repeat_if_interrupted
 from mmreplay.kernel.interface import ENV, EPISODE, PREV, T
-from mmreplay.schema import Leaf
-from mmreplay.store import Contents, Manifest, Progress, manifest, store
+from mmreplay.schema import Leaf, Schema
+from mmreplay.store import Contents, Manifest, Progress, Store, manifest, store
 
 _PIECE_BYTES, _PIECE_STEPS = 16 << 20, 1 << 14
 _LINKS = (ENV, EPISODE, T, PREV)
 
-# Is given some ids and a function that reads them, and yields those that are to be copied, with their values.
-Reader = Callable[[np.ndarray, Callable[[np.ndarray], list[np.ndarray]]], Iterator[tuple[np.ndarray, list[np.ndarray]]]]
+Read = Callable[[np.ndarray], list[np.ndarray]]
 
 
-def archive_codec(*sources: Contents) -> Codec | None:
-    """Zstandard, if these stores all use it. Otherwise a copy's codecs are chosen by its frames."""
-    zstd = CODECS["zstd"]
-    return zstd if all(any(a.spec.codec is zstd for a in c.commit.arrays.values()) for c in sources) else None
+def _twins(leaf: Leaf, sources: Sequence[Contents]) -> Iterator[tuple[Leaf, Spec | None]]:
+    """The same leaf in each source, with its mapped array if it has one there."""
+    for source in sources:
+        assert source.schema is not None
+        array = choices.mapped_array(twin := source.schema.by_path[leaf.path])
+        yield twin, source.commit.arrays[array.name].spec if array else None
+
+
+def _kept_choices(schema: Schema, sources: Sequence[Contents]) -> Choices:
+    """The codecs that the sources agree on. Lossy frames stay so only if every one can be copied as it is."""
+    kept = {}
+    for leaf, array in choices.mapped_arrays(schema).items():
+        found = list(_twins(leaf, sources))
+        kinds = {
+            spec and ((spec.codec.name, x.stack, x.axis) if spec.codec.lossy else spec.choice) for x, spec in found
+        }
+        if len(kinds) == 1 and (spec := found[0][1]):
+            kept[array.name] = spec.choice
+    return kept
 
 
 class Renumbering:
@@ -51,49 +68,77 @@ class Renumbering:
         return np.array(rows).T
 
 
-def _read(source: Contents, leaves: tuple[Leaf, ...], ids: np.ndarray) -> list[np.ndarray]:
-    return source.swept(source.plan_read(leaves, ids)())
+def _every_step(ids: np.ndarray, read: Read) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+    yield ids, read(ids)
+
+
+class _Copier:
+    """Appends the steps of other stores to an empty one, which gets its fields with the first of them."""
+
+    def __init__(self, target: Store, schema: Schema, first_id: int, kept: Choices, chosen: Choices) -> None:
+        self._target, self._schema, self._first_id, self._chosen = target, schema, first_id, chosen
+        arrays = choices.mapped_arrays(schema).items()
+        self._unchanged = [leaf for leaf, array in arrays if chosen.get(array.name) == kept.get(array.name)]
+
+    def read(self, source: Contents, ids: np.ndarray) -> list[np.ndarray]:
+        assert source.schema is not None
+        leaves = tuple(source.schema.by_path[leaf.path] for leaf in self._schema.leaves)
+        return source.swept(source.plan_read(leaves, ids)())
+
+    def write(self, source: Contents, ids: np.ndarray, values: list[np.ndarray], links: Iterable[np.ndarray]) -> None:
+        if self._target.appender is None:
+            self._target.define(self._schema, self._first_id, self._chosen)
+        appender, mine, theirs = self._target.appender, self._target.contents.priorities, source.priorities
+        assert appender is not None and source.schema is not None
+        fields = {leaf.name: source.fields[source.schema.by_path[leaf.path].name] for leaf in self._unchanged}
+        with mine.given(theirs.get(ids)) if mine and theirs else nullcontext():
+            appender.append_copies(values, dict(zip(_LINKS, links, strict=True)), ids, fields)
+
+    def raise_top_priority(self, top: float | None) -> None:
+        if (priorities := self._target.contents.priorities) is not None and top is not None:
+            priorities.catch_up()
+            priorities.top = max(priorities.top or 0.0, top)
 
 
 def write_copy(
     root: Path,
     like: Manifest,
     sources: Sequence[Contents],
-    codec: Codec | None,
     progress: Progress | None,
+    *,
+    codecs: Any = None,
     renumbering: Renumbering | None = None,
-    reader: Reader = lambda ids, read: iter([(ids, read(ids))]),
+    reader: Callable[[np.ndarray, Read], Iterator[tuple[np.ndarray, list[np.ndarray]]]] = _every_step,
 ) -> None:
-    """Make a store with the identity, settings, fields and meta of ``like``, and the newest steps of each source that
-    fit its capacity. Without a ``renumbering``, there is one source, and its steps keep their ids."""
+    """Make a store that is ``like`` another, with the newest steps of each source that fit its capacity.
+
+    Args:
+        codecs: As for ReplayBuffer. The fields that it says nothing about keep theirs.
+        renumbering: Without one, there is one source, and its steps keep their ids.
+        reader: Is given some ids and a function that reads them, and yields those to copy, with their values.
+    """
     spans = [range(source.steps.start, source.steps.stop)[-like.capacity :] for source in sources]
     first_id, done, below_meta = renumbering.first_id if renumbering else spans[0].start, 0, 0
+    settings = replace(like.settings, codecs=codecs or like.settings.codecs)
     empty = replace(like, group=manifest.new_group(), start=0, stop=0, schema=None, arrays={}, meta_id=None)
-    target = store.writer(root, empty, None, resume=False)
+    target = store.writer(root, replace(empty, settings=settings), None, resume=False)
     try:
         if renumbering is None:
             target.writable().lineage = like.lineage
-        for number, (source, span) in enumerate(zip(sources, spans, strict=True)):
-            if like.schema is None or source.schema is None:
-                continue
-            read = partial(_read, source, tuple(source.schema.by_path[leaf.path] for leaf in like.schema.leaves))
-            size = int(np.clip(_PIECE_BYTES // max(1, like.schema.step_bytes), 1, _PIECE_STEPS))
-            for at in span[::size]:
-                for ids, values in reader(piece := np.arange(at, min(at + size, span.stop)), read):
-                    if target.appender is None:
-                        target.define(like.schema, [value[-1, ...] for value in values], first_id, codec)
-                    assert target.appender is not None
-                    kept = (source.steps.column(name, ids) for name in _LINKS)
-                    links = renumbering.links(number, source.steps, ids) if renumbering else kept
-                    mine, theirs = target.contents.priorities, source.priorities
-                    with mine.given(theirs.get(ids)) if mine and theirs else nullcontext():
-                        target.appender.append_linked(values, dict(zip(_LINKS, links, strict=True)))
-                    below_meta += int((ids < (like.meta_id or 0)).sum())
-                if progress is not None:
-                    progress(done := done + len(piece), sum(map(len, spans)))
-            if (priorities := target.contents.priorities) is not None and source.commit.top_priority is not None:
-                priorities.catch_up()
-                priorities.top = max(priorities.top or 0.0, source.commit.top_priority)
+        if (schema := like.schema) is not None:
+            kept = _kept_choices(schema, sources)
+            copier = _Copier(target, schema, first_id, kept, kept | choices.resolve(schema, codecs))
+            size = int(np.clip(_PIECE_BYTES // max(1, schema.step_bytes), 1, _PIECE_STEPS))
+            for number, (source, span) in enumerate(zip(sources, spans, strict=True)):
+                for piece in (np.arange(at, min(at + size, span.stop)) for at in span[::size]):
+                    for ids, values in reader(piece, partial(copier.read, source)):
+                        same = (source.steps.column(name, ids) for name in _LINKS)
+                        links = renumbering.links(number, source.steps, ids) if renumbering else same
+                        copier.write(source, ids, values, links)
+                        below_meta += int((ids < (like.meta_id or 0)).sum())
+                    if progress is not None:
+                        progress(done := done + len(piece), sum(map(len, spans)))
+                copier.raise_top_priority(source.commit.top_priority)
         if like.meta_id is not None:  # It moves with the steps.
             meta_id = min(like.meta_id, first_id + below_meta, target.contents.steps.stop)
             target.state = replace(target.state, meta_id=meta_id)

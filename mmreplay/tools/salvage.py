@@ -74,9 +74,8 @@ def repair(path: StrPath, out: StrPath, *, progress: Progress | None = None) -> 
     with opening.within_memory(root, commit), folder.building(target) as partial:
         contents, salvage = Contents(root, commit), _Salvage(commit)
         contents.plan_load({}, commit, salvage.on_damage)()
-        like, codec = replace(commit, store_id=secrets.token_hex(8)), copying.archive_codec(contents)
-        renumbering = copying.Renumbering(commit.start)
-        copying.write_copy(partial, like, [contents], codec, progress, renumbering, salvage.readable)
+        like, renumbering = replace(commit, store_id=secrets.token_hex(8)), copying.Renumbering(commit.start)
+        copying.write_copy(partial, like, [contents], progress, renumbering=renumbering, reader=salvage.readable)
     edges = (commit.start + np.flatnonzero(np.diff(salvage.lost, prepend=False, append=False))).tolist()
     dropped = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
     return Repair(int((~salvage.lost).sum()), dropped, found + [Damage(*item) for item in salvage.damage.items()])

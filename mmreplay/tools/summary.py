@@ -16,7 +16,6 @@ from mmreplay.sampling.episodes import Episode
 from mmreplay.sampling.view import store_of
 from mmreplay.schema import Leaf
 from mmreplay.store import Contents, Manifest, manifest
-from mmreplay.tools.copying import archive_codec
 
 
 def _finite(value: float | None) -> float | None:
@@ -43,6 +42,7 @@ def _sizes(root: Path, commit: Manifest) -> dict[str, int]:
 def _field(leaf: Leaf, commit: Manifest, sizes: dict[str, int]) -> dict[str, Any]:
     kind = KINDS[leaf.place]
     values = kind.arrays(replace(leaf, path=("obs", *leaf.path[1:])) if leaf.path[0] == "next_obs" else leaf)
+    codec = commit.arrays[values[0].name].spec.codec if values else None
     return {
         "name": leaf.label,
         "path": list(leaf.path),
@@ -50,7 +50,8 @@ def _field(leaf: Leaf, commit: Manifest, sizes: dict[str, int]) -> dict[str, Any
         "shape": list(leaf.shape),
         "frame_stack": leaf.stack,
         "stack_axis": leaf.axis,
-        "codec": commit.arrays[values[0].name].spec.codec.label if values else None,
+        "codec": codec and codec.label,
+        "lossy": bool(codec and codec.lossy),
         "disk_bytes": sum(sizes[array.name] for array in kind.arrays(leaf)),
         "raw_bytes": leaf.nbytes * (commit.stop - commit.start),
     }
@@ -63,7 +64,9 @@ def _episode(episode: Episode) -> dict[str, Any]:
 
 
 def _summary(contents: Contents, episodes: list[Episode]) -> dict[str, Any]:
-    commit, archive = contents.commit, archive_codec(contents)
+    commit = contents.commit
+    chosen = {stored.spec.choice.partition(":")[0] for stored in commit.arrays.values()}
+    codec = next((name for name in ("jpeg", "zstd", "raw") if name in chosen), "lz4")
     sizes = _sizes(contents.root, commit)
     fields = [_field(leaf, commit, sizes) for leaf in contents.schema.leaves] if contents.schema else []
     # An episode that lacks its start or its end would bias the statistics. Without flags, ends cannot be told.
@@ -73,7 +76,7 @@ def _summary(contents: Contents, episodes: list[Episode]) -> dict[str, Any]:
         "path": os.fspath(contents.root),
         "format_version": manifest.FORMAT_VERSION,
         "steps": commit.stop - commit.start,
-        "capacity": commit.capacity,
+        "capacity": None if commit.unlimited else commit.capacity,
         "ids": {"start": commit.start, "stop": commit.stop},
         "envs": len({episode.env for episode in episodes}),
         "episodes": len(episodes),
@@ -83,8 +86,8 @@ def _summary(contents: Contents, episodes: list[Episode]) -> dict[str, Any]:
         "fields": fields,
         "disk_bytes": sum(sizes.values()),
         "raw_bytes": sum(field["raw_bytes"] for field in fields),
-        "codec": "zstd" if archive else "lz4",
-        "read_path": (kernel.reference if archive else kernel.active).NAME,
+        "codec": codec,
+        "read_path": (kernel.reference if codec == "zstd" else kernel.active).NAME,
         "alpha": commit.alpha,
         "meta": commit.meta,
         "meta_id": commit.meta_id,

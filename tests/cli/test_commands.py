@@ -204,3 +204,29 @@ for name in sys.argv[1:]:
 def test_the_manuals_code(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_page("cli.md")["summary"]["steps"] == 100
+
+
+def test_codecs(run):
+    assert run("export pong pong.npz").code == 0
+    imported = run("import pong.npz copy --codec obs=jpeg:80")
+    assert imported.code == 0 and "obs is stored as jpeg:80, which is lossy" in imported.err
+    assert "jpeg:80 (lossy), 4 frames" in run("inspect copy").out
+    assert "lossy" not in run("compact copy").err + run("compact pong").err + run("inspect pong").out
+    assert "Leave codecs out" in run("import pong.npz copy --append --codec raw").err
+    recoded = run("compact pong --codec raw --codec obs=jpeg")
+    assert recoded.code == 0 and "obs is now jpeg, which is lossy. Its exact pixels are gone" in recoded.err
+    assert run("verify pong").code == 0
+    for codec, code, message in [
+        ("png", 2, "expected NAME or KEY=NAME"),
+        ("=raw", 2, "expected NAME or KEY=NAME"),
+        ("jpeg:200", 1, "from 1 to 100"),
+        ("pixels=raw", 1, "but the fields are obs"),
+    ]:
+        refused = run(f"compact pong --codec {codec}")
+        assert refused.code == code and message in refused.err
+
+
+def test_a_store_that_never_evicts(run):
+    mmreplay.ReplayBuffer("pong", None, frame_stack=4, alpha=0.5).close()
+    assert "19, never evicted" in run("inspect pong").out
+    assert "never evicts" in run("compact pong").out

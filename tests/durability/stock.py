@@ -1,10 +1,12 @@
-"""Reading a store with zarr-python alone."""
+"""Reading a store with zarr-python and Pillow alone."""
 
+import io
 import json
 import warnings
 
 import numpy as np
 import zarr
+from PIL import Image
 
 from mmreplay import trees
 
@@ -38,6 +40,8 @@ def read(root):
     _check_node(root / manifest["group"], zarr.Group)
     ranges = {name: entry["rows"] for name, entry in manifest["arrays"].items()}
     arrays = {name: _rows(root / manifest["group"] / name, *rows) for name, rows in ranges.items()}
+    for name in (name for name, entry in manifest["arrays"].items() if entry["codec"] == "jpeg"):
+        arrays[name] = np.stack([Image.open(io.BytesIO(file)) for file in arrays[name]])
     count, leaves = len(range(*manifest["steps"])), []
     for field in manifest["fields"]:
         name, path, shape = field["name"], tuple(field["path"]), (count, *field["shape"])
@@ -51,7 +55,10 @@ def read(root):
                 rows = [arrays[f"{column}_{name}"] - ranges[f"frames_{name}"][0]]
                 while len(rows) < field["stack"]:
                     rows.insert(0, rows[0] - arrays[f"links_{name}"][rows[0]])
-                value = np.stack([arrays[f"frames_{name}"][row] for row in rows], 1 + field["axis"]).reshape(shape)
+                frames = arrays[f"frames_{name}"]
+                if manifest["arrays"][f"frames_{name}"]["codec"] == "jpeg" and shape[1] == 3:
+                    frames = np.moveaxis(frames, -1, 1)
+                value = np.stack([frames[row] for row in rows], 1 + field["axis"]).reshape(shape)
             leaves.append(((first, *path[1:]), value))
     return trees.build(leaves), arrays.get(manifest["priorities"])
 

@@ -21,12 +21,14 @@ import numpy as np
 
 import mmreplay
 from mmreplay.disk import fs, mapping
-from mmreplay.disk.codecs import CODECS
+from mmreplay.disk.codecs import Lz4, Raw
 from mmreplay.fields import sizing, staging
 from tests.durability.fuzzing import use_library
-from tests.model import Keys, Stacking
+from tests.model import Camera, Keys, Stacking
 
-KIND = Keys(pixels=Stacking(4, shape=(64, 64)), state=Stacking(shape=(5,), dtype=np.float32))
+KIND = Keys(
+    pixels=Stacking(4, shape=(64, 64)), camera=Camera(shape=(16, 24)), state=Stacking(shape=(5,), dtype=np.float32)
+)
 EPISODE_STEPS = 23
 KINDS_OF_WORK = ("adds", "samples", "prefetched", "mixed", "refreshes", "signal commits", "forks")
 
@@ -54,7 +56,7 @@ def check(batch):
 
 class Stress:
     def __init__(self, folder, seed, seconds):
-        options = {**KIND.settings, "seed": seed}
+        options = {**KIND.settings, "codecs": {"obs/camera": "jpeg:100"}, "seed": seed}
         self.buffers = [
             mmreplay.ReplayBuffer(folder / "prioritized", 300, **options, alpha=0.6, commit_interval=0.05),
             mmreplay.ReplayBuffer(folder / "uniform", 150, **options, commit_interval=None),
@@ -163,7 +165,7 @@ def main(folder, seed, seconds, library=None):
         use_library(library)
     sys.setswitchinterval(1e-4)
     fs._sync, mapping.MOST_MAPS = lambda descriptor: None, (8, 40, 10_000)[int(seed) % 3]
-    CODECS["raw"].chunk_bytes, CODECS["lz4hc"].chunk_bytes = 640, 8192
+    Raw.chunk_bytes, Lz4.chunk_bytes = 640, 8192
     sizing._COLUMN_CHUNK_ROWS, staging._BLOCK_BYTES = (8, 8), 32768
     print(json.dumps(Stress(Path(folder), int(seed), float(seconds)).run()))
 

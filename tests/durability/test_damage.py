@@ -90,9 +90,10 @@ def check_repair(root, out, version):
     return dropped
 
 
-def test_damage_in_every_file(tmp_path, path, depth, monkeypatch):
-    version = filled(path, capacity=16, steps=23)
-    filled(tmp_path / "twin", capacity=16, steps=23)
+@pytest.mark.parametrize("kind", ["dict", "cameras"])
+def test_damage_in_every_file(kind, tmp_path, path, depth, monkeypatch):
+    version = filled(path, capacity=16, steps=23, kind=kind)
+    filled(tmp_path / "twin", capacity=16, steps=23, kind=kind)
     tree, native = read_tree(path), kernel.active
     names = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
 

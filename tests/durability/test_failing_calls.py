@@ -216,6 +216,7 @@ def test_a_full_disk_leaves_the_last_commit_readable(tmp_path, both_paths, monke
     script.create("store", 32, "dict", wide=True)
     script.add(40)
     script.commit()
+    committed = script.promises[-1].version
     with monkeypatch.context() as patch:
         patch.setattr(fs, "os", Faulty(os, "ENOSPC", 0))
         with pytest.raises(OSError, match="disk is full") as caught:
@@ -224,7 +225,7 @@ def test_a_full_disk_leaves_the_last_commit_readable(tmp_path, both_paths, monke
         assert caught.value.errno == errno.ENOSPC
         script.now.model.check(script.buffer)
         script.buffer.close()
-        promised = check_readable(tmp_path / "store", [script.promises[-1].version])
+        promised = check_readable(tmp_path / "store", [committed])
     check_resumable(tmp_path / "store", promised)
 
 

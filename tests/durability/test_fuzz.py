@@ -15,7 +15,7 @@ import pytest
 
 import mmreplay
 from mmreplay import kernel, limits
-from mmreplay.disk.codecs import CODECS
+from mmreplay.disk.codecs import RESIDENT, Jpeg, Lz4, Raw, Zstd
 from mmreplay.disk.codecs.base import CorruptChunk, with_checksum
 from mmreplay.disk.layout import Spec
 from mmreplay.store import manifest
@@ -23,6 +23,7 @@ from tests.durability import fuzzing
 from tests.durability.disk import read_tree
 from tests.durability.processes import cap_memory, in_child, share_out
 
+CODECS = {codec.name: codec for codec in (Raw(), Lz4(), Zstd(), RESIDENT)}
 pytestmark = pytest.mark.usefixtures("no_fsync")
 SOURCES, HERE = Path(kernel.__file__).parent, Path(__file__).parent
 SANITIZE = ["-O1", "-g", "-std=gnu11", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-pthread"]
@@ -246,3 +247,25 @@ def test_a_newer_store_is_refused_by_everything(change, store, tmp_path):
     ):
         with pytest.raises(mmreplay.VersionError, match="Upgrade"):
             call()
+
+
+@pytest.mark.parametrize("shape", [(40, 56), (40, 56, 3)])
+def test_garbled_jpeg_files(shape, depth):
+    def work():
+        cap_memory(256)
+        rng, outcomes = random.Random(0), Counter()
+        spec = Spec("x", np.dtype(np.uint8), shape, Jpeg(), 1, 1)
+        sound = spec.codec.encode(spec, np.random.default_rng(0).integers(0, 99, shape, np.uint8)).data[8:-4].tobytes()
+        for _ in range(depth(3000, 100_000)):
+            file = bytes(fuzzing.garble(sound, rng))
+            try:
+                chunk = with_checksum(np.array([1, len(file)], "<u4").tobytes() + file)
+                assert spec.codec.decode(spec, chunk).size == spec.row_bytes
+                outcomes["decoded"] += 1
+            except CorruptChunk:
+                outcomes["refused"] += 1
+        return outcomes
+
+    outcomes = in_child(work)
+    assert outcomes["decoded"] and outcomes["refused"]
+    depth.report("garbled JPEG files", **outcomes)

@@ -107,7 +107,20 @@ def test_input_without_end_is_refused(path):
     in_child(refuse)
 
 
-def test_priorities_that_do_not_fit_in_memory_are_refused(path):
+def test_priorities_take_memory_for_the_steps_and_not_for_the_capacity(path):
+    def work():
+        cap_memory(256)
+        for _ in range(2):
+            with mmreplay.ReplayBuffer(path, limits.CAPACITY, alpha=0.6) as buffer:
+                buffer.extend(np.arange(1000))
+                assert buffer.sample(4).ids.max() < len(buffer)
+
+    in_child(work)
+
+
+def test_priorities_that_do_not_fit_in_memory_are_refused(path, monkeypatch):
+    monkeypatch.setattr("mmreplay.fields.priorities._FIRST_SLOTS", limits.CAPACITY)
+
     def refuse():
         cap_memory(256)
         with pytest.raises(mmreplay.ArgumentError, match="not enough memory"):

@@ -94,7 +94,13 @@ class Script:
         self.resume()
 
     def add(self, steps, envs=2):
-        play(self.buffer, self.now.model, self.world, steps, envs=envs, seed=len(self.now.model.steps))
+        try:
+            play(self.buffer, self.now.model, self.world, steps, envs=envs, seed=len(self.now.model.steps))
+        except BaseException:  # The steps that got in, at the top priority, may still be committed.
+            if (known := self.now.priorities) is not None:
+                self.now.priorities = {i: known.get(i, self.buffer.priorities(i)) for i in self.now.model.ids}
+            self.promises.append(Promise(self.name, copy.deepcopy(self.now), self.clock()))
+            raise
         self.reprioritize()
 
     def reprioritize(self):
@@ -121,11 +127,11 @@ class Script:
         with self.promising(name):
             mmreplay.restore(self.base / snapshot, self.base / name)
 
-    def compact(self, capacity, out=None):
+    def compact(self, capacity, out=None, codec="zstd"):
         source, self.name, model = self.name, out or self.name, self.now.model
         model.capacity, model.start = capacity, max(model.start, len(model.steps) - capacity)
         with self.promising(self.name):
-            mmreplay.compact(self.base / source, out and self.base / out, capacity=capacity, codec="zstd")
+            mmreplay.compact(self.base / source, out and self.base / out, capacity=capacity, codec=codec)
 
     def repair(self, out):
         with self.promising(out):
@@ -181,7 +187,18 @@ def rewriting(script):
     script.compact(4, out="small")
 
 
-WORKLOADS = {workload.__name__: workload for workload in (training, prioritized, snapshots, rewriting)}
+def cameras(script):
+    """JPEG files in full and unfinished shards, through a second opening and a copy."""
+    script.create("store", 16, "cameras")
+    script.add(3)
+    script.close()
+    script.resume()
+    script.add(16, envs=1)
+    script.close()
+    script.compact(4, codec=None)
+
+
+WORKLOADS = {workload.__name__: workload for workload in (training, prioritized, snapshots, rewriting, cameras)}
 
 
 def check_readable(root, versions):

@@ -96,7 +96,7 @@ def test_images_in_fortran_order(load, path, saver):
 
 
 @pytest.mark.parametrize("has_next", [True, False])
-@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"middle-axis"}))
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"middle-axis", "cameras"}))
 def test_stacks_are_recognised(load, path, kind, has_next):
     steps = {key: value for key, value in flat(KINDS[kind]).items() if has_next or key != "next_obs"}
     load({"/".join(keys): value for keys, value in trees.walk(steps)})

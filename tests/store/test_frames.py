@@ -19,7 +19,7 @@ def frames_used(buffer):
     return np.unique(contents.fields["obs"].heap.rows(np.concatenate([contents.steps.column(n, ids) for n in columns])))
 
 
-@pytest.mark.parametrize("kind", [name for name in KINDS if name != "dict"])
+@pytest.mark.parametrize("kind", [name for name in KINDS if name not in ("dict", "cameras")])
 @pytest.mark.parametrize("next_obs", [True, False])
 def test_each_frame_is_stored_once(path, kind, next_obs):
     world = World(KINDS[kind], next_obs=next_obs)

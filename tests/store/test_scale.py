@@ -58,7 +58,7 @@ def test_opening_reads_no_frames_and_a_batch_only_its_chunks(path, monkeypatch):
     decoded, decode = [], Codec.decode
     monkeypatch.setattr(kernel, "active", kernel.reference)
     monkeypatch.setattr(
-        Codec, "decode", lambda codec, spec, data: decoded.append(spec.name) or decode(codec, spec, data)
+        Codec, "decode", lambda codec, spec, *rest: decoded.append(spec.name) or decode(codec, spec, *rest)
     )
     reader = mmreplay.open(path)
     reader.episodes()
@@ -98,8 +98,7 @@ def test_ids_past_32_bits(path, both_paths, tiny_chunks, no_fsync, first_id):
     with mmreplay.ReplayBuffer(path.with_name("fields"), 50, frame_stack=4) as small:
         small.add(**steps[0])
     with mmreplay.ReplayBuffer(path, 50, frame_stack=4, alpha=1) as buffer:
-        schema = manifest.read(small.path).schema
-        buffer._store.define(schema, [np.zeros(leaf.shape, leaf.dtype) for leaf in schema.leaves], first_id=first_id)
+        buffer._store.define(manifest.read(small.path).schema, first_id)
         assert buffer.extend(**stack(steps[:30]))[0] == first_id
     with mmreplay.open(path, "r+") as buffer:
         ids = [buffer.add(**step) for step in steps[30:]]

@@ -55,7 +55,9 @@ def read_back(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_wrapped_and_resumed_store(path, read_back, kind):
+def test_a_wrapped_and_resumed_store(path, read_back, kind, request):
+    if kind == "cameras" and request.node.callspec.params["read_back"] == "tensorstore":
+        pytest.skip("TensorStore has no arrays of variable-length bytes")
     model, world = ListBuffer(100), World(KINDS[kind], wide=True)
     for seed in range(2):
         with mmreplay.ReplayBuffer(path, 100, **world.kind.settings, alpha=1) as buffer:
@@ -79,3 +81,15 @@ def test_every_dtype(path, read_back, shape, codec):
     if codec:
         mmreplay.compact(path, codec=codec)
     assert_same(read_back(path)[0], {"obs": blank_first, "action": leaves})
+
+
+@pytest.mark.parametrize("read_back", ["zarr"], indirect=True)
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((2, 24, 32), 0), ((24, 32, 6), -1), ((6, 24, 32), 0), ((2, 24, 32, 3), 0)]
+)
+def test_lossy_frames_and_depth_images(path, read_back, shape, axis):
+    rng = np.random.default_rng(0)
+    extras = {"goal": rng.integers(0, 256, (9, 1, 24, 32), np.uint8), "depth": rng.integers(0, 99, (9, 96, 96), "u2")}
+    with mmreplay.ReplayBuffer(path, 50, frame_stack=2, stack_axis=axis, codecs="jpeg") as buffer:
+        buffer.extend(rng.integers(0, 256, (9, *shape), np.uint8), extras=extras)
+    assert_same(read_back(path)[0], mmreplay.open(path).get(range(9)))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import kernel
+from mmreplay import kernel, parallel
 from mmreplay.batch import facts_of
 from tests.model import KINDS, ListBuffer, Stacking, World, assert_same, play
 
@@ -75,7 +75,7 @@ def test_the_checksum(size):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("threads", [1, 2, 8])
 def test_large_batches_over_threads_also_after_a_fork(path, monkeypatch, threads):
-    monkeypatch.setattr(kernel, "threads", threads)
+    monkeypatch.setattr(parallel, "threads", threads)
     model = ListBuffer(400)
     with mmreplay.ReplayBuffer(path, 400, frame_stack=4) as buffer:
         play(buffer, model, World(Stacking(4, shape=(84, 84))), 500, envs=2)

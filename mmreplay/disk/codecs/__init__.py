@@ -1,9 +1,38 @@
 """The ways to encode a chunk of rows. A new codec is a subclass of ``Codec`` in a file here, and an entry in CODECS."""
 
+from typing import Any
+
+import numpy as np
+
+from mmreplay.disk.codecs.adaptive import Adaptive
 from mmreplay.disk.codecs.base import Codec
 from mmreplay.disk.codecs.blosc import Shuffled
+from mmreplay.disk.codecs.jpeg import Jpeg
 from mmreplay.disk.codecs.lz4 import Lz4
 from mmreplay.disk.codecs.raw import Raw
-from mmreplay.disk.codecs.zstd import Zstd
+from mmreplay.disk.codecs.zstd import Depth, Zstd
+from mmreplay.errors import ArgumentError
 
-CODECS: dict[str, Codec] = {codec.name: codec for codec in (Raw(), Lz4(), Zstd(), Shuffled())}
+CODECS: dict[str, Codec] = {codec.label: codec for codec in (Raw(), Lz4(), Zstd(), Jpeg())}  # by the user's name
+AUTO = "auto"
+AUTOMATIC = (Depth(), Adaptive(), CODECS["raw"])  # AUTO stands for the first of these that suits an array.
+RESIDENT = Shuffled()  # for the arrays that are read whole into RAM
+
+
+def named(choice: Any, where: str = "codec") -> Codec | None:
+    """The codec that a user asks for, as in "zstd" or "jpeg:95". None for AUTO."""
+    name, colon, option = choice.lower().partition(":") if isinstance(choice, str) else ("", "", "")
+    if name == AUTO and not colon:
+        return None
+    codec = CODECS.get(name)
+    if codec is not None and colon:
+        codec = codec.with_option(option)
+    if codec is None:
+        names = ", ".join([AUTO, *CODECS])
+        raise ArgumentError(f"{where}: got {choice!r:.80}, expected one of {names}, or jpeg:Q with Q from 1 to 100")
+    return codec
+
+
+def chosen(choice: str, dtype: np.dtype, shape: tuple[int, ...]) -> Codec:
+    """The codec for a mapped array whose rows have this dtype and shape."""
+    return named(choice) or next(codec for codec in AUTOMATIC if codec.suits(dtype, shape))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import google_crc32c
 import numpy as np
 
+from mmreplay.caching import cached_property
 from mmreplay.kernel.interface import OPAQUE
 
 if TYPE_CHECKING:
@@ -35,6 +37,20 @@ class Encoded(NamedTuple):
         return cls(np.frombuffer(b"".join(listed), np.uint8), np.array([0, *accumulate(map(len, listed))]))
 
 
+Encoder = Callable[[np.ndarray], Encoded]
+
+
+class LossyRow:
+    """A row that is encoded once, when that is first needed. Setting ``stored`` gives it the form that it came with."""
+
+    def __init__(self, spec: Spec, plain: np.ndarray) -> None:
+        self._spec, self._plain = spec, plain
+
+    @cached_property
+    def stored(self) -> bytes:
+        return self._spec.codec.encode(self._spec, self._plain).data.tobytes()
+
+
 def with_checksum(data: bytes) -> bytes:
     return data + google_crc32c.value(data).to_bytes(CHECKSUM_BYTES, "little")
 
@@ -52,17 +68,43 @@ class Codec(ABC):
     label: str  # for users
     chunk_bytes: int  # the size to aim for, before encoding
     shard_bytes = 64 << 20  # likewise. A commit rewrites the last shard.
+    shrinks = 1  # Its shards may hold this many times more than that, because they are sure to be so much smaller.
     kernel_kind = OPAQUE  # unless the C kernel decodes these chunks itself
     shares_rows = True  # whether similar rows in one chunk make it smaller
-    for_resident_arrays = False  # those that are read whole into RAM. Every other codec is for mapped arrays.
+    lossy = False  # A lossy codec has one row a chunk, and always encodes a row to the same bytes.
+    feature = ""  # the name in the manifest's required_features, for a codec that format 1 does not have
+
+    def with_option(self, option: str) -> Codec | None:
+        """The codec that ``label:option`` means, if that means anything."""
+        return None
+
+    def library(self) -> Any:
+        """Import what the codec needs, or raise MissingExtraError."""
+        return None
+
+    def fits(self, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
+        """Whether it can hold such rows. If not always, ``takes`` says which in words."""
+        return True
+
+    def suits(self, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
+        """Whether it is worth using for such rows, when it is named for a whole store."""
+        return self.fits(dtype, shape)
+
+    def most_bytes(self, spec: Spec) -> int:
+        """A stored chunk is never larger."""
+        return spec.chunk_bytes + 64
+
+    def zarr_type(self, spec: Spec) -> tuple[str, tuple[int, ...], Any]:
+        """A row as Zarr sees it: its data type, its shape and its fill value."""
+        return spec.dtype.name, spec.shape, {"b": False, "c": [0, 0]}.get(spec.dtype.kind, 0)
 
     @abstractmethod
     def compress(self, spec: Spec, chunks: np.ndarray) -> Encoded:
         """The stored form of chunks that are given as bytes, shaped (chunks, bytes of a chunk)."""
 
     @abstractmethod
-    def decompress(self, spec: Spec, data: bytes) -> Any:
-        """A buffer with the bytes of one chunk. Raises CorruptChunk."""
+    def decompress(self, spec: Spec, data: bytes, out: np.ndarray | None) -> Any:
+        """A buffer with the bytes of one chunk, which may be ``out``. Raises CorruptChunk."""
 
     @abstractmethod
     def plain_size(self, data: bytes) -> int:
@@ -79,9 +121,16 @@ class Codec(ABC):
             data = np.concatenate([data, np.zeros(padding, np.uint8)])
         return self.compress(spec, data.reshape(-1, spec.chunk_bytes))
 
-    def decode(self, spec: Spec, stored: bytes) -> np.ndarray:
-        """One chunk as bytes, shaped (rows, bytes of a row). The checksum comes first: decoders can crash on noise."""
+    def encoder(self, spec: Spec) -> Encoder:
+        """Encodes one array's rows, a block after another. It may learn from those that came before."""
+        return partial(self.encode, spec)
+
+    def decode(self, spec: Spec, stored: bytes, out: np.ndarray | None = None) -> np.ndarray:
+        """One chunk as bytes, shaped (rows, bytes of a row). They are in ``out`` if the codec can put them there.
+
+        The checksum comes first, because decoders can crash on noise.
+        """
         data = checked(stored)
         if (size := self.plain_size(data)) != spec.chunk_bytes:
             raise CorruptChunk(f"holds {size:,} bytes, not {spec.chunk_bytes:,}")
-        return np.frombuffer(self.decompress(spec, data), np.uint8).reshape(spec.chunk_rows, spec.row_bytes)
+        return np.frombuffer(self.decompress(spec, data, out), np.uint8).reshape(spec.chunk_rows, spec.row_bytes)

@@ -19,13 +19,15 @@ _OVERRIDES = [f"BLOSC_{name}" for name in ("CLEVEL", "SHUFFLE", "TYPESIZE", "COM
 class Blosc(Codec):
     compressor: str
     level: int
-    shuffles = False  # whether the bytes of each number are transposed first
 
-    def pack(self, data: Any, item_size: int = 1, block_size: int = 0) -> bytes:
+    def shuffle(self, spec: Spec) -> int:
+        """Whether the bytes, or the bits, of the numbers are transposed first."""
+        return blosc.NOSHUFFLE
+
+    def _pack(self, data: Any, item_size: int, block_size: int = 0, shuffle: int = blosc.NOSHUFFLE) -> bytes:
         """One container."""
         if any(name in os.environ for name in _OVERRIDES):
             blosc.use_threads = False  # With threads, numcodecs calls Blosc so that these variables override ours.
-        shuffle = blosc.SHUFFLE if self.shuffles else blosc.NOSHUFFLE
         return blosc.compress(data, self.compressor.encode(), self.level, shuffle, block_size, typesize=item_size)
 
     def _pack_together(self, chunks: np.ndarray) -> list[bytes] | None:
@@ -38,7 +40,7 @@ class Blosc(Codec):
         divisor = next((d for d in range(17, 256) if size % d == 0), None)
         if divisor is None:
             return None
-        whole = self.pack(chunks, divisor, size)
+        whole = self._pack(chunks, divisor, size)
         version, codec_version, flags, _, _, block_size, _ = _HEADER.unpack_from(whole)
         if not flags & _COPIED and (block_size != size or not flags & _UNSPLIT):
             return None
@@ -52,14 +54,12 @@ class Blosc(Codec):
             packed.append(header + whole[at : at + stored] if stored + _WORD.size < size else copied + chunk.tobytes())
         return packed
 
-    def _item_size(self, spec: Spec) -> int:
-        return spec.dtype.itemsize if self.shuffles else 1
-
     def compress(self, spec: Spec, chunks: np.ndarray) -> Encoded:
-        together = None if self.shuffles else self._pack_together(chunks)
-        return Encoded.of(map(with_checksum, together or (self.pack(c, self._item_size(spec)) for c in chunks)))
+        shuffle = self.shuffle(spec)
+        apart = (self._pack(chunk, spec.dtype.itemsize if shuffle else 1, 0, shuffle) for chunk in chunks)
+        return Encoded.of(map(with_checksum, (not shuffle and self._pack_together(chunks)) or apart))
 
-    def decompress(self, spec: Spec, data: bytes) -> bytes:
+    def decompress(self, spec: Spec, data: bytes, out: np.ndarray | None) -> bytes:
         if len(data) < _HEADER.size or _HEADER.unpack_from(data)[6] != len(data):
             raise CorruptChunk("has a header with the wrong sizes")
         try:
@@ -71,15 +71,21 @@ class Blosc(Codec):
         return int.from_bytes(data[4:8], "little")
 
     def zarr_codecs(self, spec: Spec) -> list[dict[str, Any]]:
-        shuffle = "shuffle" if self.shuffles else "noshuffle"
-        settings = {"cname": self.compressor, "clevel": self.level, "shuffle": shuffle}
-        sizes = {"typesize": self._item_size(spec), "blocksize": 0}
-        return [LITTLE_ENDIAN, {"name": "blosc", "configuration": settings | sizes}]
+        """A reader goes by each chunk's own header, so these settings need only be typical."""
+        settings = {"cname": self.compressor, "clevel": self.level, "shuffle": "noshuffle", "typesize": 1}
+        return [LITTLE_ENDIAN, {"name": "blosc", "configuration": {**settings, "blocksize": 0}}]
 
 
 class Shuffled(Blosc):
     """Fast LZ4 over transposed bytes, which suits columns of numbers."""
 
     name, label = "shuffled", "lz4"
-    compressor, level, shuffles = "lz4", 5, True
-    for_resident_arrays = True
+    compressor, level = "lz4", 5
+
+    def shuffle(self, spec: Spec) -> int:
+        return blosc.SHUFFLE
+
+    def zarr_codecs(self, spec: Spec) -> list[dict[str, Any]]:
+        chain = super().zarr_codecs(spec)
+        chain[1]["configuration"] |= {"shuffle": "shuffle", "typesize": spec.dtype.itemsize}
+        return chain

@@ -1,4 +1,4 @@
-"""No compression: for vectors and noise, which would not shrink enough to repay decoding."""
+"""No compression: for vectors, and for those who have the disk and want the speed."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ class Raw(Codec):
         kernel.active.add_checksums(chunks, stored)
         return Encoded(stored.reshape(-1), np.arange(len(chunks) + 1) * stored.shape[1])
 
-    def decompress(self, spec: Spec, data: bytes) -> bytes:
+    def decompress(self, spec: Spec, data: bytes, out: np.ndarray | None) -> bytes:
         return data
 
     def plain_size(self, data: bytes) -> int:

@@ -1,0 +1,53 @@
+"""How many threads may decode, and sharing a loop among them, for work that releases the GIL."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from mmreplay.errors import ArgumentError
+
+_BYTES_PER_THREAD = 512 << 10  # Less than this does not repay starting a thread.
+_DEFAULT_THREADS = 4  # Past this, a batch is bound by memory bandwidth.
+_MAX_THREADS = 64
+
+
+def _threads() -> int:
+    text = os.environ.get("MMREPLAY_THREADS") or str(_DEFAULT_THREADS)
+    if not text.isdecimal() or not 1 <= int(text) <= _MAX_THREADS:
+        raise ArgumentError(f"MMREPLAY_THREADS: got {text!r}, expected a whole number from 1 to {_MAX_THREADS}")
+    return int(text)
+
+
+threads: int = _threads()  # An upper bound: each call also keeps to the CPUs that its thread may run on.
+
+
+def apply(function: Callable[[Any], Any], items: Sequence[Any], bytes_each: int) -> list[Any]:
+    """``function`` of each item, on the caller's thread and on helpers. No helper outlives the call.
+
+    There is no pool, so there is nothing for a fork to inherit, and it also works while the interpreter exits.
+    """
+    results: list[Any] = [None] * len(items)
+    places, errors = iter(range(len(items))), list[BaseException]()
+
+    def work() -> None:
+        try:
+            for place in places:
+                if not errors:
+                    results[place] = function(items[place])
+        except BaseException as error:
+            errors.append(error)
+
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    helpers = []
+    with suppress(RuntimeError):  # No more threads can be started, so fewer do the work.
+        for _ in range(min(threads, cpus, len(items), len(items) * bytes_each // _BYTES_PER_THREAD) - 1):
+            (helper := threading.Thread(target=work, name="mmreplay helper", daemon=True)).start()
+            helpers.append(helper)
+    work()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+    return results
