@@ -11,6 +11,7 @@ from examples.local_ray import local_cluster
 from mmreplay.integrations.ray import ReplayBuffer
 from tests.model import ATARI, ListBuffer, World, assert_same, stack
 from tests.snippets import run_page
+from tests.store.test_jpeg import film, through_a_file
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -138,3 +139,12 @@ def test_the_code_in_the_docs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = run_page("integrations.md")
     assert page["batch"].obs.shape == (32, 4) and len(mmreplay.open("runs/ray-1")) == 50
+
+
+def test_cameras_in_stores_that_never_evict(paths):
+    frames = film(12)
+    with ReplayBuffer(paths, None, codecs="jpeg") as buffer:
+        buffer.writer(0).extend(frames)
+        batch = buffer.sample(8)
+        assert np.array_equal(batch.obs, through_a_file(frames)[batch.ids])
+    assert mmreplay.inspect(paths[0])["capacity"] is None
