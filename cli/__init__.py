@@ -7,7 +7,7 @@ from types import FrameType
 
 import click
 
-from . import converting, inspecting, maintaining, terminal
+from . import converting, curating, inspecting, maintaining, terminal
 
 _EXAMPLES = """\b
 Examples:
@@ -21,12 +21,14 @@ Examples:
 @click.group(epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="mmreplay", prog_name="mmreplay")
 def command() -> None:
-    """Look inside, convert and maintain replay buffers on disk."""
+    """Look inside, curate, convert and maintain replay buffers on disk."""
 
 
 command.add_command(inspecting.inspect)
 command.add_command(converting.import_)
 command.add_command(converting.export)
+command.add_command(curating.label)
+command.add_command(curating.drop)
 command.add_command(maintaining.compact)
 command.add_command(maintaining.merge)
 command.add_command(maintaining.verify)

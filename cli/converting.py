@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from . import terminal
+from . import choosing, terminal
 from .options import Count, Ranges, codec_option, step_range
 
 _BOTH_WAYS = ["npz", "zarr", "d4rl", "minari", "episode-npz", "diffusion-policy", "npy-dir"]
@@ -24,6 +24,7 @@ Examples:
   mmreplay export runs/pong pong.npz --fields obs,action
   mmreplay export runs/hopper hopper.hdf5 --steps -100000:
   mmreplay export runs/hopper hopper-v0 --format minari --episodes 0:50
+  mmreplay export data/arm good.hdf5 --where success=true
   mmreplay export runs/pong last.gif --episodes -1
   mmreplay export runs/pong stack.gif --steps 1234
 """
@@ -75,15 +76,6 @@ def import_(source: str, path: str, **options: Any) -> None:
     _report("Imported", transfer, path)
 
 
-def _episodes(listed: list[Any], parts: list[int | slice]) -> list[Any]:
-    for part in parts:
-        if isinstance(part, int) and not -len(listed) <= part < len(listed):
-            raise click.ClickException(
-                f"there is no episode {part}: the store has {len(listed):,}, numbered from 0 as by inspect --episodes"
-            )
-    return [episode for part in parts for episode in (listed[part] if isinstance(part, slice) else [listed[part]])]
-
-
 def _fields(path: str, texts: tuple[str, ...]) -> list[tuple[str, ...]]:
     """A name may itself have commas and slashes, so the store's own names are tried first."""
     import mmreplay
@@ -106,7 +98,8 @@ def _fields(path: str, texts: tuple[str, ...]) -> list[tuple[str, ...]]:
     metavar="NAME",
     help=f"Follows from the suffix of OUT unless given: {', '.join(WRITABLE)}.",
 )
-@click.option("--episodes", type=Ranges(), help="By number, as inspect --episodes lists them: 3, 0:10, -1 or 0,4.")
+@choosing.episodes_option
+@choosing.where_option
 @click.option("--steps", type=Ranges(), help="By id: 500, 0:1000, or -1000: for the newest.")
 @click.option("--fields", multiple=True, metavar="NAMES", help="Between commas, such as obs/pixels,action.")
 @click.option("--force", is_flag=True, help="Replace an earlier export at OUT.")
@@ -114,6 +107,7 @@ def export(
     path: str,
     out: str,
     episodes: list[int | slice] | None,
+    where: choosing.Conditions,
     steps: list[int | slice] | None,
     fields: tuple[str, ...],
     **options: Any,
@@ -126,8 +120,11 @@ def export(
     import mmreplay
 
     with mmreplay.open(path) as buffer, terminal.progress("Exporting") as progress:
-        if episodes is not None:
-            options["episodes"] = _episodes(buffer.episodes(), episodes)
+        if episodes is not None or where:
+            chosen = choosing.choose(buffer.episodes(), episodes, where)
+            if where:
+                choosing.require_some(chosen)
+            options["episodes"] = [episode for _, episode in chosen]
         if steps is not None:
             options["steps"] = np.fromiter(chain.from_iterable(step_range(buffer.ids, p) for p in steps), np.int64)
         if fields:

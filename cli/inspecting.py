@@ -3,18 +3,19 @@
 import math
 from collections.abc import Mapping
 from functools import reduce
-from operator import getitem
+from operator import getitem, itemgetter
 from typing import Any
 
 import click
 
-from . import terminal
+from . import choosing, terminal
 from .options import step_id
 
 _EXAMPLES = """\b
 Examples:
   mmreplay inspect runs/pong
   mmreplay inspect runs/pong --episodes
+  mmreplay inspect data/arm --episodes --where success=false
   mmreplay inspect runs/pong --step -1
   mmreplay inspect runs/pong --json | jq .returns.mean
 """
@@ -58,10 +59,13 @@ def _step(path: str, number: int, as_json: bool) -> None:
 @click.command(epilog=_EXAMPLES, short_help="Summarise a store, or show its episodes or a step.")
 @click.argument("path")
 @click.option("--episodes", is_flag=True, help="List every episode.")
+@choosing.where_option
 @click.option("--step", type=int, metavar="ID", help="Show one step. -1 is the newest.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def inspect(path: str, episodes: bool, step: int | None, as_json: bool) -> None:
+def inspect(path: str, episodes: bool, where: choosing.Conditions, step: int | None, as_json: bool) -> None:
     """Describe the last commit of the store at PATH. The store may be in use meanwhile."""
+    if where and not episodes:
+        raise click.UsageError("--where chooses what --episodes lists. Pass that too")
     if step is not None:
         if episodes:
             raise click.UsageError("--episodes and --step show different things. Choose one")
@@ -72,7 +76,10 @@ def inspect(path: str, episodes: bool, step: int | None, as_json: bool) -> None:
     from . import report
 
     summary = mmreplay.inspect(path, episodes=episodes or not as_json)
+    if episodes:
+        chosen = choosing.choose(summary["episode_list"], None, where, itemgetter("labels"))
+        summary["episode_list"] = [episode for _, episode in chosen]
     if as_json:
         terminal.show_json(summary)
     else:
-        terminal.show(*(report.episodes(summary["episode_list"]) if episodes else report.summary(summary)))
+        terminal.show(*(report.episodes(chosen) if episodes else report.summary(summary)))

@@ -45,7 +45,9 @@ def _described(summary: dict[str, Any]) -> list[str]:
 @click.option("--capacity", type=Count(), help="A new capacity. The newest steps that fit are kept.")
 @click.option("--force", is_flag=True, help="Replace the store at NEW.")
 def compact(path: str, out: str | None, **options: Any) -> None:
-    """Rewrite the store at PATH. Ids, episodes, priorities and meta are kept.
+    """Rewrite the store at PATH. Episodes, labels, priorities and meta are kept.
+
+    So are ids, except that the steps before a dropped episode move up to close the gap.
 
     Killed at any point, it leaves the old store or the new one whole. It needs room for both while it works, and
     refuses while a writer holds the store.

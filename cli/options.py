@@ -1,6 +1,8 @@
 """The kinds of value that options take."""
 
 import re
+from bisect import bisect_left
+from collections.abc import Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -42,18 +44,18 @@ class Ranges(click.ParamType):
         return parts
 
 
-def step_id(ids: range, number: int) -> int:
+def step_id(ids: Sequence[int], number: int) -> int:
     """A negative number counts back from the newest step."""
     if number < -len(ids):
         raise click.ClickException(f"there is no step {number}: the store has {len(ids):,}")
-    return ids[number] if number < 0 else number
+    return int(ids[number]) if number < 0 else number
 
 
-def step_range(ids: range, part: int | slice) -> range:
+def step_range(ids: Sequence[int], part: int | slice) -> Sequence[int]:
     """Like a slice of a list, a range is cut to what there is."""
     if isinstance(part, int):
         return range(step_id(ids, part), step_id(ids, part) + 1)
-    start, stop = (end if end is None or end < 0 else max(0, end - ids.start) for end in (part.start, part.stop))
+    start, stop = (end if end is None or end < 0 else bisect_left(ids, end) for end in (part.start, part.stop))
     return ids[start:stop]
 
 

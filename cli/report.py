@@ -35,6 +35,7 @@ def _overview(found: dict[str, Any]) -> list[str]:
     ids, disk, raw = found["ids"], found["disk_bytes"], found["raw_bytes"]
     limit = ", never evicted" if found["capacity"] is None else f" of {found['capacity']:,}"
     steps, ratio = f"{found['steps']:,}{limit}", _ratio(raw, disk)
+    steps += f" ({found['dropped_steps']:,} more are dropped)" if found["dropped_steps"] else ""
     episodes = f"{found['episodes']:,} ({found['complete_episodes']:,} complete)"
     rows = [
         ["Store", found["path"]],
@@ -90,14 +91,19 @@ def _fields(fields: list[dict[str, Any]]) -> list[str]:
     return table(rows, right=(4, 5)) if fields else []
 
 
-def _meta(found: dict[str, Any]) -> list[str]:
-    def short(text: str) -> str:
-        return text if len(text) <= _META_WIDTH else f"{text[: _META_WIDTH - 3]}..."
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
+
+def _short(text: str) -> str:
+    return text if len(text) <= _META_WIDTH else f"{text[: _META_WIDTH - 3]}..."
+
+
+def _meta(found: dict[str, Any]) -> list[str]:
     items = list(found["meta"].items())
     if not items:
         return []
-    rows = [[f"  {short(key)}", short(json.dumps(value, ensure_ascii=False))] for key, value in items[:_META_KEYS]]
+    rows = [[f"  {_short(key)}", _short(_json(value))] for key, value in items[:_META_KEYS]]
     more = [f"  and {len(items) - _META_KEYS:,} more: see --json"] if len(items) > _META_KEYS else []
     return ["Meta" if found["meta_id"] is None else f"Meta, set at step {found['meta_id']}", *table(rows), *more]
 
@@ -107,17 +113,20 @@ def summary(found: dict[str, Any]) -> list[str]:
     return [*_overview(found), *(line for part in parts if part for line in ["", *part])]
 
 
-def episodes(listed: list[dict[str, Any]]) -> list[str]:
-    rows = [["Episode", "Id", "Env", "Length", "Return", "End"]]
-    for number, episode in enumerate(listed):
+def episodes(numbered: list[tuple[int, dict[str, Any]]]) -> list[str]:
+    rows = [["Episode", "Id", "Env", "Length", "Return", "End", "Labels" * any(e["labels"] for _, e in numbered)]]
+    for number, episode in numbered:
         end = "terminated" if episode["terminated"] else "truncated" if episode["truncated"] else "unfinished"
         end += f", first {episode['offset']} evicted" if episode["offset"] else ""
         total = "-" if episode["return"] is None else f"{episode['return']:.6g}"
-        rows.append([*map(str, (number, episode["id"], episode["env"], episode["length"])), total, end])
+        labels = " ".join(f"{name}={_short(_json(value))}" for name, value in episode["labels"].items())
+        rows.append([*map(str, (number, episode["id"], episode["env"], episode["length"])), total, end, labels])
     return table(rows, right=range(5))
 
 
 def _value(value: np.ndarray) -> str:
+    if value.dtype.hasobject:
+        return _json(value.tolist())
     if value.size <= _MOST_VALUES:
         return " ".join(np.array2string(np.asarray(value), precision=6, separator=", ").split())
     with np.errstate(all="ignore"):
@@ -127,6 +136,7 @@ def _value(value: np.ndarray) -> str:
 
 def step(facts: dict[str, Any], episode: int, values: dict[str, Any]) -> list[str]:
     priority = "" if facts["priority"] is None else f", priority {facts['priority']:g}"
-    rows = [[name, value.dtype.name, str(value.shape), _value(value)] for name, value in values.items()]
+    arrays = {name: np.asarray(value, object if isinstance(value, str) else None) for name, value in values.items()}
+    rows = [[name, a.dtype.name.replace("object", "str"), str(a.shape), _value(a)] for name, a in arrays.items()]
     title = f"Step {facts['id']}: t = {facts['t']} in episode {episode} of environment {facts['env']}{priority}"
     return [title, "", *table([["Field", "Dtype", "Shape", "Value"], *rows])]

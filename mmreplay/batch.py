@@ -16,6 +16,14 @@ _NUMPY = (np.ndarray, np.generic)
 _OF_SEQUENCES = ("valid", "is_first", "anchors")
 
 
+def is_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, np.ndarray) and value.dtype.hasobject)
+
+
+def _describe(value: Any) -> str:
+    return f"str {np.shape(value)}" if is_text(value) else f"{value.dtype} {tuple(value.shape)}"
+
+
 class _Field:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -83,7 +91,7 @@ class Batch(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         leaves = trees.walk(self._fields)
-        return f"Batch({', '.join(f'{trees.label(path)}: {v.dtype} {tuple(v.shape)}' for path, v in leaves)})"
+        return f"Batch({', '.join(f'{trees.label(path)}: {_describe(value)}' for path, value in leaves)})"
 
     def _no_field(self, name: str) -> str:
         return f"this batch has no field {name!r}; it has {', '.join(map(repr, self._fields)) or 'none'}"
@@ -94,7 +102,7 @@ class Batch(Mapping[str, Any]):
         return tuple(getattr(self, n) if n in facts and n not in self._fields else self[n] for n in names or self)
 
     def to_torch(self, device: Any = "cpu", *, dtypes: Mapping[str, Any] | None = None, float64: bool = False) -> Batch:
-        """A batch of tensors, which on the CPU share this batch's memory.
+        """A batch of tensors, which on the CPU share this batch's memory. Text stays as it is.
 
         Args:
             device: Where the tensors go.
@@ -112,6 +120,8 @@ class Batch(Mapping[str, Any]):
                 if unknown := [key for key in dtype if key not in value]:
                     raise ArgumentError(f"dtypes names {unknown[0]!r}, expected one of {list(value)}")
                 return {key: convert(child, dtype.get(key)) for key, child in value.items()}
+            if is_text(value):
+                return value
             is_numpy = isinstance(value, _NUMPY)
             tensor = torch.from_numpy(np.asarray(value)) if is_numpy else value
             if dtype is None and not float64 and tensor.dtype is torch.float64:

@@ -10,11 +10,13 @@ import numpy as np
 
 from mmreplay import checks, limits
 from mmreplay.errors import ArgumentError
+from mmreplay.sampling import marking
+from mmreplay.sampling.episodes import Episode
 from mmreplay.sampling.mixing import Mix
 from mmreplay.sampling.source import Source
 from mmreplay.sampling.view import View, source_of
 from mmreplay.settings import Settings
-from mmreplay.store import Manifest, StrPath, adding, ending, opening, snapshots, store
+from mmreplay.store import Manifest, StrPath, adding, editing, ending, opening, snapshots, store
 
 _COMMIT_INTERVAL = 30.0
 
@@ -83,8 +85,8 @@ class ReplayBuffer(View):
     ) -> int:
         """Copy one step into the store, and return its id.
 
-        Values are numbers, arrays, tensors or nested dicts of them. The first add fixes the fields, dtypes and shapes,
-        and a step that does not fit them raises FieldError.
+        Values are numbers, arrays, tensors, str or nested dicts of them. The first add fixes the fields, dtypes and
+        shapes, and a step that does not fit them raises FieldError.
 
         Args:
             obs: What the agent saw. It is the only value that a store needs.
@@ -150,8 +152,36 @@ class ReplayBuffer(View):
         standard = [obs, action, reward, next_obs, terminated, truncated]
         return adding.extend(self._store, standard, extras, env, first, priority)
 
+    def add_field(self, name: str | tuple[str, ...], default: Any) -> None:
+        """Give the store another field. Calling it again with the same arguments, as after a resume, is harmless.
+
+        Args:
+            name: The field's name, or a tuple of keys for a new part of a dict.
+            default: A value for one step, which sets the field's dtype and shape. The stored steps get it, and so do
+                later ones that leave the field out.
+        """
+        editing.add_field(self._store, name, default)
+
+    def label(self, episode: Episode | int, labels: Mapping[str, Any]) -> None:
+        """Merge a dict into an episode's labels. The episode may still be running.
+
+        Args:
+            episode: An ``Episode``, or the id of any of its steps.
+            labels: What JSON can hold, by name, such as ``{"success": True}``.
+        """
+        marking.label(self._source, episode, labels)
+
+    def drop(self, episodes: Iterable[Episode | int] | Episode | int) -> None:
+        """Remove episodes for good. Their steps count towards the capacity until ``compact`` frees them.
+
+        Args:
+            episodes: Each is an ``Episode``, or the id of any of its steps. Evicted and dropped ones are skipped. If
+                one is still running, its environment's next step starts a new episode.
+        """
+        marking.drop(self._source, episodes)
+
     def commit(self, meta: Mapping[str, Any] | None = None) -> None:
-        """Return once the steps, priorities and generator are durable. ``meta`` replaces the stored JSON dict."""
+        """Return once the steps, edits and generator are durable. ``meta`` replaces the stored JSON dict."""
         self._store.commit(None if meta is None else checks.meta(meta))
 
     @property

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay import checks, limits
 from mmreplay.errors import FieldError
 
 DTYPES = frozenset(
     ["bool", "float16", "float32", "float64", "complex64", "complex128"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 )
+TEXT = np.dtype(object)  # Its elements are str.
 _NATIVE = frozenset(map(np.dtype, DTYPES))
 _EXPECTED = "expected bool, integers, float16 to float64, or complex"
 
@@ -31,6 +33,37 @@ def as_array(value: Any, label: str) -> np.ndarray:
     if array.dtype.name not in DTYPES:
         raise FieldError(f"{label}: got {type(value).__name__} of dtype {array.dtype}, {_EXPECTED}")
     return array.astype(array.dtype.name)
+
+
+def as_text(value: Any, label: str) -> np.ndarray | None:
+    """A new array of str, or None if the value is anything but text."""
+    try:
+        array = np.array(value, TEXT)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    texts = array.ravel().tolist()
+    if not all(isinstance(text, str) for text in texts):
+        return None
+    for text in set(texts):
+        if "\0" in text or not checks.is_text(text):
+            raise FieldError(f"{label}: got {text!r:.80}, expected valid Unicode with no NUL character")
+        if 4 * len(text) > limits.TEXT_BYTES and (size := len(text.encode())) > limits.TEXT_BYTES:
+            raise FieldError(f"{label}: got a text of {size:,} bytes, over the limit of {limits.TEXT_BYTES:,}")
+    return np.array(list(map(str.__str__, texts)), TEXT).reshape(array.shape)  # NumPy's str becomes a plain one.
+
+
+def as_values(value: Any, label: str) -> np.ndarray:
+    """An array of numbers, or else one of text."""
+    try:
+        return as_array(value, label)
+    except FieldError:
+        if (text := as_text(value, label)) is None or not text.size:
+            raise
+    return text
+
+
+def name_of(dtype: np.dtype) -> str:
+    return "str" if dtype == TEXT else dtype.name
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -73,12 +73,12 @@ def is_text(value: Any) -> bool:
     return isinstance(value, str) and value.encode(errors="replace").decode() == value
 
 
-def meta(value: Any) -> dict[str, Any]:
+def meta(value: Any, name: str = "meta", most: int = limits.META_BYTES) -> dict[str, Any]:
     """A copy of user metadata as strict JSON. NumPy values become Python's, and tuples become lists."""
     if not isinstance(value, Mapping):
-        raise ArgumentError(f"meta: got {type(value).__name__}, expected a dict")
-    nodes_left = limits.META_BYTES
-    too_large = ArgumentError(f"meta is over the limit of {limits.META_BYTES:,} bytes of JSON. Keep it in a file")
+        raise ArgumentError(f"{name}: got {type(value).__name__}, expected a dict")
+    nodes_left = most
+    too_large = ArgumentError(f"{name} is over the limit of {most:,} bytes of JSON. Keep it in a file")
 
     def plain(item: Any, where: str, depth: int) -> Any:
         nonlocal nodes_left
@@ -86,8 +86,8 @@ def meta(value: Any) -> dict[str, Any]:
         if nodes_left < 0:
             raise too_large
         if depth > limits.META_NESTING:
-            raise ArgumentError(f"meta is nested more than {limits.META_NESTING} deep")
-        if isinstance(item, np.ndarray | np.generic):
+            raise ArgumentError(f"{name} is nested more than {limits.META_NESTING} deep")
+        if isinstance(item, np.ndarray | np.generic) or hasattr(item, "detach"):
             item = item.tolist()
         if isinstance(item, Mapping):
             for key in item:
@@ -102,10 +102,14 @@ def meta(value: Any) -> dict[str, Any]:
         got = repr(item) if isinstance(item, float) else type(item).__name__
         raise ArgumentError(f"{where}: got {got}, expected what JSON holds: text, finite numbers, lists and dicts")
 
-    copy = plain(value, "meta", 0)
-    if len(json.dumps(copy)) > limits.META_BYTES:
+    copy = plain(value, name, 0)
+    if len(json.dumps(copy)) > most:
         raise too_large
     return copy
+
+
+def labels(value: Any) -> dict[str, Any]:
+    return meta(value, "labels", limits.LABEL_BYTES)
 
 
 def require(module: str, extra: str) -> ModuleType:

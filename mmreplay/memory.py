@@ -39,7 +39,7 @@ class Recycler:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
-        if not _SMALLEST <= size <= self._budget:
+        if not _SMALLEST <= size <= self._budget or dtype.hasobject:
             return np.empty(shape, dtype)
         return np.ndarray(shape, dtype, *self._take(size + _LINE))
 

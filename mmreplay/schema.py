@@ -14,6 +14,7 @@ from mmreplay.errors import FieldError
 
 STANDARD = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 FLAGS = ("terminated", "truncated")
+FIXED = ("obs", "next_obs", *FLAGS)  # These never change, and only the first step can bring them.
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,7 @@ class Leaf:
     rounds: bool = False  # The dtype was declared, so floats may be rounded to it.
     stack: int = 1
     axis: int = 0
+    default: np.ndarray | None = None  # for the steps that leave it out
 
     @cached_property
     def label(self) -> str:
@@ -49,15 +51,35 @@ class Leaf:
         """A stack's bytes are shaped (outer, stack, inner)."""
         return math.prod(self.shape[: self.axis]) if self.stack > 1 else 1
 
-    def conform(self, value: Any, steps: int | None) -> np.ndarray:
-        """``value`` as a contiguous array of this leaf's dtype and shape, with a leading axis of ``steps`` if given."""
-        array = casting.as_array(value, self.label)
-        shape = self.shape if steps is None else (steps, *self.shape)
-        if array.shape != shape:
+    def check_size(self) -> None:
+        if len(self.shape) > limits.DIMENSIONS or self.nbytes > limits.VALUE_BYTES:
             raise FieldError(
-                f"{self.label}: got {array.dtype} {array.shape}, expected {self.dtype} {shape}. "
-                + _shape_advice(array.shape, shape)
+                f"{self.label}: got {self.nbytes:,} bytes a step in {len(self.shape)} dimensions, over the limit of "
+                f"{limits.VALUE_BYTES:,} bytes in {limits.DIMENSIONS}"
             )
+        if self.dtype == casting.TEXT and not 0 < (count := math.prod(self.shape)) <= limits.TEXTS:
+            raise FieldError(f"{self.label}: got {count:,} texts a step, over the limit of {limits.TEXTS}")
+
+    def conform(self, value: Any, lead: tuple[int, ...]) -> np.ndarray:
+        """``value`` as a contiguous array of this leaf's dtype, and of its shape behind the axes ``lead``.
+
+        One str stands for that of every step.
+        """
+        shape, is_text = (*lead, *self.shape), self.dtype == casting.TEXT
+        if value is self.default and value is not None:
+            return np.broadcast_to(value, shape).copy() if lead else value
+        if (array := (casting.as_text if is_text else casting.as_array)(value, self.label)) is None:
+            raise FieldError(f"{self.label}: got {value!r:.80}, expected text")
+        if is_text and not self.shape and not array.shape:
+            return np.broadcast_to(array, shape)
+        if array.shape != shape:
+            got, expected = casting.name_of(array.dtype), casting.name_of(self.dtype)
+            raise FieldError(
+                f"{self.label}: got {got} {array.shape}, expected {expected} {shape}. "
+                + _shape_advice(array.shape, shape, lead)
+            )
+        if is_text:
+            return array
         result, lost = casting.cast(array, self.dtype, rounds=self.rounds)
         if lost is not None:
             raise FieldError(
@@ -76,7 +98,9 @@ class Leaf:
         return f"A store's dtypes never change: cast the value, or start a new store with dtypes={wider}"
 
 
-def _shape_advice(got: tuple[int, ...], expected: tuple[int, ...]) -> str:
+def _shape_advice(got: tuple[int, ...], expected: tuple[int, ...], lead: tuple[int, ...]) -> str:
+    if lead and got[: len(lead)] != lead and math.prod(got) != math.prod(expected):
+        return "It needs a value for each step"
     if got[1:] == expected and got[0] > 1:
         return "For many steps at once, use add_batch or extend"
     if math.prod(got) != math.prod(expected):
@@ -120,6 +144,7 @@ class Schema:
         self.is_flat = all(len(path) == 1 for path in self.by_path)
         self._tree = trees.build((path, None) for path in self.by_path)
         self.fields = tuple(self._tree)
+        self._defaults = {leaf.path: leaf.default for leaf in leaves if leaf.default is not None}
         # Dicts iterate in tree order, which differs from the leaves' only if a manifest lists siblings apart.
         self.leaves = tuple(self.by_path[path] for path, _ in trees.walk(self._tree))
 
@@ -137,16 +162,19 @@ class Schema:
         values: list[Any] = []
         if _collect(self._tree, fields, values):
             return values
-        given = leaves_of(fields)
+        given = self._defaults | leaves_of(fields)
+        if given.keys() == self.by_path.keys():
+            return [given[leaf.path] for leaf in self.leaves]
         problems = [f"{leaf.label} is missing" for leaf in self.leaves if leaf.path not in given]
         problems += [f"{trees.label(path)} is not a field of this store" for path in given if path not in self.by_path]
         raise FieldError(
-            f"{'; '.join(problems[:8])}. Every step has the fields of the first: "
+            f"{'; '.join(problems[:8])}. Every step has the fields of the first, and may have those of add_field: "
             + ", ".join(leaf.label for leaf in self.leaves[:32])
         )
 
     def conform(self, fields: Mapping[str, Any], steps: int | None) -> list[np.ndarray]:
-        return [leaf.conform(value, steps) for leaf, value in zip(self.leaves, self.flatten(fields), strict=True)]
+        lead = () if steps is None else (steps,)
+        return [leaf.conform(value, lead) for leaf, value in zip(self.leaves, self.flatten(fields), strict=True)]
 
 
 def _collect(shape: dict[str, Any], node: Any, values: list[Any]) -> bool:

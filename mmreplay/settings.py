@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
@@ -15,6 +14,8 @@ from mmreplay import casting, checks, limits, trees
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.fields import choices, place_for
 from mmreplay.schema import FLAGS, Leaf, Schema, leaves_of
+
+_NUMBERS = ("reward", *FLAGS)  # These cannot be text.
 
 
 def _lookup(setting: Any, keys: trees.Path, default: Any) -> Any:
@@ -60,21 +61,16 @@ class Settings:
                 raise ArgumentError(f"dtypes: got {settings.dtypes[flag]} for {flag}, which is always bool")
         return settings
 
-    def infer(self, fields: Mapping[str, Any], *, batched: bool) -> Schema:
-        """The schema of a store whose first add has these fields."""
-        leaves: list[Leaf] = []
-        names: set[str] = set()
+    def infer(self, fields: Mapping[str, Any], added: Sequence[Leaf], *, batched: bool) -> Schema:
+        """The schema of a store whose first add has these fields, and which was given the ``added`` ones before."""
+        leaves, names = [replace(x, rounds=bool(self._declared(x.path))) for x in added], {x.name for x in added}
         for path, value in leaves_of(fields).items():
-            if path[0] == "next_obs":
+            if path[0] == "next_obs" or any(leaf.path == path for leaf in added):
                 continue
+            _check_apart(path, added)
             dtype, shape = self._describe(path, value, batched)
-            size = math.prod(shape) * dtype.itemsize
-            if len(shape) > limits.DIMENSIONS or size > limits.VALUE_BYTES:
-                raise FieldError(
-                    f"{trees.label(path)}: got {size:,} bytes a step in {len(shape)} dimensions, over the limit of "
-                    f"{limits.VALUE_BYTES:,} bytes in {limits.DIMENSIONS}"
-                )
             leaf = Leaf(path, dtype, shape, _unused_name(path, names), "", self._declared(path) is not None)
+            leaf.check_size()
             stack, axis = self._stacking(leaf)
             leaves.append(replace(leaf, place=place_for(leaf, leaves), stack=stack, axis=axis))
         schema = Schema(leaves, "next_obs" in fields)
@@ -93,7 +89,7 @@ class Settings:
                     f"got frame_stack={self.frame_stack}, stack_axis={self.stack_axis}, but the store holds "
                     f"{leaf.label} with frame_stack={leaf.stack}, stack_axis={leaf.axis}. Pass those, or another path"
                 )
-            if self._declared(leaf.path) not in (None, leaf.dtype.name):
+            if self._declared(leaf.path) not in (None, leaf.dtype.name) and leaf.dtype != casting.TEXT:
                 raise ArgumentError(
                     f"dtypes: got {self._declared(leaf.path)} for {leaf.label}, but the store holds {leaf.dtype}, "
                     "and a store's dtypes never change"
@@ -106,7 +102,9 @@ class Settings:
         return _lookup(self.dtypes, path, None)
 
     def _describe(self, path: trees.Path, value: Any, batched: bool) -> tuple[np.dtype, tuple[int, ...]]:
-        array = casting.as_array(value, trees.label(path))
+        array = (casting.as_array if path[0] in _NUMBERS else casting.as_values)(value, trees.label(path))
+        if array.dtype == casting.TEXT:
+            return array.dtype, array.shape[batched:]
         if path[0] in FLAGS:
             if len(path) > 1:
                 raise FieldError(f"{path[0]}: got a dict, expected one flag a step. Keep further flags in extras")
@@ -118,7 +116,7 @@ class Settings:
 
     def _stacking(self, leaf: Leaf) -> tuple[int, int]:
         stack = _lookup(self.frame_stack, leaf.path[1:], 1)
-        if leaf.path[0] != "obs" or not leaf.nbytes or stack == 1:
+        if leaf.path[0] != "obs" or not leaf.nbytes or leaf.dtype == casting.TEXT or stack == 1:
             return 1, 0
         axis, shape = _lookup(self.stack_axis, leaf.path[1:], 0), leaf.shape
         if -len(shape) <= axis < len(shape) and shape[axis] % stack == 0:
@@ -141,6 +139,34 @@ class Settings:
                 f"frame_stack={self.frame_stack} along stack_axis={self.stack_axis} fits none of "
                 + ", ".join(f"{leaf.label} {leaf.shape}" for leaf in schema.under("obs"))
             )
+
+
+def _check_apart(path: trees.Path, leaves: Sequence[Leaf]) -> None:
+    for leaf in leaves:
+        if leaf.path[: len(path)] == path[: len(leaf.path)]:
+            raise FieldError(f"{trees.label(path)}: the store has {leaf.label} already. Choose another name")
+
+
+def with_fields(stored: Sequence[Leaf], defaults: Mapping[trees.Path, np.ndarray]) -> list[Leaf]:
+    """The leaves, and then one for each default. One that was added before, with the same default, is passed over."""
+    leaves, names = list(stored), {leaf.name for leaf in stored}
+    for path, default in defaults.items():
+        if not any(leaf.path == path and _same(leaf.default, default) for leaf in stored):
+            _check_apart(path, leaves)
+            if path[0] in _NUMBERS:
+                casting.as_array(default, trees.label(path))
+            leaf = Leaf(path, default.dtype, default.shape, _unused_name(path, names), "", default=default)
+            leaf.check_size()
+            leaves.append(replace(leaf, place=place_for(leaf, leaves)))
+    if len(leaves) > limits.LEAVES:
+        raise FieldError(f"a step would have more than the limit of {limits.LEAVES:,} arrays")
+    return leaves
+
+
+def _same(one: np.ndarray | None, other: np.ndarray) -> bool:
+    if one is None or (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    return one.tolist() == other.tolist() if one.dtype == casting.TEXT else one.tobytes() == other.tobytes()
 
 
 def _unused_name(path: trees.Path, names: set[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,6 +32,14 @@ class ArraySchema(NamedTuple):
     follows: str = ""  # the array whose rows it must line up with
     most: float | None = None  # A resident value outside [0, most] is damage.
     stack: int = 1  # how many of its rows make one value
+    is_table: bool = False  # It holds ``Records``, and is there only while it has some.
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def allows(self, values: np.ndarray) -> bool:
+        return self.most is None or not values.size or bool(values.min() >= 0 and values.max() <= self.most)
 
     @property
     def is_column(self) -> bool:
@@ -57,9 +66,13 @@ class Loading(NamedTuple):
     on_damage: Callable[[DamageError, ArraySchema, int, int], None] | None
 
     def new_shards(self, name: str) -> list[int]:
-        """The shards of an array that were written in between."""
-        known = self.before[name].stamps if self.before else {}
-        return [number for number, stamp in self.after[name].stamps.items() if known.get(number) != stamp]
+        """The shards of an array that were written, or patched, in between."""
+        before, after = self.before.get(name), self.after[name]
+
+        def version(stored: StoredArray, number: int) -> Any:
+            return stored.stamps.get(number), stored.patches and stored.patches_of(number)
+
+        return [n for n in after.shards if before is None or version(before, n) != version(after, n)]
 
 
 class Holder:
@@ -91,9 +104,19 @@ class Holder:
         """Anything that changes whenever the next checkpoint would differ from the last."""
         return self.steps.stop
 
-    def checkpoint(self) -> list[Checkpoint]:
-        """Capture the arrays for a commit. A signal handler may call this in the middle of any other method."""
+    def checkpoint(self, whole: bool) -> list[Checkpoint]:
+        """Capture the arrays for a commit. A signal handler may call this in the middle of any other method.
+
+        A ``whole`` commit leaves no patches, so that Zarr can read it.
+        """
         return []
+
+    def is_overgrown(self) -> bool:
+        """Whether it is time to ``prune``. Needs no lock."""
+        return False
+
+    def prune(self, running: np.ndarray) -> None:
+        """Forget what no live step needs, nor any of the episodes that are ``running``. It may pass over every step."""
 
     def drop_pages(self) -> None:
         """Stop counting the mapped pages that were read as this process's memory. Needs no lock."""
@@ -109,6 +132,7 @@ class Field(Holder):
     """
 
     place = "nowhere"  # its name in the manifest
+    feature = ""  # the name in the manifest's required_features, for a kind that format 1 does not have
     # To store something other than the values that are added, define ``convert(values, batched)``, which gives that.
     convert: Callable[[np.ndarray, bool], np.ndarray] | None = None
 

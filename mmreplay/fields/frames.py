@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.casting import TEXT
 from mmreplay.disk import Checkpoint, Output
 from mmreplay.disk.layout import round_down
 from mmreplay.fields.base import Arrays, ArraySchema, Loading, Moves, Site
@@ -43,7 +44,7 @@ class Frames(Mapped):
 
     @classmethod
     def takes(cls, leaf: Leaf, others: Sequence[Leaf]) -> bool:
-        return leaf.path[0] == "obs" and leaf.nbytes > 0
+        return leaf.path[0] == "obs" and leaf.nbytes > 0 and leaf.dtype != TEXT
 
     @classmethod
     def arrays(cls, leaf: Leaf) -> list[ArraySchema]:
@@ -149,6 +150,6 @@ class Frames(Mapped):
             self._make_room_for_links(staging.stop, staging.stop + staging.block_rows)
             staging.add_block(blank=heap.numbers[RESERVATION] > 1)
 
-    def checkpoint(self) -> list[Checkpoint]:
-        start, stop = self._live_start(), self.heap.head
-        return [self.heap.checkpoint(start, stop), *(self._links.checkpoint(start, stop) if self._links else [])]
+    def checkpoint(self, whole: bool) -> list[Checkpoint]:
+        rows = self._live_start(), self.heap.head, whole
+        return [self.heap.checkpoint(*rows), *(self._links.checkpoint(*rows) if self._links else [])]

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from mmreplay.disk import Checkpoint, Group, Output, ShardWriter, Stamp, StoredArray, layout
-from mmreplay.disk.shard import FULL
+from mmreplay.disk.stored import FULL
 from mmreplay.errors import DamageError
 from mmreplay.fields.base import Loading, Moves
 from mmreplay.fields.maps import Maps
@@ -39,7 +39,9 @@ class Heap:
         return self.numbers[HEAD]
 
     def damage(self, row: int, problem: str) -> DamageError:
-        file = self._group.file(self.spec, row // self.spec.shard_rows)
+        file, shard = self._group.file(self.spec, row // self.spec.shard_rows), self.maps.ready.at(row)
+        if shard is not None:
+            file = shard.file_of(row % self.spec.shard_rows // self.spec.chunk_rows).path
         return DamageError(file, f"the chunk with row {row} {problem}")
 
     def rows(self, refs: np.ndarray) -> np.ndarray:
@@ -72,10 +74,27 @@ class Heap:
     def keep_encoded(self, rows: np.ndarray, source: Heap, originals: np.ndarray) -> None:
         """Have these staged rows of a lossy codec stored exactly as the ``originals`` that they were decoded from."""
         for row, original in dict(zip(rows.ravel().tolist(), originals.ravel().tolist(), strict=True)).items():
-            if row >= self.staging.queued:
-                source.maps.make_ready([original // source.spec.shard_rows])
-                stored = source.maps.ready.at(original).stored(original % source.spec.shard_rows)
-                self.staging.blocks.at(row).rows[row % self.staging.block_rows].stored = stored
+            if row >= self.staging.queued and original >= 0:
+                self.staging.blocks.at(row).rows[row % self.staging.block_rows].stored = source.stored(original)
+
+    def stored(self, row: int) -> bytes:
+        """For a lossy codec: a row as it is stored."""
+        if (block := self.staging.blocks.at(row)) is not None:
+            return block.stored(row % self.staging.block_rows)
+        self.maps.make_ready([row // self.spec.shard_rows])
+        return self.maps.ready.at(row).stored(row % self.spec.shard_rows)
+
+    def push(self, rows: np.ndarray) -> np.ndarray:
+        """Append rows of bytes without the kernel, and return their numbers."""
+        staging, start, stop = self.staging, self.head, self.head + len(rows)
+        while staging.stop < stop:
+            staging.add_block(blank=False)
+        for first in range(layout.round_down(start, staging.block_rows), stop, staging.block_rows):
+            low, high = max(first, start), min(first + staging.block_rows, stop)
+            if low < high:
+                staging.blocks.at(first).data[low - first : high - first] = rows[low - start : high - start]
+        self.numbers[HEAD] = stop
+        return np.arange(start, stop)
 
     def load(self, loading: Loading) -> Moves:
         stored = loading.after[self.spec.name]
@@ -92,10 +111,11 @@ class Heap:
         self.spec.codec.library()
         self._output, self._writer = output, ShardWriter(self._group, output, stored, self.staging.block_rows)
         self.staging.queued = self.staging.stop = start = self._writer.final
-        if stored.stamps and start < self.head:
+        if stored.shards and start < self.head:
+            stored_rows = list(map(self.stored, range(start, self.head))) if self.spec.codec.lossy else []
             self.staging.add_block(blank=True, rows=self.decode(start, self.head))
-            if self.spec.codec.lossy:
-                self.keep_encoded(rows := np.arange(start, self.head), self, rows)
+            for number, encoded in enumerate(stored_rows):
+                self.staging.blocks.at(start).rows[number].stored = encoded
 
     def flush(self, final: int, live_start: int) -> None:
         """The rows below ``final`` will not change any more, and no step needs those below ``live_start``."""
@@ -111,8 +131,8 @@ class Heap:
             self.staging.evict(floor)
             worker.submit(partial(self._writer.delete_before, floor))
 
-    def checkpoint(self, start: int, stop: int) -> Checkpoint:
-        return self._writer.checkpoint(self.staging.tail(stop), start, stop, self.floor)
+    def checkpoint(self, start: int, stop: int, whole: bool) -> Checkpoint:
+        return self._writer.checkpoint(self.staging.tail(stop), start, stop, self.floor, whole)
 
     def release(self) -> None:
         self.maps, self.staging = Maps(self._group, self.spec.shard_rows), Staging(self.spec)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.casting import TEXT
 from mmreplay.disk import Checkpoint, Output
 from mmreplay.fields.base import Arrays, ArraySchema, Field, Loading, Moves, Site
 from mmreplay.fields.heap import Heap
@@ -17,15 +18,15 @@ from mmreplay.schema import Leaf
 class Mapped(Field):
     place = "rows"
 
-    def __init__(self, leaf: Leaf, site: Site) -> None:
+    def __init__(self, leaf: Leaf, site: Site, heap: Heap | None = None) -> None:
         super().__init__(leaf, site)
-        spec = site.arrays[self.arrays(leaf)[0].name].spec
+        spec = heap.spec if heap else site.arrays[self.arrays(leaf)[0].name].spec
         expected_rows = site.capacity + site.capacity // 32 + 2 * spec.shard_rows
-        self.heap = Heap(site.group, spec, leaf.stack, leaf.outer, expected_rows)
+        self.heap = heap or Heap(site.group, spec, leaf.stack, leaf.outer, expected_rows)
 
     @classmethod
     def takes(cls, leaf: Leaf, others: Sequence[Leaf]) -> bool:
-        return leaf.path[0] != "obs" and leaf.nbytes > 0
+        return leaf.path[0] != "obs" and leaf.nbytes > 0 and leaf.dtype != TEXT and leaf.default is None
 
     @classmethod
     def arrays(cls, leaf: Leaf) -> list[ArraySchema]:
@@ -65,12 +66,13 @@ class Mapped(Field):
         while staging.stop < rows_needed(self.heap.numbers):
             staging.add_block(blank=staging.stop < self.heap.head)  # Rows below a first id are never written.
 
-    def checkpoint(self) -> list[Checkpoint]:
-        return [self.heap.checkpoint(self.steps.start, self.steps.stop)]
+    def checkpoint(self, whole: bool) -> list[Checkpoint]:
+        return [self.heap.checkpoint(self.steps.start, self.steps.stop, whole)]
 
     def drop_pages(self) -> None:
         for shard in self.heap.maps.ready.members.values():
-            shard.file.drop_pages()
+            for file in shard.files:
+                file.drop_pages()
 
     def release(self) -> None:
         self.heap.release()

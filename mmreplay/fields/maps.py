@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from mmreplay.disk import Group, Shard, StoredArray, mapping
+from mmreplay.disk import ArrayFiles, Group, Shard, StoredArray, mapping
 from mmreplay.fields.segments import Segments
 
 Files = dict[int, tuple[StoredArray, Shard | None]]  # by number: the version of a shard, and its map if it has one
@@ -11,7 +11,8 @@ Files = dict[int, tuple[StoredArray, Shard | None]]  # by number: the version of
 class Maps:
     """A shard is mapped as soon as it is known, so that it outlives its file, and is ``ready`` once a read needs it.
 
-    In a process with too many maps, shards are mapped only for a read, and are let go of at the next.
+    In a process with too many maps, shards are mapped only for a read, and are let go of at the next. Patched shards
+    are the exception, since any commit may delete their files.
     """
 
     def __init__(self, group: Group, shard_rows: int) -> None:
@@ -20,7 +21,10 @@ class Maps:
 
     def open(self, stored: StoredArray, numbers: Iterable[int], *, lazily: bool = False) -> Files:
         """Map some shards, for ``use``. Changes nothing."""
-        return {n: (stored, None if lazily or mapping.crowded() else Shard(self._group, stored, n)) for n in numbers}
+        files, late = ArrayFiles(self._group, stored), mapping.crowded
+        return {
+            n: (stored, None if lazily or (late() and not stored.patches_of(n)) else files.shard(n)) for n in numbers
+        }
 
     def use(self, files: Files, floor: int) -> None:
         """Serve these shards from now on, and none below the row ``floor``."""
@@ -29,12 +33,13 @@ class Maps:
 
     def shard(self, number: int) -> Shard:
         stored, shard = self._files[number]
-        return shard or Shard(self._group, stored, number)
+        return shard or ArrayFiles(self._group, stored).shard(number)
 
     def make_ready(self, numbers: Iterable[int]) -> None:
         wanted = {number: self.ready.members.get(number) for number in numbers}
         if all(wanted.values()):
             return
         if mapping.crowded():
-            self._files, self.ready = {n: (s, None) for n, (s, _) in self._files.items()}, Segments(self.ready.rows)
+            kept = {n: (stored, shard if stored.patches_of(n) else None) for n, (stored, shard) in self._files.items()}
+            self._files, self.ready = kept, Segments(self.ready.rows)
         self.ready = self.ready.changed({n: ready or self.shard(n).checked() for n, ready in wanted.items()})

@@ -1,12 +1,16 @@
 """Narrow fields, packed into the rows of the step table, so that a sample costs one cache miss for all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import partial
 
 import numpy as np
 
 from mmreplay import limits
-from mmreplay.disk import Checkpoint, Output
+from mmreplay.casting import TEXT
+from mmreplay.disk import Checkpoint, Output, Rewriter
+from mmreplay.fields import editable
 from mmreplay.fields.base import Arrays, ArraySchema, Field, Holder, Loading, Moves, Site
+from mmreplay.fields.editable import Edits
 from mmreplay.fields.resident import RingArrays
 from mmreplay.kernel.interface import COLUMN, ENV, EPISODE, FLAG, LINK_COLUMNS, PREV, ROOM, START, STOP, Slot, T
 from mmreplay.schema import FLAGS, Leaf
@@ -27,7 +31,7 @@ class Packed(Field):
 
     @classmethod
     def takes(cls, leaf: Leaf, others: Sequence[Leaf]) -> bool:
-        if leaf.path[0] == "obs" or not 0 < leaf.nbytes <= _VALUE_BYTES:
+        if leaf.path[0] == "obs" or leaf.dtype == TEXT or not 0 < leaf.nbytes <= _VALUE_BYTES:
             return False
         used = sum(other.nbytes for other in others if other.place == cls.place)
         return leaf.path[0] in FLAGS or used + leaf.nbytes <= _STEP_BYTES
@@ -42,16 +46,28 @@ class Packed(Field):
 
 
 class Columns(Holder):
-    """The step table: the links between steps, the packed fields, and the references to frames."""
+    """The step table: the links between steps, the packed fields, and the references to frames, rows and texts.
+
+    A column is only appended to until its first edit, and from then on is saved through its ``Edits``.
+    """
 
     def __init__(self, columns: list[ArraySchema], site: Site) -> None:
-        self.steps, self._arrays = site.steps, RingArrays(site.steps.ring, columns, site.group)
+        self.steps, self._site, self._arrays = site.steps, site, RingArrays(site.steps.ring, columns, site.group)
+        self._columns = {array.name: array for array in columns}
+        self._edits: dict[str, Edits] = {}
+
+    def _edited(self, arrays: Arrays) -> list[ArraySchema]:
+        return [array for name, array in self._columns.items() if editable.is_editable(array, arrays[name])]
 
     def load(self, loading: Loading) -> Moves:
         steps, stored = self.steps, loading.after[EPISODE]
         known = max(loading.before[EPISODE].stop if loading.before else 0, stored.start)
+        edited = {array.name: editable.load(self._site, array, loading, 0) for array in self._edited(loading.after)}
 
         def move() -> None:
+            for name, parts in edited.items():
+                for ids, values in parts:
+                    steps.ring.put(ids, values, name)
             steps.counters[START], steps.counters[STOP] = stored.start, stored.stop
             steps.link_forward(known)
 
@@ -59,8 +75,33 @@ class Columns(Holder):
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
         self._arrays.start_writing(output, arrays)
+        self._output, self._opened = output, arrays
+        for array in self._edited(arrays):
+            self.follow_edits(array)
         if self.steps.start == self.steps.stop:  # In a first shard, the rows below the first id are zeros.
             self.steps.ring.reserve(self._arrays.queued, self._arrays.queued, self.steps.stop)
+
+    def follow_edits(self, array: ArraySchema) -> None:
+        """From now on, save a column in such a way that its rows can change. It may be new to the table."""
+        if (name := array.name) not in self._edits:
+            rewriter = Rewriter(self._site.group, self._output, "edited", self._opened.get(name))
+            span, take = partial(self.steps.ring.read, column=name), partial(self.steps.column, name)
+            self._columns[name], self._edits[name] = array, Edits(self._site, array, rewriter, span, take)
+        self._arrays.leave_out(name)
+
+    def edit(self, ids: np.ndarray, values: dict[str, np.ndarray]) -> None:
+        """Change some columns of these live steps, each of which is named once. It can be repeated."""
+        for name, column in values.items():
+            self.follow_edits(self._columns[name])
+            self.steps.ring.put(ids, column, name)
+            self._edits[name].note(ids)
+
+    def edited_bytes(self) -> int:
+        """For one step."""
+        return sum(self._columns[name].row_bytes for name in self._edits)
+
+    def version(self) -> Hashable:
+        return self.steps.stop, *(edits.version() for edits in self._edits.values())
 
     def flush(self) -> None:
         self._arrays.flush(self.steps.start, self.steps.stop)
@@ -71,5 +112,6 @@ class Columns(Holder):
         steps.ring.reserve(min(steps.start, queued), steps.stop, room)
         steps.counters[ROOM] = room
 
-    def checkpoint(self) -> list[Checkpoint]:
-        return self._arrays.checkpoint(self.steps.start, self.steps.stop)
+    def checkpoint(self, whole: bool) -> list[Checkpoint]:
+        edited = [part for edits in list(self._edits.values()) for part in edits.checkpoint(whole)]
+        return [*self._arrays.checkpoint(self.steps.start, self.steps.stop, whole), *edited]

@@ -1,7 +1,6 @@
 """The priority of each live step, and the sum trees that draw by it."""
 
-import secrets
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,18 +8,17 @@ from typing import Any
 import numpy as np
 
 from mmreplay import casting, limits
-from mmreplay.disk import Checkpoint, Output, ShardWriter, StoredArray, fs
-from mmreplay.disk.codecs import RESIDENT
-from mmreplay.disk.layout import Spec, power_of_two
+from mmreplay.disk import Checkpoint, Output, Rewriter
 from mmreplay.errors import ArgumentError
+from mmreplay.fields import editable
 from mmreplay.fields.base import Arrays, ArraySchema, Holder, Loading, Moves, Site
-from mmreplay.fields.resident import read_chunks
+from mmreplay.fields.editable import Edits
 from mmreplay.index.sumtree import SumTree
 from mmreplay.interruptions import repeat_if_interrupted
 from mmreplay.kernel.interface import ROOM, T
 from mmreplay.memory import grown
 
-# Row 0 is the oldest live step's. The name is its key in Manifest.arrays: on disk, each version has a name of its own.
+# The name is its key in Manifest.arrays: on disk, each version has a name of its own.
 PRIORITY_ARRAY = ArraySchema("priorities", np.dtype("f8"), per_step=False, most=limits.PRIORITY)
 _MOST_TREES = 4
 _FIRST_SLOTS = 1 << 22  # Past this, memory is set aside as the store fills.
@@ -49,19 +47,20 @@ class Priorities(Holder):
     """
 
     def __init__(self, alpha: float, site: Site) -> None:
-        self._group, self.steps, self._capacity, self._alpha = site.group, site.steps, site.capacity, alpha
+        self._site, self.steps, self._capacity, self._alpha = site, site.steps, site.capacity, alpha
         self._raw = np.zeros(min(site.capacity, _FIRST_SLOTS))
         self._trees: dict[int, SumTree] = {}  # by stride: only the steps at multiples of it in an episode have mass
-        self._known = self._changes = 0  # the steps below ``_known`` have a priority
+        self._known = 0  # the steps below ``_known`` have a priority
         self.top: float | None = None
 
     def _mass(self, ids: np.ndarray, values: np.ndarray, stride: int) -> np.ndarray:
         mass = values**self._alpha
+        if self.steps.dropped is not None:
+            mass *= ~self.steps.are_dropped(ids)
         return mass if stride == 1 else mass * (self.steps.column(T, ids) % stride == 0)
 
     def _write(self, ids: np.ndarray, values: np.ndarray) -> None:
         slots = ids % self._capacity
-        self._changes += 1
         self._raw[slots] = values
         for stride, tree in self._trees.items():
             tree.set(slots, self._mass(ids, values, stride))
@@ -80,11 +79,10 @@ class Priorities(Holder):
         first = self.steps.stop
 
         def give() -> None:
-            ids, before = np.arange(first, self.steps.stop), self._changes
-            self._set(ids, values[: len(ids)])
+            self._set(ids := np.arange(first, self.steps.stop), values[: len(ids)])
             self._known = self.steps.stop
-            if self._changes > before + 1:  # A signal handler's commit caught up in between.
-                self._set(ids, values[: len(ids)])
+            if self._edits.captured > first:  # A signal handler's commit caught up in between.
+                self.update(ids, values[: len(ids)])
 
         try:
             yield
@@ -94,8 +92,16 @@ class Priorities(Holder):
             raise
 
     def update(self, ids: np.ndarray, values: np.ndarray) -> None:
+        def change() -> None:
+            self._set(ids, values)
+            self._edits.note(ids)
+
         self.catch_up()
-        self._set(ids, values)
+        repeat_if_interrupted(change)
+
+    def rebalance(self, ids: np.ndarray) -> None:
+        """These steps have been dropped."""
+        self._set(ids, self.get(ids))
 
     def _set(self, ids: np.ndarray, values: np.ndarray) -> None:
         if len(ids) and (ids[0] if len(ids) == 1 else ids.min()) < self.steps.start:
@@ -140,40 +146,32 @@ class Priorities(Holder):
         self._make_slots(self.steps.counters[ROOM])
 
     def load(self, loading: Loading) -> Moves:
-        chunks, top = [], loading.top_priority
-        if PRIORITY_ARRAY.name in loading.after:
-            chunks = list(read_chunks(self._group, PRIORITY_ARRAY, loading, 0, top or 1.0))
+        top, is_stored = loading.top_priority, PRIORITY_ARRAY.name in loading.after
+        parts = editable.load(self._site, PRIORITY_ARRAY, loading, top or 1.0) if is_stored else ()
+        dropped = self.steps.dropped
 
         def move() -> None:
             self._make_slots(self.steps.stop)
-            self._trees, self.top, self._known = {}, top, self.steps.stop if chunks else self.steps.start
-            for first, values in chunks:
-                self._raw[(self.steps.start + first + np.arange(len(values))) % self._capacity] = values
+            if not is_stored or self.steps.dropped is not dropped:
+                self._trees = {}
+            for ids, values in parts:
+                self._set(ids, values)
+            self.top, self._known = top, self.steps.stop if is_stored else self.steps.start
 
         return [move]
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
-        self._output = output
-        self._saved = [arrays[PRIORITY_ARRAY.name]] if PRIORITY_ARRAY.name in arrays else []  # belongs to the worker
+        rewriter = Rewriter(self._site.group, output, PRIORITY_ARRAY.name, arrays.get(PRIORITY_ARRAY.name))
+        self._edits = Edits(self._site, PRIORITY_ARRAY, rewriter, self._span, self.get)
 
-    def version(self) -> int:
+    def _span(self, start: int, stop: int) -> np.ndarray:
+        first, count = start % self._capacity, stop - start
+        return np.concatenate([self._raw[first : first + count], self._raw[: max(0, first + count - self._capacity)]])
+
+    def version(self) -> Hashable:
         self.catch_up()
-        return self._changes
+        return self._edits.version()
 
-    def checkpoint(self) -> list[Checkpoint]:
+    def checkpoint(self, whole: bool) -> list[Checkpoint]:
         self.catch_up()
-        first, count = self.steps.start % self._capacity, self.steps.stop - self.steps.start
-        values = np.concatenate([self._raw[first : first + count], self._raw[: max(0, first + count - self._capacity)]])
-        return [Checkpoint(PRIORITY_ARRAY.name, values.nbytes, partial(self._save, values), self._delete_older)]
-
-    def _save(self, values: np.ndarray) -> StoredArray:
-        rows, name = min(power_of_two(2 * len(values) - 1), 1 << 22), f"priorities_{secrets.token_hex(4)}"
-        spec = Spec(name, values.dtype, (), RESIDENT, min(rows, 1 << 17), rows)
-        fs.make_dir(self._group.path / name)
-        self._saved.append(ShardWriter(self._group, self._output, StoredArray(spec), 1).publish(values, 0, len(values)))
-        fs.sync_dir(self._group.path)
-        return self._saved[-1]
-
-    def _delete_older(self) -> None:
-        while len(self._saved) > 1:
-            fs.remove(self._group.path / self._saved.pop(0).spec.name)
+        return self._edits.checkpoint(whole)

@@ -1,11 +1,11 @@
-"""Loading and saving the arrays that live whole in RAM: the step table's columns, frame links and priorities."""
+"""The files of the arrays that live whole in RAM: reading any of them, and appending to a ring's."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
 
-from mmreplay.disk import Checkpoint, Group, Output, Shard, ShardWriter, layout, mapping
+from mmreplay.disk import ArrayFiles, Checkpoint, Group, Output, ShardWriter, layout, mapping
 from mmreplay.errors import DamageError
 from mmreplay.fields.base import Arrays, ArraySchema, Loading, Moves
 from mmreplay.index.ring import Ring
@@ -21,8 +21,8 @@ def read_chunks(group: Group, array: ArraySchema, loading: Loading, start: int, 
     """
     stored = loading.after[array.name]
     spec, start, stop = stored.spec, max(start, stored.start), stored.stop
-    early = not (loading.on_damage or mapping.crowded())
-    shards = {n: Shard(group, stored, n) if early else None for n in spec.shards(start, stop)}
+    files, early = ArrayFiles(group, stored), not (loading.on_damage or mapping.crowded())
+    shards = {n: files.shard(n) if early else None for n in spec.shards(start, stop)}
 
     def lose(error: DamageError, first: int, rows: int) -> tuple[int, np.ndarray]:
         if loading.on_damage is None:
@@ -34,15 +34,15 @@ def read_chunks(group: Group, array: ArraySchema, loading: Loading, start: int, 
     def chunks() -> Iterator[tuple[int, np.ndarray]]:
         for number, shard in shards.items():
             try:
-                shard = (shard or Shard(group, stored, number)).checked()
+                shard = (shard or files.shard(number)).checked()
             except DamageError as error:
                 yield lose(error, number * spec.shard_rows, spec.shard_rows)
                 continue
-            for index in range(max(0, start - shard.first_row) // spec.chunk_rows, len(shard.table.entries)):
+            for index in range(max(0, start - shard.first_row) // spec.chunk_rows, shard.chunks):
                 first = shard.first_row + index * spec.chunk_rows
                 try:
                     values = shard.decode(index).view(spec.dtype).reshape(-1, *spec.shape)[: stop - first]
-                    if array.most is not None and not (values.min() >= 0 and values.max() <= array.most):
+                    if not array.allows(values):
                         raise shard.chunk_damage(index, "holds a value that is out of range")
                 except DamageError as error:
                     first, values = lose(error, first, spec.chunk_rows)
@@ -59,6 +59,12 @@ def _column(rows: np.ndarray, name: str) -> np.ndarray:
     return rows.getfield(f"V{dtype.itemsize}", offset) if dtype.shape else rows[name]
 
 
+def _append(writers: list[ShardWriter], start: int, rows: np.ndarray, floor: int) -> None:
+    for writer in writers:
+        writer.append(start, _column(rows, writer.spec.name))
+        writer.delete_before(floor)
+
+
 class RingArrays:
     """The files of a ring: an array for each of its columns, or one for a ring of plain numbers.
 
@@ -68,11 +74,17 @@ class RingArrays:
     def __init__(self, ring: Ring, arrays: list[ArraySchema], group: Group, lost_value: int = 0) -> None:
         self._ring, self._arrays, self._group, self._lost_value = ring, arrays, group, lost_value
 
+    def _appended(self, arrays: Arrays) -> list[ArraySchema]:
+        """The arrays that have only ever been appended to."""
+        return [array for array in self._arrays if arrays[array.name].spec.name == array.name]
+
     def load(self, loading: Loading, start: int) -> Moves:
-        """Read the rows from ``start`` on."""
+        """Read the rows from ``start`` on. The first array must not be an edited one."""
         ring, name = self._ring, self._arrays[0].name
         stored, used = loading.after[name], loading.before[name].stop if loading.before else 0
-        columns = {a.name: read_chunks(self._group, a, loading, start, self._lost_value) for a in self._arrays}
+        columns = {
+            a.name: read_chunks(self._group, a, loading, start, self._lost_value) for a in self._appended(loading.after)
+        }
 
         def move() -> None:
             ring.reserve(layout.round_down(stored.start, stored.spec.chunk_rows), used, stored.stop)
@@ -84,21 +96,21 @@ class RingArrays:
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
         self._worker, self.chunk_rows = output.worker, arrays[self._arrays[0].name].spec.chunk_rows
-        self._writers = [ShardWriter(self._group, output, arrays[a.name], self.chunk_rows) for a in self._arrays]
+        stored = (arrays[array.name] for array in self._appended(arrays))
+        self._writers = [ShardWriter(self._group, output, array, self.chunk_rows) for array in stored]
         self.queued = self._writers[0].final
 
-    def _append(self, start: int, rows: np.ndarray, floor: int) -> None:
-        for writer in self._writers:
-            writer.append(start, _column(rows, writer.spec.name))
-            writer.delete_before(floor)
+    def leave_out(self, name: str) -> None:
+        """Stop appending to one of the arrays."""
+        self._writers = [writer for writer in self._writers if writer.spec.name != name]
 
     def flush(self, floor: int, final: int) -> None:
         """Hand over the whole chunks below ``final``. The rows below ``floor`` are evicted."""
         while (stop := self.queued + self.chunk_rows) <= final:
             rows = self._ring.read(self.queued, stop)
-            self._worker.submit(partial(self._append, self.queued, rows, floor), rows.nbytes)
+            self._worker.submit(partial(_append, self._writers, self.queued, rows, floor), rows.nbytes)
             self.queued = stop
 
-    def checkpoint(self, start: int, stop: int) -> list[Checkpoint]:
+    def checkpoint(self, start: int, stop: int, whole: bool) -> list[Checkpoint]:
         tail = self._ring.read(self.queued, stop)
-        return [writer.checkpoint(_column(tail, writer.spec.name), start, stop, start) for writer in self._writers]
+        return [w.checkpoint(_column(tail, w.spec.name), start, stop, start, whole) for w in self._writers]

@@ -20,7 +20,7 @@ _LZ4_WINDOW = 65_535  # A larger frame cannot refer to the one before it.
 def new_arrays(schema: Schema, capacity: int, first_id: int, choices: Choices) -> Arrays:
     """The empty arrays for these fields. A mapped array that has no choice gets "auto"."""
     arrays, mapped = {}, len(mapped_arrays(schema))
-    for array in arrays_of(schema):
+    for array in (array for array in arrays_of(schema) if not array.is_table):
         spec = _spec(array, capacity, choices.get(array.name, codecs.AUTO), mapped)
         arrays[array.name] = StoredArray(spec, first_id * array.per_step, first_id * array.per_step)
     return arrays

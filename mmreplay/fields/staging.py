@@ -36,8 +36,11 @@ class _LossyBlock(_PlainBlock):
         super().__init__(spec, data)
         self.rows = [LossyRow(spec, row) for row in data]
 
+    def stored(self, index: int) -> bytes:
+        return self.rows[index].stored
+
     def decode(self, index: int, out: np.ndarray | None = None) -> np.ndarray:
-        return self._spec.codec.decode(self._spec, self.rows[index].stored, out)
+        return self._spec.codec.decode(self._spec, self.stored(index), out)
 
 
 class _EncodedBlock:
@@ -45,9 +48,11 @@ class _EncodedBlock:
         self._spec, (self._data, self._bounds) = spec, encoded
         self.table = ChunkTable(address(self._data) + self._bounds[:-1], np.diff(self._bounds), spec.codec.kernel_kind)
 
+    def stored(self, index: int) -> bytes:
+        return self._data[self._bounds[index] : self._bounds[index + 1]].tobytes()
+
     def decode(self, index: int, out: np.ndarray | None = None) -> np.ndarray:
-        stored = self._data[self._bounds[index] : self._bounds[index + 1]].tobytes()
-        return self._spec.codec.decode(self._spec, stored, out)
+        return self._spec.codec.decode(self._spec, self.stored(index), out)
 
 
 class Staging:

@@ -82,20 +82,22 @@ def _staged(target: Path, force: bool) -> Iterator[Path]:
             fs.remove(stage)
 
 
-def _chosen(view: View, episodes: Any, steps: Any) -> tuple[list[np.ndarray], bool]:
-    """The ids of each episode that has chosen steps, and whether they come from more than one environment."""
+def _chosen(view: View, episodes: Any, steps: Any) -> tuple[list[tuple[np.ndarray, Episode]], bool]:
+    """Each run of chosen ids with its episode, and whether the episodes come from more than one environment."""
     listed = (view if episodes is None else view.view(episodes)).episodes()
-    parts = [episode.ids for episode in listed]
-    if steps is not None and parts:
+    runs = [(episode.ids, episode) for episode in listed]
+    if steps is not None and runs:
         ids = as_ids(steps).reshape(-1)
         with store_of(view).lock:
-            check_stored(store_of(view).readable().steps, None, ids)
-        masks = np.split(np.isin(np.concatenate(parts), ids), np.cumsum([len(part) for part in parts])[:-1])
-        parts = [part[mask] for part, mask in zip(parts, masks, strict=True)]
-        # Where steps are skipped, what follows must not pass for their continuation.
-        gaps = (np.flatnonzero(np.diff(np.flatnonzero(mask)) > 1) + 1 for mask in masks)
-        parts = [run for part, at in zip(parts, gaps, strict=True) if len(part) for run in np.split(part, at)]
-    return parts, len({episode.env for episode in listed}) > 1
+            table = store_of(view).readable().steps
+            check_stored(table, None, ids[~table.are_dropped(ids)])
+        wanted = np.isin(np.concatenate([episode.ids for episode in listed]), ids)
+        masks, runs = np.split(wanted, np.cumsum(list(map(len, listed)))[:-1]), []
+        for episode, mask in zip(listed, masks, strict=True):
+            # Where steps are skipped, what follows must not pass for their continuation.
+            gaps = np.flatnonzero(np.diff(np.flatnonzero(mask)) > 1) + 1
+            runs += [(run, episode) for run in np.split(episode.ids[mask], gaps) if len(run)]
+    return runs, len({episode.env for episode in listed}) > 1
 
 
 def export(
@@ -134,10 +136,12 @@ def export(
             raise EmptyError(f"{contents.root} has no steps to export")
         if not (leaves := drafts.chosen(contents.schema, fields)):
             raise ArgumentError("fields: got none, expected at least one")
-        parts, many_envs = _chosen(view, episodes, steps)
-        if not parts:
+        runs, many_envs = _chosen(view, episodes, steps)
+        if not (parts := [ids for ids, _ in runs]):
             raise EmptyError("no steps are chosen, so there is nothing to export")
         selection = Selection(view, leaves, parts, target.name, progress)
+        ends = zip(selection.ends.tolist(), runs, strict=True)
+        selection.record.labels = [(end - 1, labels) for end, (_, episode) in ends if (labels := episode.labels)]
         with _staged(target, force) as path:
             catalog.WRITERS[format].write(path, selection)
     if format != "gif" and contents.priorities is not None:

@@ -33,7 +33,7 @@ def _frames(leaf: Leaf, value: np.ndarray) -> np.ndarray | None:
         frames = frames.reshape(count * channels // each, height, width, *([3] if each == 3 else []))
     elif frames.ndim != 3:
         return None
-    return frames if min(frames.shape[1:3]) >= _SMALLEST_SIDE and leaf.dtype.kind != "c" else None
+    return frames if min(frames.shape[1:3]) >= _SMALLEST_SIDE and leaf.dtype.kind not in "cO" else None
 
 
 def _choose(selection: Selection) -> Leaf:

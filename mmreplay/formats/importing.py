@@ -15,11 +15,11 @@ from mmreplay.errors import ArgumentError, EmptyError, MMReplayError, StorageErr
 from mmreplay.fields import choices
 from mmreplay.formats import catalog
 from mmreplay.formats.common import stacking
-from mmreplay.formats.common.source import REWARD, Job, Piece, Source, Transfer, counted
-from mmreplay.kernel.interface import T
-from mmreplay.schema import STANDARD
+from mmreplay.formats.common.source import REWARD, Job, Piece, Source, Transfer, counted, listed
+from mmreplay.kernel.interface import EPISODE, T
+from mmreplay.schema import STANDARD, Schema
 from mmreplay.settings import Settings
-from mmreplay.store import Manifest, Progress, StrPath, adding, manifest, opening, store
+from mmreplay.store import Manifest, Progress, StrPath, adding, editing, manifest, opening, store
 from mmreplay.tools import placing
 
 
@@ -71,7 +71,13 @@ def _fill(
             _add(target, piece)
             if progress is not None:
                 progress(target.contents.steps.stop - before, source.steps)
-        target.commit(meta or None)
+        for row, labels in source.labels:
+            if (
+                last := before + checks.whole("a label's row", row, 0, source.steps - 1)
+            ) >= target.contents.steps.start:
+                episode = int(target.contents.steps.column(EPISODE, np.array(last)))
+                editing.label(target, episode, checks.labels(labels))
+        target.commit(meta or None, whole=True)
         steps = target.contents.steps
         start = max(before, steps.start)
         starts = sum(int((steps.ring.read(a, b, T) == 0).sum()) for a, b in steps.spans(start))
@@ -97,6 +103,19 @@ def _settings(source: Source, frame_stack: Any, stack_axis: Any, notes: list[str
     return Settings.checked(*stacking.settings(stacks), dtypes)
 
 
+def _without_new_text(pieces: Iterator[Piece], schema: Schema, notes: list[str]) -> Iterator[Piece]:
+    """A store with no place for some text still takes the rest of a file."""
+    left_out: set[str] = set()
+    for piece in pieces:
+        for path in [path for path, v in piece.values.items() if v.dtype.kind in "OUT"]:
+            if path not in schema.by_path:
+                left_out.add(trees.label(path))
+                del piece.values[path]
+        yield piece
+    if left_out:
+        notes.append(f"Left out {listed(sorted(left_out))}: the store has no such text. To keep it, see add_field")
+
+
 def _append(
     root: Path, source: Source, capacity: int | None, layout: Any, notes: list[str], progress: Progress | None
 ) -> tuple[int, int]:
@@ -109,6 +128,8 @@ def _append(
             asked, settings=replace(_settings(source, stack[0], stack[1], notes), dtypes=stored.settings.dtypes)
         )
     asked = replace(asked, settings=replace(asked.settings, codecs=codec))
+    if stored.schema is not None:
+        source.pieces = _without_new_text(source.pieces, stored.schema, notes)
     try:
         counts = _fill(root, asked, source, None, progress)
     except BaseException:
@@ -192,6 +213,8 @@ def import_from(
             found: Source = catalog.READERS[format].read(origin, job)
         if not found.steps:
             raise EmptyError(". ".join([f"{origin} has no steps to import", *job.notes]))
+        with _reading(origin, format):
+            found.labels += [(row, labels) for row, labels in found.record.labels] if found.record else []
         found.pieces = _guarded(found.pieces, origin, format)
         if exists and append:
             steps, episodes = _append(root, found, capacity, (frame_stack, stack_axis, codec), job.notes, progress)

@@ -79,6 +79,12 @@ def _space(node: Any) -> dict[str, Any]:
             return {"type": "Tuple", "subspaces": [_space(node[part]) for part in parts]}
         return {"type": "Dict", "subspaces": {key: _space(child) for key, child in node.items()}}
     dtype, shape = node.dtype, node.shape[1:]
+    if columns.is_text(node):
+        if shape:
+            raise ArgumentError("Minari has no space for an array of texts. Choose another format")
+        texts = {text for _, values in columns.pieces(node) for text in values}
+        letters = "".join(sorted(set().union(*texts)))
+        return {"type": "Text", "max_length": max(1, *map(len, texts)), "min_length": 0, "charset": letters}
     if dtype.kind == "c":
         raise ArgumentError("Minari has no space for complex observations or actions. Choose another format")
     if dtype == np.int64 and not shape:

@@ -14,7 +14,8 @@ _COMMENT_BYTES = 65_535
 def read(path: Path, job: Job) -> Source:
     archive = job.cleanup.enter_context(zipfile.ZipFile(path))
     arrays, meta = flat.split(npy.members(archive, job.cleanup), job)
-    return flat.read(arrays, job, record.parse(archive.comment), meta)
+    about = record.parse(archive.read(record.SIDECAR) if record.SIDECAR in archive.namelist() else archive.comment)
+    return flat.read(arrays, job, about, meta)
 
 
 def record_of(path: Path) -> record.Record | None:
@@ -24,9 +25,12 @@ def record_of(path: Path) -> record.Record | None:
 
 def write(path: Path, selection: Selection) -> None:
     arrays, about = selection.flat(), selection.record
+    whole = {record.SIDECAR: about.text()} if about.labels and len(about.text()) > _COMMENT_BYTES else None
+    if whole:  # A file in the archive has the whole record, and the comment only marks it as an export.
+        about = record.Record()
     if len(about.text()) > _COMMENT_BYTES and about.meta:
         about.meta = {}
         selection.notes.append("Left out the meta: an npz file has no room for that much")
     if len(about.text()) > _COMMENT_BYTES:
         raise ArgumentError("an npz file has no room to describe this many fields. Choose --fields, or another format")
-    npy.write_npz(path, arrays, about.text().encode())
+    npy.write_npz(path, arrays, about.text().encode(), whole)

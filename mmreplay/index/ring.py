@@ -53,5 +53,8 @@ class Ring:
         for _, piece in self.pieces(start, stop):
             piece.view(np.uint8)[:] = 0
 
+    def put(self, rows: np.ndarray, values: np.ndarray, column: str) -> None:
+        self.data[column][rows % len(self.data)] = values
+
     def take(self, rows: np.ndarray, column: str | None = None) -> np.ndarray:
         return (self.data if column is None else self.data[column])[rows % len(self.data)]

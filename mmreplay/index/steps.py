@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -12,15 +13,31 @@ from mmreplay.kernel.interface import EPISODE, LINK_COLUMNS, NEXT, PREV, START, 
 _SCAN = 1 << 18  # rows at a time, to bound the memory of a pass over the table
 
 
+def contains(members: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Which of ``ids`` are in the sorted array ``members``."""
+    if not len(members):
+        return np.zeros(ids.shape, bool)
+    return members.take(np.searchsorted(members, ids), mode="clip") == ids
+
+
 class Steps:
-    """The steps with ids in [start, stop). In every array of ids here, -1 stands for no step."""
+    """The steps with ids in [start, stop), which are live unless dropped. In arrays of ids, -1 stands for no step."""
 
     def __init__(self, columns: Mapping[str, np.dtype], capacity: int, slack: int) -> None:
         # Narrow values go first, where they fill the gap behind the links.
         by_width = sorted(columns.items(), key=lambda item: item[1].alignment)
-        self.dtype = np.dtype([*LINK_COLUMNS.items(), *by_width], align=True)
-        self.ring = Ring(self.dtype, capacity + slack)
+        self.ring = Ring(np.dtype([*LINK_COLUMNS.items(), *by_width], align=True), capacity + slack)
         self.counters = array("q", [0, 0, 0, 0, 0, 0, self.dtype.itemsize, capacity])
+        # The sorted ids of the dropped steps, which may be evicted too, and for each, how many ids below it are not.
+        self.dropped: tuple[np.ndarray, np.ndarray] | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.ring.data.dtype
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.dtype.names or ()
 
     @property
     def start(self) -> int:
@@ -37,6 +54,53 @@ class Steps:
     def spans(self, start: int) -> list[tuple[int, int]]:
         """The ids from ``start`` on, in ranges small enough to work on at once."""
         return [(at, min(at + _SCAN, self.stop)) for at in range(start, self.stop, _SCAN)]
+
+    def widened(self, columns: Mapping[str, np.dtype]) -> np.ndarray:
+        """A copy of the ring's data with more columns, which are zeros. The others stay at their offsets."""
+        old, fields = self.ring.data, dict[str, Any](self.dtype.fields or {})
+        end = max(dtype.itemsize + offset for dtype, offset, *_ in fields.values())
+        for name, dtype in columns.items():
+            fields[name] = dtype, (offset := end + -end % dtype.alignment)
+            end = offset + dtype.itemsize
+        formats, offsets = zip(*(field[:2] for field in fields.values()), strict=True)
+        layout = {"names": list(fields), "formats": formats, "offsets": offsets, "itemsize": end + -end % 8}
+        new = np.zeros(len(old), np.dtype(layout))  # type: ignore[call-overload]
+        new.view(np.uint8).reshape(len(old), -1)[:, : old.itemsize] = old.view(np.uint8).reshape(len(old), -1)
+        return new
+
+    def of_episodes(self, episodes: np.ndarray) -> np.ndarray:
+        """The ids in [start, stop) of the steps of these episodes, in order."""
+        spans = self.spans(max(self.start, int(episodes.min(initial=self.stop))))
+        found = (at + np.flatnonzero(np.isin(self.ring.read(at, stop, EPISODE), episodes)) for at, stop in spans)
+        return np.concatenate([np.empty(0, np.int64), *found])
+
+    def drop(self, ids: np.ndarray) -> None:
+        if len(ids):
+            earlier = self.dropped[0] if self.dropped else ids[:0]
+            every = np.sort(
+                np.concatenate([earlier[earlier >= self.start], ids[~self.are_dropped(ids)]]), kind="stable"
+            )
+            self.dropped = every, every - np.arange(len(every))
+
+    def are_dropped(self, ids: np.ndarray) -> np.ndarray:
+        return contains(self.dropped[0] if self.dropped else ids.ravel()[:0], ids)
+
+    def are_live(self, ids: np.ndarray) -> np.ndarray:
+        """Which of these ids, which have been issued, are neither evicted nor dropped."""
+        return (ids >= self.start) & ~self.are_dropped(ids)
+
+    def count(self) -> int:
+        """How many steps are live."""
+        dropped = 0 if self.dropped is None else len(self.dropped[0]) - int(self.dropped[0].searchsorted(self.start))
+        return self.stop - self.start - dropped
+
+    def at(self, places: np.ndarray) -> np.ndarray:
+        """The ids of the live steps at these places among them."""
+        if self.dropped is None:
+            return places + self.start
+        ids, others_below = self.dropped
+        ranks = places + (self.start - ids.searchsorted(self.start))
+        return ranks + others_below.searchsorted(ranks, side="right")
 
     def link_forward(self, start: int) -> None:
         """Rebuild NEXT for the steps from ``start`` on, and for the steps that they follow."""

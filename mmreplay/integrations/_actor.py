@@ -82,6 +82,15 @@ class StoreActor:
         current = openings == self._token
         self._buffer.update_priorities(ids[current], priorities[current])
 
+    def add_field(self, name: Any, default: Any) -> None:
+        self._buffer.add_field(name, default)
+        self._buffer.commit()  # Or a restart would leave this store without it.
+
+    def update(self, ids: np.ndarray, openings: np.ndarray, values: dict[Any, Any]) -> None:
+        ids = ids.copy()
+        ids[openings != self._token] = -1
+        self._buffer.update(ids, values)
+
     def commit(self) -> None:
         self._buffer.commit()
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from mmreplay.buffer import ReplayBuffer
+from mmreplay.errors import StateError
 from mmreplay.sampling.view import store_of
 
 _ORIGIN = "slot_origin"
@@ -19,8 +20,14 @@ class Slots:
         self.buffer = buffer
         store_of(buffer).adviser.mute("resets")  # Both reset environments, or change between them, with no flag.
         self._origin = store_of(buffer).state.notes.get(_ORIGIN, 0)
-        if self._origin < buffer.ids.start and len(buffer) < self.capacity:
-            self._move_origin(buffer.ids.start)
+        if self._origin < self._range().start and len(buffer) < self.capacity:
+            self._move_origin(self._range().start)
+
+    def _range(self) -> range:
+        if not isinstance(ids := self.buffer.ids, range):
+            path = self.buffer.path
+            raise StateError(f"{path} has dropped episodes, and a ring has no gaps. Run: mmreplay compact {path}")
+        return ids
 
     def _move_origin(self, origin: int) -> None:
         if (store := store_of(self.buffer)).committer is not None:
@@ -34,7 +41,7 @@ class Slots:
 
     @property
     def written(self) -> int:
-        return max(0, self.buffer.ids.stop - self._origin)
+        return max(0, self._range().stop - self._origin)
 
     @property
     def cursor(self) -> int:
@@ -46,10 +53,10 @@ class Slots:
 
     def ids(self, slots: np.ndarray) -> np.ndarray:
         """The ids of the steps in these slots, each of which is below ``len``."""
-        oldest = self.buffer.ids.stop - len(self)
+        oldest = self._range().stop - len(self)
         return oldest + (slots + (self._origin - oldest)) % len(self)
 
     def empty(self) -> None:
         """Hide every step. They stay in the store until new ones evict them."""
         store_of(self.buffer).writable()
-        self._move_origin(self.buffer.ids.stop)
+        self._move_origin(self._range().stop)

@@ -8,24 +8,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
 
 from mmreplay import casting, trees
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import FieldError
-from mmreplay.schema import FLAGS, Schema
+from mmreplay.schema import FIXED, FLAGS, Schema
 
 _REST = "tensordict"
 _PLAIN_OBS = "observation"
 _NOT_OBSERVED = ("reward", "done", *FLAGS)
 _DONE = ("next", "done")
+_OF_A_SAMPLE = {("index",), ("index_generation",), ("_weight",), ("priority_weight",)}  # TorchRL adds these to a batch.
 
 Layout = dict[trees.Path, list[trees.Path]]  # from a key to its field, or for "done", to the flags that make it
 
 
 def to_fields(data: TensorDictBase) -> dict[str, Any]:
     """The arguments of ``extend`` for a tensordict of steps."""
-    rest = {path: casting.as_array(value, trees.label(path)) for path, value in _leaves(data)}
+    rest = {path: casting.as_values(value, trees.label(path)) for path, value in _leaves(data)}
     if not rest:
         raise FieldError("got a tensordict with no keys, expected at least one tensor")
     fields: dict[str, Any] = {}
@@ -56,7 +57,9 @@ def to_fields(data: TensorDictBase) -> dict[str, Any]:
 def _leaves(data: TensorDictBase, prefix: trees.Path = ()) -> list[tuple[trees.Path, Any]]:
     found = []
     for key, value in data.items():
-        if isinstance(value, TensorDictBase):
+        if is_non_tensor(value):
+            found.append(((*prefix, key), value.tolist()))
+        elif isinstance(value, TensorDictBase):
             found += _leaves(value, (*prefix, key))
         elif isinstance(value, torch.Tensor):
             found.append(((*prefix, key), value))
@@ -85,13 +88,40 @@ def layout(schema: Schema) -> Layout:
     return keys
 
 
+def _texts(array: Any, axes: int) -> Any:
+    """As non-tensor data with this many batch axes."""
+    if not axes or not len(array):
+        return NonTensorData(np.asarray(array, object).tolist(), batch_size=np.shape(array)[:axes])
+    return NonTensorStack(*(_texts(part, axes - 1) for part in array))
+
+
+def changes(buffer: ReplayBuffer, keys: Layout, ids: np.ndarray, data: TensorDictBase) -> dict[trees.Path, Any]:
+    """The values for ``update`` that give these steps the keys of ``data``. Refuses a change to what cannot change."""
+    values = {}
+    for key, value in _leaves(data):
+        if key in _OF_A_SAMPLE:
+            continue
+        if key not in keys:
+            raise FieldError(f"{trees.label(key)} is not a key of the storage. To make it one, call buffer.add_field")
+        path, array = keys[key][0], casting.as_values(value, trees.label(key))
+        if path[0] not in FIXED:
+            values[path] = array[..., 0] if path == ("reward",) and array.shape == (*ids.shape, 1) else array
+            continue
+        ((_, stored),) = _leaves(read(buffer, {key: keys[key]}, ids))
+        if not np.array_equal(stored := casting.as_values(stored, ""), array, equal_nan=stored.dtype.kind in "fc"):
+            raise FieldError(f"{trees.label(key)}: got other values, but observations and flags cannot change")
+    return values
+
+
 def read(buffer: ReplayBuffer, keys: Layout, ids: np.ndarray) -> TensorDict:
     """These keys of these steps, with the shape of ``ids`` as the batch size."""
     batch = buffer.get(ids.reshape(-1), fields=[path for paths in keys.values() for path in paths])
     arrays = dict(trees.walk(batch))
 
-    def tensor(paths: list[trees.Path]) -> torch.Tensor:
+    def tensor(paths: list[trees.Path]) -> Any:
         array = arrays[paths[0]]
+        if array.dtype.hasobject:
+            return _texts(array.reshape(ids.shape + array.shape[1:]), ids.ndim)
         if paths[0][0] in FLAGS:
             array = np.logical_or.reduce([arrays[path] for path in paths])
         shape = array.shape[1:] or (1,) * (paths[0] in (("reward",), *((flag,) for flag in FLAGS)))

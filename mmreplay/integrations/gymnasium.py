@@ -49,7 +49,8 @@ def _fields(buffer: ReplayBuffer, observation_space: Any, action_space: Any) -> 
     fields, schema = (Field("obs", observation_space), Field("action", action_space)), store_of(buffer).contents.schema
     for field in fields:
         field.check_stored(buffer.path, schema)
-    if schema is not None and set(schema.fields) != set(STANDARD):
+    needed = {leaf.path[0] for leaf in schema.leaves if leaf.default is None} if schema else set()
+    if schema is not None and not needed <= set(STANDARD) <= set(schema.fields):
         raise FieldError(f"record adds {', '.join(STANDARD)}, but {buffer.path} has {', '.join(schema.fields)}")
     return fields
 

@@ -17,7 +17,7 @@ from mmreplay.errors import ArgumentError, MMReplayError, StateError
 from mmreplay.fields import priorities as priority
 from mmreplay.sampling import mixing
 from mmreplay.schema import Schema
-from mmreplay.store import as_root
+from mmreplay.store import as_root, editing
 
 checks.require("ray", "ray")
 
@@ -57,6 +57,14 @@ def _absolute(paths: Any) -> list[str]:
     for path in paths:
         as_root(path)
     return [os.path.abspath(os.path.expanduser(path)) for path in paths]  # Links are for each node to resolve.
+
+
+def _check_own(batch: Any) -> None:
+    if not isinstance(batch, Batch) or OPENINGS not in facts_of(batch):
+        raise ArgumentError(
+            f"batch: got {type(batch).__name__}, expected a batch from this buffer's sample. "
+            "On Ray, pass the batch itself and not its ids"
+        )
 
 
 class Writer:
@@ -177,17 +185,35 @@ class ReplayBuffer:
         It takes the batch because ids are not enough: a restarted actor gives those past its last commit to new steps.
         Updates to a store that has restarted since the batch was sampled are dropped.
         """
-        if not isinstance(batch, Batch) or OPENINGS not in facts_of(batch):
-            raise ArgumentError(
-                f"batch: got {type(batch).__name__}, expected a batch from this buffer's sample. "
-                "On Ray, pass the batch itself and not its ids"
-            )
+        _check_own(batch)
         if not self._prioritized:
             raise ArgumentError("these stores are not prioritized. Make the buffer with alpha=0.6")
         numbers, ids = mixing.locate(facts_of(batch).get("anchors", batch.ids), len(self._live()))
         values, openings = priority.checked(priorities, ids.shape), as_array(facts_of(batch)[OPENINGS], "batch")
         rows = {int(number): numbers == number for number in np.unique(numbers)}
         _results([self._actors[n].update_priorities.remote(ids[r], openings[r], values[r]) for n, r in rows.items()])
+
+    def update(self, batch: Batch, values: Mapping[Any, Any]) -> None:
+        """Give the steps of a ``batch`` that was sampled here new ``values``, as a buffer's ``update`` takes them.
+
+        As with priorities, those for a store that has restarted are dropped. If any value is refused, none changes.
+        """
+        _check_own(batch)
+        numbers, ids = mixing.locate(batch.ids, len(self._live()))
+        numbers, openings = numbers.reshape(len(ids), -1).max(axis=1), as_array(facts_of(batch)[OPENINGS], "batch")
+        schema = _result(self._actors[numbers[0]].status.remote(True))[1]  # Another copy may have added a field.
+        checked = editing.conformed_to(schema, values, ids.shape)
+        calls = []
+        for number in np.unique(numbers).tolist():
+            mine = numbers == number
+            part = {path: rows.reshape(*ids.shape, *rows.shape[1:])[mine] for path, rows in checked.items()}
+            calls.append(self._actors[number].update.remote(ids[mine], openings[mine], part))
+        _results(calls)
+
+    def add_field(self, name: str | tuple[str, ...], default: Any) -> None:
+        """Give every store a field with this ``name`` and ``default``, as a buffer's ``add_field`` does, and commit."""
+        self._schemas = {}
+        _results([actor.add_field.remote(name, default) for actor in self._live()])
 
     def locate(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:
         """For each of a batch's ``ids``, the position of its store and its id there; -1 and -1 for padding."""

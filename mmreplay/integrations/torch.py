@@ -11,7 +11,7 @@ import numpy as np
 
 import mmreplay
 from mmreplay import checks, trees
-from mmreplay.batch import Batch, facts_of
+from mmreplay.batch import Batch, facts_of, is_text
 from mmreplay.errors import ArgumentError, EvictedError
 from mmreplay.sampling.mixing import Mix, sources_of
 from mmreplay.sampling.view import View, drawing_options
@@ -42,7 +42,10 @@ class _LoaderBatch(Batch, MutableMapping[str, Any]):
         return type(self)(dict(self._fields), dict(self._facts))
 
     def pin_memory(self) -> Self:
-        return type(self)(*(trees.apply(torch.Tensor.pin_memory, tree) for tree in (self._fields, self._facts)))
+        def pin(value: Any) -> Any:
+            return value if is_text(value) else value.pin_memory()
+
+        return type(self)(*(trees.apply(pin, tree) for tree in (self._fields, self._facts)))
 
 
 def _catch_up(source: View | Mix) -> None:

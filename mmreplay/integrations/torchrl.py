@@ -32,7 +32,6 @@ from mmreplay.integrations import _tensordicts
 
 __all__ = ["Storage"]
 
-_IMMUTABLE = "stored steps never change: a store only appends"
 _POINTER = "storage.json"
 _REQUIRED: Any = object()
 
@@ -68,7 +67,7 @@ class _Selection:
         if name.startswith("_") or not hasattr(TensorDict, name):
             raise AttributeError(name)
         if name.endswith("_") or name in ("set", "update"):
-            raise StateError(f"{name}: {_IMMUTABLE}")
+            raise StateError(f"{name}: this is a copy, so the store would not change. Assign to replay[index] instead")
         return getattr(self.to_tensordict(), name)
 
 
@@ -92,6 +91,7 @@ class Storage(BaseStorage):
     def _use(self, buffer: mmreplay.ReplayBuffer) -> None:
         self._slots = Slots(buffer)
         self._layout: _tensordicts.Layout = {}
+        self._schema: Any = None
         self._changed()
 
     def _changed(self) -> None:
@@ -132,11 +132,28 @@ class Storage(BaseStorage):
         return len(self)
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
-        """Append the steps of ``data``. ``cursor`` must name the slots that come next. ``set_cursor`` is ignored."""
+        """Append the steps of ``data`` in the slots ``cursor``, which must be those that come next.
+
+        Without ``set_cursor``, as in ``replay[index] = data``, it changes some keys of steps that are stored.
+        """
+        if not set_cursor and self._are_stored(cursor):
+            return self._update(cursor, data)
         try:
             self._append(np.arange(self.max_size)[cursor] if isinstance(cursor, slice) else as_ids(cursor), data)
         finally:  # The writer has moved on already, so it must be moved back if the steps were refused.
             self._changed()
+
+    def _are_stored(self, index: Any) -> bool:
+        if isinstance(index, slice):
+            return (index.stop or 0) <= len(self) > 0
+        return len(self) > 0 and ((slots := as_array(index, "index")).dtype == bool or bool((slots < len(self)).all()))
+
+    def _update(self, index: Any, data: Any) -> None:
+        if not isinstance(data, TensorDictBase):
+            raise FieldError(f"got {type(data).__name__}, expected a tensordict")
+        ids = self._ids(index)
+        self.buffer.update(ids, _tensordicts.changes(self.buffer, self._keys(), ids, data))
+        self._bump_mutation_revision()
 
     def _append(self, slots: np.ndarray, data: Any) -> None:
         if isinstance(data, list) and data and all(isinstance(item, TensorDictBase) for item in data):
@@ -150,7 +167,7 @@ class Storage(BaseStorage):
             )
         if not np.array_equal(slots.reshape(-1), (self._slots.cursor + np.arange(slots.size)) % self.max_size):
             raise StateError(
-                f"got a write to slot {slots.flat[0]}, but the next is {self._slots.cursor}, and {_IMMUTABLE}. "
+                f"got a write to slot {slots.flat[0]}, but the next is {self._slots.cursor}, and a store only appends. "
                 "Use a round-robin writer"
             )
         if not slots.size:
@@ -158,9 +175,17 @@ class Storage(BaseStorage):
         fields = _tensordicts.to_fields(data if slots.ndim else data.unsqueeze(0))
         self.buffer.extend(**fields, first=None if len(self) else True)  # An episode does not outlast ``empty``.
 
+    def _keys(self) -> _tensordicts.Layout:
+        schema = store_of(self.buffer).contents.schema
+        if schema is not None and schema is not self._schema:
+            self._schema, self._layout = schema, _tensordicts.layout(schema)
+        return self._layout
+
     def _select(self, index: Any) -> _Selection:
-        schema, size = store_of(self.buffer).contents.schema, len(self)
-        if schema is None or not size:
+        return _Selection(self.buffer, self._keys(), self._ids(index))
+
+    def _ids(self, index: Any) -> np.ndarray:
+        if not (size := len(self)):
             raise EmptyError(f"{self.buffer.path} is empty. Add steps first")
         if isinstance(index, tuple):
             if len(index) != 1:
@@ -174,8 +199,7 @@ class Storage(BaseStorage):
             slots = as_ids(index)
         if (outside := (slots < -size) | (slots >= size)).any():
             raise IdError(f"index: got {slots[outside].flat[0]}, but the storage has {size:,} steps")
-        self._layout = self._layout or _tensordicts.layout(schema)
-        return _Selection(self.buffer, self._layout, np.asarray(self._slots.ids(slots % size)))
+        return np.asarray(self._slots.ids(slots % size))
 
     def get(self, index: Any) -> TensorDict:
         """The steps in the slots that ``index`` names: a number, a slice, a mask or an array."""

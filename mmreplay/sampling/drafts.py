@@ -17,11 +17,13 @@ INDEX_BYTES = 64  # about what choosing and finding one step takes, beside its v
 class Draft:
     """Made under the store's lock. What is left needs none: decoding, and then ``build``, which may run user code."""
 
-    __slots__ = ("_build", "reading", "weights")
+    __slots__ = ("_build", "ids", "is_stale", "reading", "weights")
+    is_stale: Callable[[], bool]  # only for one that is drawn ahead: whether one of its steps has been edited since
 
-    def __init__(self, reading: Reading, build: Callable[[], Batch]) -> None:
+    def __init__(self, reading: Reading, build: Callable[[], Batch], ids: np.ndarray) -> None:
+        """``ids`` has every step whose fields go into the batch."""
         reading.pin()
-        self.reading, self._build = reading, build
+        self.reading, self._build, self.ids = reading, build, ids
         self.weights: Weights | None = None
 
     def finish(self) -> Batch:

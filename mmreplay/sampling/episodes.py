@@ -1,5 +1,6 @@
 """The stored steps, grouped into episodes."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,6 @@ import numpy as np
 
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
-from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import ENV, EPISODE, T
 from mmreplay.schema import FLAGS
 from mmreplay.store import Contents, Lineage
@@ -28,6 +28,12 @@ class Episode:
     ids: np.ndarray = field(repr=False)
     _get: Callable[..., Batch] = field(repr=False)
     _origin: tuple[Path, Lineage] | None = field(default=None, repr=False)
+    _labels: dict[str, Any] | None = field(default=None, repr=False)
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """A copy of the labels that ``label`` had given it."""
+        return copy.deepcopy(self._labels or {})
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -51,16 +57,11 @@ def lineage_of(episode: Episode, root: Path) -> Lineage | None:
     return episode._origin[1] if episode._origin and episode._origin[0] == root else None
 
 
-def steps_of(steps: Steps, episodes: np.ndarray) -> np.ndarray:
-    """The ids of the live steps of these episodes, in order."""
-    spans = steps.spans(steps.start)
-    found = (start + np.flatnonzero(np.isin(steps.ring.read(start, stop, EPISODE), episodes)) for start, stop in spans)
-    return np.concatenate([np.empty(0, np.int64), *found])
-
-
 def plan_list(contents: Contents, members: np.ndarray | None) -> Callable[..., list[Episode]]:
     """Group the steps, under the lock. The function returned, given each episode's private fields, needs none."""
     steps, schema = contents.steps, contents.schema
+    if members is None and steps.dropped is not None:
+        members = steps.at(np.arange(steps.count()))
     numbers = steps.ring.read(steps.start, steps.stop, EPISODE) if members is None else steps.column(EPISODE, members)
     if schema is None or not len(numbers):
         return lambda *private: []
@@ -73,6 +74,7 @@ def plan_list(contents: Contents, members: np.ndarray | None) -> Callable[..., l
     if reward is not None and reward.nbytes == reward.dtype.itemsize and reward.dtype.kind != "c":
         rewards = contents.plan_read((reward,), ids)
     facts = [steps.column(column, ids[starts]).tolist() for column in (EPISODE, ENV, T)]
+    labels = list(map(contents.labels.table.values.get, facts[0]))
     flags = [contents.flag(name, ids[stops - 1]).tolist() for name in FLAGS]
 
     def finish(*private: Any) -> list[Episode]:
@@ -80,6 +82,6 @@ def plan_list(contents: Contents, members: np.ndarray | None) -> Callable[..., l
             totals = rewards and np.add.reduceat(rewards()[0].ravel(), starts, dtype=np.float64).tolist()
         parts = (ids[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True))
         rows = zip(*facts, totals or [None] * len(starts), *flags, parts, strict=True)
-        return [Episode(*row, *private) for row in rows]
+        return [Episode(*(*row, *private, own)) for row, own in zip(rows, labels, strict=True)]
 
     return finish

@@ -6,7 +6,7 @@ import numpy as np
 
 from mmreplay import casting, checks, limits
 from mmreplay.errors import ArgumentError, EvictedError, FieldError, IdError
-from mmreplay.index.steps import Steps
+from mmreplay.index.steps import Steps, contains
 
 
 def as_ids(ids: Any) -> np.ndarray:
@@ -23,13 +23,6 @@ def as_ids(ids: Any) -> np.ndarray:
     return array.astype(np.int64, order="C")
 
 
-def contains(members: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """Which of ``ids`` are in the sorted array ``members``."""
-    if not len(members):
-        return np.zeros(ids.shape, bool)
-    return members.take(np.searchsorted(members, ids), mode="clip") == ids
-
-
 def check_issued(steps: Steps, ids: np.ndarray, least: int) -> None:
     if ids.size and (ids.max() >= steps.stop or ids.min() < least):
         bad = ids[(ids >= steps.stop) | (ids < least)].flat[0]
@@ -40,5 +33,7 @@ def check_stored(steps: Steps, members: np.ndarray | None, ids: np.ndarray) -> N
     check_issued(steps, ids, 0)
     if ids.size and ids.min() < steps.start:
         raise EvictedError(f"ids: step {ids.min()} has been evicted. The store has range({steps.start}, {steps.stop})")
+    if steps.dropped is not None and (dropped := steps.are_dropped(ids)).any():
+        raise IdError(f"ids: step {ids[dropped].flat[0]} is in an episode that was dropped")
     if members is not None and not (inside := contains(members, ids)).all():
         raise IdError(f"ids: step {ids[~inside].flat[0]} is not in this view")

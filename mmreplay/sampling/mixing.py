@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from mmreplay import checks, interruptions, limits
+from mmreplay import casting, checks, interruptions, limits
 from mmreplay.batch import Batch, concatenate, facts_of
 from mmreplay.errors import ArgumentError, EmptyError, FieldError, IdError
 from mmreplay.fields import priorities as priority
@@ -18,6 +18,7 @@ from mmreplay.sampling.prefetch import Planned, Prefetcher
 from mmreplay.sampling.source import Source
 from mmreplay.sampling.view import View, drawing_options, source_of
 from mmreplay.schema import Schema
+from mmreplay.store import editing
 
 MOST_STORES = 2**63 // limits.ID
 
@@ -101,7 +102,9 @@ def join(numbers: Sequence[int], batches: Sequence[Batch]) -> Batch:
 
 def check_alike(schemas: Sequence[tuple[str, Schema]]) -> None:
     """Refuse stores, given with their names, whose fields differ."""
-    described = [{leaf.label: f"{leaf.dtype} {leaf.shape}" for leaf in schema.leaves} for _, schema in schemas]
+    described = [
+        {leaf.label: f"{casting.name_of(leaf.dtype)} {leaf.shape}" for leaf in schema.leaves} for _, schema in schemas
+    ]
     for (name, _), fields in zip(schemas[1:], described[1:], strict=True):
         for label in {**described[0], **fields}:
             if fields.get(label) != described[0].get(label):
@@ -137,13 +140,13 @@ class Mix:
             self._checked = schemas
 
     def __len__(self) -> int:
-        return sum(len(source.ids()) for source in self._sources)
+        return sum(source.count() for source in self._sources)
 
     def _plan(self, batch_size: Any, options: dict[str, Any]) -> Planned:
         def start(pairs: list[tuple[int, int]]) -> list[Callable[[], Any]]:
-            return [partial(self._sources[number].draw, count, **options) for number, count in pairs]
+            return [partial(self._sources[number].draw_ahead, count, **options) for number, count in pairs]
 
-        sizes, replace = [len(source.ids()) for source in self._sources], options.get("replace", True)
+        sizes, replace = [source.count() for source in self._sources], options.get("replace", True)
         self._check_fields()
         numbers, drafts = draw(self._rng, batch_size, sizes, self._shares, checks.flag("replace", replace), start)
         return drafts, partial(join, numbers)
@@ -179,6 +182,21 @@ class Mix:
             check_issued(source.store.contents.steps, local[mine], 0)
         for source, mine in updates:
             source.update_priorities(local[mine], values[mine])
+
+    def update(self, ids: Any, values: Mapping[Any, Any]) -> None:
+        """Send ``values`` to the stores of a batch's ``ids``, as a buffer's ``update`` takes them.
+
+        If one store refuses them, none is changed. Each store commits on its own.
+        """
+        numbers, local = (array.reshape(-1) for array in self.locate(ids))
+        shape, updates = as_ids(ids).shape, []
+        for number in np.unique(numbers[numbers >= 0]).tolist():
+            store, mine = self._sources[number].store, numbers == number
+            rows = editing.conformed(store, values, shape)
+            check_issued(store.contents.steps, local[mine], 0)
+            updates.append((self._sources[number], local[mine], {path: value[mine] for path, value in rows.items()}))
+        for source, steps, rows in updates:
+            source.update(steps, rows)
 
     def refresh(self) -> None:
         """Move each reader on to its store's newest commit."""

@@ -28,6 +28,9 @@ class _Pending:
             for draft in self._drafts:
                 draft.reading.decode()
 
+    def is_stale(self) -> bool:
+        return any(draft.is_stale() for draft in self._drafts)
+
     def take(self) -> Batch:
         with self._lock:
             drafts, self._drafts = self._drafts, []
@@ -45,7 +48,8 @@ class Prefetcher(Iterator[Batch]):
     """An endless iterator of batches, and a context manager. Made by ``prefetch``.
 
     Each ``next`` draws the ids for the batch ``depth`` calls later, on the caller's thread, so the batches depend on
-    the seed and on the order of calls, never on timing.
+    the seed and on the order of calls, never on timing. A waiting batch is passed over if one of its steps has since
+    been updated or dropped.
     """
 
     def __init__(self, plan: Callable[[], Planned], depth: int) -> None:
@@ -78,7 +82,8 @@ class Prefetcher(Iterator[Batch]):
                 pending = self._ahead.popleft()
             except IndexError:  # Other threads took them all.
                 continue
-            return pending.take()
+            if not pending.is_stale():
+                return pending.take()
         raise StopIteration
 
     def close(self) -> None:

@@ -10,9 +10,8 @@ from mmreplay import checks
 from mmreplay.batch import Weights
 from mmreplay.errors import EmptyError
 from mmreplay.fields.priorities import Priorities
-from mmreplay.index.steps import Steps
+from mmreplay.index.steps import Steps, contains
 from mmreplay.kernel.interface import T
-from mmreplay.sampling.ids import contains
 from mmreplay.store import Contents
 
 Test = Callable[[np.ndarray], np.ndarray]
@@ -35,10 +34,10 @@ class Pool(NamedTuple):
 
     def size(self) -> int:
         """Before the stride and the test."""
-        return self.steps.stop - self.steps.start if self.members is None else len(self.members)
+        return self.steps.count() if self.members is None else len(self.members)
 
     def at(self, places: np.ndarray) -> np.ndarray:
-        return places + self.steps.start if self.members is None else self.members[places]
+        return self.steps.at(places) if self.members is None else self.members[places]
 
     def keep(self, ids: np.ndarray) -> np.ndarray:
         if self.stride > 1:

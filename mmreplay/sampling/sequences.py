@@ -9,9 +9,9 @@ import numpy as np
 from mmreplay import checks
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
+from mmreplay.index.steps import contains
 from mmreplay.kernel.interface import T
 from mmreplay.sampling.drafts import INDEX_BYTES, Draft, chosen, named, nester
-from mmreplay.sampling.ids import contains
 from mmreplay.sampling.samplers import Pool
 from mmreplay.schema import Leaf, Schema
 from mmreplay.store import Contents
@@ -24,7 +24,7 @@ class Sequences:
 
     def __init__(self, contents: Contents, schema: Schema, fields: Any, stride: Any = 1, **window: Any) -> None:
         length, before, pad = window["length"], window["before"], window["pad"]
-        self.contents, self._stride = contents, checks.whole("stride", stride, 1)
+        self.contents, self.schema, self._stride = contents, schema, checks.whole("stride", stride, 1)
         self._cross = checks.flag("cross_episodes", window["cross_episodes"])
         capacity = contents.commit.capacity
         self._length, self._before = checks.whole("length", length, 1), checks.whole("before", before, 0)
@@ -62,6 +62,8 @@ class Sequences:
         paths = self.contents.steps.walk(anchors, length, backward=backward, cross_episodes=self._cross)
         if members is not None:
             paths[~np.logical_and.accumulate(contains(members, paths), axis=1)] = -1
+        elif self._cross and self.contents.steps.dropped is not None:
+            paths[np.logical_or.accumulate(self.contents.steps.are_dropped(paths), axis=1)] = -1
         return paths
 
     def _windows(self, members: np.ndarray | None, anchors: np.ndarray) -> np.ndarray:
@@ -93,4 +95,4 @@ class Sequences:
         is_first = valid & (self.contents.steps.column(T, ids) == 0)
         facts = {"ids": ids, "anchors": anchors, "valid": valid, "is_first": is_first}
         batch = Batch(self._nest([values[leaf] for leaf in self._leaves]), facts)
-        return Draft(reading, lambda: batch)
+        return Draft(reading, lambda: batch, ids)

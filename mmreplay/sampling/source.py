@@ -7,6 +7,7 @@ decoding to a draft.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,14 @@ from mmreplay import checks, interruptions
 from mmreplay.batch import Batch, first_row
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StateError
 from mmreplay.fields.priorities import Priorities
+from mmreplay.index.steps import contains
 from mmreplay.kernel.interface import EPISODE
 from mmreplay.sampling.drafts import Draft
-from mmreplay.sampling.episodes import steps_of
-from mmreplay.sampling.ids import as_ids, check_issued, check_stored, contains
+from mmreplay.sampling.ids import as_ids, check_issued, check_stored
 from mmreplay.sampling.samplers import sampler_for
 from mmreplay.sampling.sequences import Sequences
 from mmreplay.sampling.transitions import Transitions
-from mmreplay.store import Contents, Lineage, Store
+from mmreplay.store import Contents, Lineage, Store, editing
 
 _PLAIN = frozenset([int, float, str, bool, type(None)])
 
@@ -34,6 +35,7 @@ class Source:
         self, store: Store, rng: np.random.Generator, members: np.ndarray | None = None, lineage: Lineage | None = None
     ) -> None:
         self.store, self.rng, self.members, self.lineage = store, rng, members, lineage
+        self._dropped: Any = None  # as the store had them when they were last taken out of ``members``
         self.in_mix = False  # Its weights are set beside those of other stores.
         interruptions.watch(self, Source.after_fork)
 
@@ -52,6 +54,8 @@ class Source:
         """Needs the lock."""
         if self.members is None:
             return None
+        if (dropped := contents.steps.dropped) is not self._dropped:
+            self.members, self._dropped = self.members[~contents.steps.are_dropped(self.members)], dropped
         live = self.members[slice(*np.searchsorted(self.members, [contents.steps.start, contents.steps.stop]))]
         self.check_meaning(self.lineage, live[-1:])
         return live
@@ -59,7 +63,14 @@ class Source:
     def ids(self) -> Any:
         with self.store.lock:
             steps = self.store.contents.steps
-            return range(steps.start, steps.stop) if self.members is None else self.live_members(self.store.contents)
+            if self.members is not None:
+                return self.live_members(self.store.contents)
+            every, count = range(steps.start, steps.stop), steps.count()
+            return every if count == len(every) else steps.at(np.arange(count))
+
+    def count(self) -> int:
+        with self.store.lock:
+            return self.store.contents.steps.count() if self.members is None else len(self.ids())
 
     def _assembler(self, options: dict[str, Any]) -> Transitions | Sequences:
         if (contents := self.store.readable()).schema is None:
@@ -68,7 +79,10 @@ class Source:
         if not _PLAIN.issuperset(map(type, options.values())):
             return kind(contents, contents.schema, **options)
         key = tuple(options.items())  # A training loop passes the same options again and again.
-        return contents.plans.get(key) or contents.keep(key, kind(contents, contents.schema, **options))
+        known = contents.plans.get(key)
+        if known is not None and known.schema is contents.schema:
+            return known
+        return contents.keep(key, kind(contents, contents.schema, **options))
 
     def draw(self, size: Any, beta: Any, replace: Any = True, **options: Any) -> Draft:
         """Takes every option of ``sample``, or of ``sample_sequences``."""
@@ -81,6 +95,12 @@ class Source:
             ids, weights = sampler.draw(self.rng, pool, size, replace)
             draft = assembler.draft(pool, ids, self.rng)
         draft.weights = weights
+        return draft
+
+    def draw_ahead(self, size: Any, **options: Any) -> Draft:
+        """A draft that may be finished much later."""
+        since, draft = self.store.recent_edits.serial, self.draw(size, **options)
+        draft.is_stale = partial(self.store.recent_edits.touched, since, draft.ids)
         return draft
 
     def check_stored(self, contents: Contents, ids: np.ndarray) -> np.ndarray | None:
@@ -116,7 +136,7 @@ class Source:
                 assembler, ids = self._assembler(options), order[at : at + size]
                 with self.store.lock:
                     pool = assembler.pool(self.check_stored(assembler.contents, ids[:0]))
-                    ids = pool.keep(ids[(ids >= pool.steps.start) & (ids < pool.steps.stop)])
+                    ids = pool.keep(ids[pool.steps.are_live(ids) & (ids < pool.steps.stop)])
                     self.check_meaning(lineage, ids)
                     draft = assembler.draft(pool, ids, self.rng) if len(ids) >= (size if drop_last else 1) else None
                 if draft is not None:
@@ -143,11 +163,16 @@ class Source:
             check_issued(self.store.contents.steps, ids, -1)
             priorities.update(ids, values)
 
+    def update(self, ids: np.ndarray, values: editing.Values) -> None:
+        check_issued(self.store.contents.steps, ids, -1)
+        editing.update(self.store, ids, values)
+
     def narrowed(self, episodes: np.ndarray, rng: np.random.Generator) -> Source:
         """A source of the steps that these episodes have now."""
         with self.store.lock:
             contents = self.store.readable()
-            steps, within, members = contents.steps, self.live_members(contents), steps_of(contents.steps, episodes)
+            steps, within, members = contents.steps, self.live_members(contents), contents.steps.of_episodes(episodes)
+            members = members[~steps.are_dropped(members)]
             members = members if within is None else members[contains(within, members)]
             unknown = np.setdiff1d(episodes, steps.column(EPISODE, members))
             if (unknown := unknown[(unknown >= steps.start) | (unknown < 0)]).size:

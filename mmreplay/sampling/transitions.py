@@ -23,7 +23,7 @@ class Transitions:
     """The checked options of one ``sample`` or ``get``."""
 
     def __init__(self, contents: Contents, schema: Schema, n_step: Any, gamma: Any, fields: Any, **more: Any) -> None:
-        self.contents, history, hindsight = contents, more["history"], more.get("hindsight")
+        self.contents, self.schema, history, hindsight = contents, schema, more["history"], more.get("hindsight")
         self._n_step = checks.whole("n_step", n_step, 1, contents.commit.capacity)
         self._gamma = None if gamma is None else checks.real("gamma", gamma, 0, 1)
         self._history, self._leaves = past.checked(history), chosen(schema, fields)
@@ -60,7 +60,7 @@ class Transitions:
         if self._gamma is not None:
             facts["discounts"] = ~contents.flag("terminated", ids) * np.float32(self._gamma)
         batch = Batch(self._nest(contents.read(reading, self._leaves, ids)), facts)
-        return Draft(reading, lambda: batch)
+        return Draft(reading, lambda: batch, ids)
 
     def _draft_windows(self, reading: Reading, ids: np.ndarray, rng: np.random.Generator) -> Draft:
         """Each transition covers the steps of its window, up to the first that ends the episode."""
@@ -97,7 +97,7 @@ class Transitions:
                 relabeller.put_goals(values, self._history)
             return Batch(self._nest([values[leaf] for leaf in self._leaves]), facts)
 
-        return Draft(reading, build)
+        return Draft(reading, build, window)
 
     def _discounted_sum(self, rewards: np.ndarray, taken: np.ndarray) -> np.ndarray:
         assert self._gamma is not None

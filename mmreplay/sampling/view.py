@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -18,7 +18,7 @@ from mmreplay.sampling.history import History
 from mmreplay.sampling.ids import as_ids
 from mmreplay.sampling.prefetch import Prefetcher
 from mmreplay.sampling.source import Source
-from mmreplay.store import Lineage, Store
+from mmreplay.store import Lineage, Store, editing
 
 
 class View:
@@ -29,11 +29,11 @@ class View:
         self._owner = owner  # The buffer closes its store once nothing refers to it.
 
     def __len__(self) -> int:
-        return len(self._source.ids())
+        return self._source.count()
 
     @property
     def ids(self) -> Any:
-        """The ids of the stored steps: a range, or for a view of chosen episodes, a sorted array."""
+        """The ids of the stored steps: a range, or a sorted array if some episodes are dropped or not in the view."""
         ids = self._source.ids()
         return ids if isinstance(ids, range) else ids.copy()
 
@@ -149,6 +149,18 @@ class View:
         array = as_ids(ids)
         self._source.update_priorities(array.reshape(-1), priority.checked(priorities, array.shape))
 
+    def update(self, ids: Any, values: Mapping[Any, Any]) -> None:
+        """Change stored values. Every later read sees all of the change, and a refused call changes nothing.
+
+        Args:
+            ids: The steps, in any shape. Evicted and dropped ids and -1 are skipped, and of two values for one id the
+                later wins.
+            values: Arrays by field, each shaped like ``ids`` and then like the field. Any field can change but the
+                observations and the two flags. Of a dict, any part can be given.
+        """
+        array = as_ids(ids)
+        self._source.update(array.reshape(-1), editing.conformed(self._source.store, values, array.shape))
+
     def episodes(self) -> list[Episode]:
         """The episodes with stored steps, in the order that they began. No frame is read."""
         source, store = self._source, self._source.store
@@ -204,7 +216,7 @@ class View:
                 function with no arguments, which is called for each batch.
         """
         size, current = checks.whole("batch_size", batch_size, 1), drawing_options(options)
-        return Prefetcher(lambda: ([self._source.draw(size, **current())], itemgetter(0)), depth)
+        return Prefetcher(lambda: ([self._source.draw_ahead(size, **current())], itemgetter(0)), depth)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles as a view of a reader, with a fresh seed."""

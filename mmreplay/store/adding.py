@@ -10,7 +10,7 @@ from mmreplay import casting, checks, limits, trees
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.fields import priorities
 from mmreplay.kernel.interface import ALARM
-from mmreplay.schema import by_name, leaves_of
+from mmreplay.schema import Schema, by_name, leaves_of
 from mmreplay.store.store import Store
 
 Extras = Mapping[str, Any] | None
@@ -31,18 +31,17 @@ def _defaults(count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.arange(count), np.full(count, -1)
 
 
-def _conformed(store: Store, fields: Mapping[str, Any], count: int) -> list[np.ndarray]:
+def _conformed(store: Store, fields: Mapping[str, Any], count: int) -> tuple[Schema, list[np.ndarray]]:
     """The values exactly as the store holds them. The first add fixes what that is."""
     steps = None if count < 0 else count
-    if (appender := store.appender) is None:
-        store.writable()
-        fields = trees.build((path, casting.as_array(v, trees.label(path))) for path, v in leaves_of(fields).items())
-        schema = store.state.settings.infer(fields, batched=steps is not None)
-        values = schema.conform(fields, steps)
-        store.define(schema)
-        if (appender := store.appender) is None or appender.schema is schema:  # unless another thread came first
-            return values
-    return appender.schema.conform(fields, steps)
+    if (appender := store.appender) is not None:
+        return (schema := appender.schema), schema.conform(fields, steps)
+    store.writable()
+    fields = trees.build((path, casting.as_values(v, trees.label(path))) for path, v in leaves_of(fields).items())
+    schema = store.state.settings.infer(fields, added := store.state.added, batched=steps is not None)
+    values = schema.conform(fields, steps)
+    store.define(schema, added=added)
+    return schema, values
 
 
 def _append(store: Store, standard: list[Any], extras: Extras, count: int, envs: Any, firsts: Any, given: Any) -> Any:
@@ -57,11 +56,14 @@ def _append(store: Store, standard: list[Any], extras: Extras, count: int, envs:
     if appender is not None and appender.takes_raw_values and count:
         schema = appender.schema
         values = standard if schema.is_standard and extras is None else schema.flatten(by_name(standard, extras))
-        ids = store.append(values, count, envs, firsts, given)
-    if ids is None:
+        ids = store.append(schema, values, count, envs, firsts, given)
+    while ids is None:  # It goes round again only if another thread changes the fields meanwhile.
         with store.converting():
-            values = _conformed(store, by_name(standard, extras), count)
-        ids, appender = store.append(values, count, envs, firsts, given), store.appender
+            schema, values = _conformed(store, by_name(standard, extras), count)
+        if (appender := store.appender) is not None and not appender.takes_raw_values:
+            store.refuse_nested()
+            store.cleaner.make_way(store)
+        ids = store.append(schema, values, count, envs, firsts, given)
     if appender is not None and appender.counters[ALARM]:
         store.adviser.review(store, len(appender.envs))
     return ids
@@ -76,8 +78,9 @@ def add(store: Store, standard: list[Any], extras: Extras, env: Any, first: Any,
 
 def _count(obs: Any) -> int:
     if type(obs) is not np.ndarray:
-        path, leaf = next(trees.walk({"obs": obs}))
-        obs = casting.as_array(leaf, trees.label(path))
+        leaves = list(trees.walk({"obs": obs}))  # One str may stand for the text of every step.
+        path, leaf = next((pair for pair in leaves if not isinstance(pair[1], str)), leaves[0])
+        obs = casting.as_values(leaf, trees.label(path))
     if not obs.ndim:
         raise FieldError("obs: got one number, expected a leading axis with a row for each step. For one step, use add")
     return len(obs)

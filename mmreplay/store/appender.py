@@ -8,7 +8,19 @@ import numpy as np
 from mmreplay import kernel, limits
 from mmreplay.errors import ArgumentError, NoMemoryError
 from mmreplay.fields.base import Field
-from mmreplay.kernel.interface import ALARM, ENV, EPISODE, NEEDS_CAST, NEXT, PREV, RESTARTED, STOP, Destination, T
+from mmreplay.kernel.interface import (
+    ALARM,
+    ENV,
+    EPISODE,
+    NEEDS_CAST,
+    NEXT,
+    PREV,
+    RESTARTED,
+    STOP,
+    UNSEEN,
+    Destination,
+    T,
+)
 from mmreplay.memory import grown
 from mmreplay.store.committer import Committer
 from mmreplay.store.contents import Contents
@@ -25,15 +37,19 @@ class Appender:
     """Used under the store's lock. The kernel alone decides where an episode begins."""
 
     def __init__(self, contents: Contents, committer: Committer) -> None:
-        assert contents.schema is not None
-        self.schema, self.counters = contents.schema, contents.steps.counters
-        self._contents, self._committer = contents, committer
-        self._fields = [contents.fields[leaf.name] for leaf in self.schema.leaves]
-        self.takes_raw_values = not any(field.convert for field in self._fields)
+        self._contents, self._committer, self.counters = contents, committer, contents.steps.counters
         self.envs = self._recall_envs()
-        self._append: Callable[..., int] = _no_room
+        self.follow_schema()
         for holder in contents.holders:
             holder.start_writing(committer.output, contents.commit.arrays)
+
+    def follow_schema(self) -> None:
+        """Take up the contents' fields, which may have changed."""
+        contents = self._contents
+        assert contents.schema is not None
+        self._append: Callable[..., int] = _no_room
+        self._fields = [contents.fields[leaf.name] for leaf in contents.schema.leaves]
+        self.takes_raw_values, self.schema = not any(field.convert for field in self._fields), contents.schema
 
     def _recall_envs(self) -> np.ndarray:
         """Each environment's last step from before this opening, for a caller who continues its episode."""
@@ -43,6 +59,7 @@ class Appender:
             envs, latest = np.unique(steps.column(ENV, ids), return_index=True)
             ids, states = ids[latest], grown(states, int(envs.max(initial=-1)) + 1)
             states[envs] = np.stack([ids, steps.column(EPISODE, ids), steps.column(T, ids), ids * 0 + RESTARTED], 1)
+        states[steps.are_dropped(states[:, 0]), 3] = UNSEEN
         return states
 
     def flush(self) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mmreplay.disk import Shard, Stamp, layout
-from mmreplay.disk.shard import OTHER_VERSION
+from mmreplay.disk import ArrayFiles, Stamp, layout
+from mmreplay.disk.stored import NO_STAMP, OTHER_VERSION
 from mmreplay.errors import DamageError
 from mmreplay.store.manifest import Manifest
 
@@ -12,11 +12,13 @@ Progress = Callable[[int, int], None]  # the work done, and all that there is
 
 
 def _stamp(file: Path, root: Path, commit: Manifest) -> Stamp | None:
-    """The version that a commit names of a shard file, or for a metadata file, of its array's first shard."""
-    number = layout.SHARD.fullmatch(file.name)
+    """The version that a commit names of a shard or a patch. A metadata file has one for as long as its array lasts."""
+    number, group = layout.SHARD.fullmatch(file.name), commit.files(root)
     for stored in commit.arrays.values():
-        if file.parent == root / commit.group / stored.spec.name:
-            return stored.stamps.get(int(number[1]) if number else min(stored.stamps))
+        if file.parent == group.path / stored.spec.name:
+            if layout.PATCH.fullmatch(file.name):
+                return next((p.stamp for p in stored.patches if group.patch_file(stored.spec, p.stamp) == file), None)
+            return stored.stamps.get(int(number[1])) if number else NO_STAMP
     return None
 
 
@@ -36,14 +38,19 @@ def superseded(error: DamageError, root: Path, commit: Manifest, latest: Manifes
 def damaged_shards(
     root: Path, commit: Manifest, *, decode: bool = False, progress: Progress | None = None
 ) -> Iterator[DamageError]:
-    """The first fault of each damaged shard. ``decode`` goes on past the checksums to decompress every chunk."""
-    for done, (stored, number) in enumerate(shards := commit.shards(), 1):
+    """The first fault of each damaged file. ``decode`` goes on past the checksums to decompress every chunk."""
+    arrays = [(ArrayFiles(commit.files(root), stored), stored) for stored in commit.arrays.values()]
+    shards, seen = [(files, number) for files, stored in arrays for number in stored.shards], set()
+    for done, (files, number) in enumerate(shards, 1):
         try:
-            shard = Shard(commit.files(root), stored, number).checked()
-            shard.file.expect(0, shard.file.size)
-            for index in range(len(shard.table.entries)):
+            shard = files.shard(number).checked()
+            for file in shard.files:
+                file.expect(0, file.size)
+            for index in range(shard.chunks):
                 shard.decode(index, checksum_only=not decode)
         except DamageError as error:
-            yield error
+            if error.file not in seen:  # A patch can lie over many shards.
+                seen.add(error.file)
+                yield error
         if progress is not None:
             progress(done, len(shards))

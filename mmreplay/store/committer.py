@@ -26,11 +26,16 @@ class Committer:
         self._durable, self._durable_turn = contents.commit, -1  # These two belong to the worker.
         self.lineage = contents.commit.lineage.continued(contents.steps.stop, opening)
         self._turns, self._first_id = count(), contents.steps.stop
-        saved = (h for h in contents.holders if h is not contents.priorities or "priorities" in contents.commit.arrays)
-        self._versions: dict[Holder, Hashable] = {holder: holder.version() for holder in saved}
+        self._versions: dict[Holder, Hashable] = {}
+        self._last: Task | None = None
         self.failure_reported = self._cleared = False
         self.worker = Worker()
         self.output = Output(opening, self._scratch, self.worker)
+
+    def start_from(self, contents: Contents) -> None:
+        """The holders are as the last commit has them."""
+        saved = (h for h in contents.holders if h is not contents.priorities or "priorities" in contents.commit.arrays)
+        self._versions = {holder: holder.version() for holder in saved}
 
     def is_inherited(self) -> bool:
         """Whether this is a forked child, which has no worker."""
@@ -57,8 +62,9 @@ class Committer:
             raise (StorageError(number, message) if number else StorageError(message)) from error
 
     def keep_reserve(self, contents: Contents) -> None:
-        """A commit copies the priorities, and then encodes them."""
-        self.worker.reserve.keep(16 * (contents.steps.stop - contents.steps.start) if contents.priorities else 0)
+        """A commit may copy the priorities and the edited columns, and then encode them."""
+        step_bytes = 8 * bool(contents.priorities) + contents.columns.edited_bytes()
+        self.worker.reserve.keep(2 * step_bytes * (contents.steps.stop - contents.steps.start))
 
     def stop(self) -> None:
         self.worker.stop()
@@ -69,10 +75,13 @@ class Committer:
     def has_changes(self, contents: Contents) -> bool:
         return any(self._versions.get(holder, ()) != holder.version() for holder in contents.holders)
 
-    def commit(self, current: Callable[[], Manifest], contents: Contents, then: Then, *, nested: bool) -> Task:
+    def commit(
+        self, current: Callable[[], Manifest], contents: Contents, then: Then, *, nested: bool, whole: bool
+    ) -> Task:
         """Queue a commit of the contents, with the settings, generator and meta that ``current`` gives.
 
         A ``nested`` commit may catch a holder in the middle of a change, so the next one saves everything again.
+        A ``whole`` one leaves no patches.
         """
         turn, state, steps, versions = next(self._turns), current(), contents.steps, {}
         if steps.stop > steps.start:
@@ -82,15 +91,19 @@ class Committer:
             state = replace(state, start=steps.start, stop=steps.stop, top_priority=top)
         if steps.stop > self._first_id:
             state = replace(state, lineage=self.lineage)
-        changed = [holder for holder in versions if nested or self._versions.get(holder, ()) != versions[holder]]
-        parts = [part for holder in changed for part in holder.checkpoint()]
+        busy = self._last is not None and not self._last.finished
+        everything = nested or (whole and (busy or self._durable.has_patches()))
+        changed = [holder for holder in versions if everything or self._versions.get(holder, ()) != versions[holder]]
+        parts = [part for holder in changed for part in holder.checkpoint(whole)]
         task = self.worker.submit(partial(self._write, turn, state, parts, then), sum(part.size for part in parts))
+        self._last = task
         self._versions = {} if nested else versions
         return task
 
     def _write(self, turn: int, state: Manifest, parts: list[Checkpoint], then: Then) -> None:
         if turn > self._durable_turn:  # Otherwise a signal handler's commit overtook this one, and has all that it has.
-            arrays = self._durable.arrays | {part.key: part.write() for part in parts}
+            written = {**self._durable.arrays, **{part.key: part.write() for part in parts}}
+            arrays = {key: stored for key, stored in written.items() if stored is not None}
             commit = replace(state, commit=self._durable.commit + 1, arrays=arrays)
             folder.switch(self._root, commit, self._scratch)
             self._durable, self._durable_turn = commit, turn

@@ -10,19 +10,22 @@ from mmreplay import kernel
 from mmreplay.errors import DamageError, EvictedError, MMReplayError
 from mmreplay.fields import KINDS, arrays_of
 from mmreplay.fields.base import Arrays, Field, Holder, Loading, Site
+from mmreplay.fields.marks import Drops, Labels
 from mmreplay.fields.packed import Columns
 from mmreplay.fields.priorities import Priorities
 from mmreplay.fields.reading import Reading
 from mmreplay.index.steps import Steps
-from mmreplay.kernel.interface import EPISODE, LINK_COLUMNS
+from mmreplay.kernel.interface import EPISODE, LINK_COLUMNS, ROW_SIZE
 from mmreplay.memory import Recycler
-from mmreplay.schema import Leaf
+from mmreplay.schema import Leaf, Schema
 from mmreplay.store import audit, manifest
 from mmreplay.store.manifest import Manifest
 
 _OUTPUT_BYTES = (256 << 20, 2 << 30)  # Between these, a few batches of 64 steps are kept for reuse.
 _RESIDENT_BYTES = 64 << 20
 _MOST_PLANS = 64
+
+Fills = dict[Field, Callable[[np.ndarray], np.ndarray]]  # for each new field: its column's values for some ids
 
 
 class _Plan:
@@ -41,6 +44,10 @@ class _Plan:
                 self.readers.append((position, field, leaf, bool(column)))
 
 
+def _kinds(commit: Manifest) -> list[tuple[str, str]]:
+    return [(leaf.name, leaf.place) for leaf in commit.schema.stored] if commit.schema else []
+
+
 class Contents:
     """Has the shape of ``commit`` and, until it is loaded, no steps. The store's lock guards it."""
 
@@ -51,16 +58,37 @@ class Contents:
         dtypes = {array.name: np.dtype((array.dtype, array.shape)) for array in columns}
         slack = commit.arrays[EPISODE].spec.chunk_rows if columns else 0
         self.steps = Steps({name: dtypes[name] for name in dtypes if name not in LINK_COLUMNS}, commit.capacity, slack)
-        site = Site(self.group, self.steps, commit.capacity, commit.arrays)
+        self.site = site = Site(self.group, self.steps, commit.capacity, commit.arrays)
         self.fields = {leaf.name: KINDS[leaf.place](leaf, site) for leaf in self.schema.stored} if self.schema else {}
         self.priorities = None if commit.alpha is None else Priorities(commit.alpha, site)
-        holders = (Columns(columns, site), *self.fields.values(), self.priorities) if columns else ()
-        self.holders: list[Holder] = [holder for holder in holders if holder is not None]
+        self.columns, self.labels, self.drops = Columns(columns, site), Labels(site), Drops(site)
+        self.holders = self._holders(self.fields) if columns else []
         budget = int(np.clip(256 * self.schema.step_bytes if self.schema else 0, *_OUTPUT_BYTES))
         self.outputs = Recycler(16 + 8 * len(self.fields), budget)
         self.is_private = False  # It holds steps that no commit has, as in a writer's forked child.
         self._swept_bytes = 0
         self.plans: dict[Any, Any] = {}  # whatever readers work out once for each set of options
+
+    def _holders(self, fields: dict[str, Field]) -> list[Holder]:
+        """In the order that they are loaded in."""
+        return [self.columns, *fields.values(), self.labels, self.drops, *filter(None, [self.priorities])]
+
+    def plan_reshape(self, schema: Schema, new: Fills) -> Callable[[], None]:
+        """Prepare for more fields, or for some to be held in another way. The function returned makes the change."""
+        steps, fields = self.steps, self.fields | {field.leaf.name: field for field in new}
+        columns = {field: array for field in new for array in field.arrays(field.leaf) if array.is_column}
+        data = steps.widened({array.name: np.dtype((array.dtype, array.shape)) for array in columns.values()})
+        for field, array in columns.items():
+            for ids in (np.arange(start, stop) for start, stop in steps.spans(steps.start)):
+                data[array.name][ids % len(data)] = new[field](ids)
+
+        def change() -> None:
+            steps.ring.data, steps.counters[ROW_SIZE] = data, data.itemsize
+            for array in columns.values():
+                self.columns.follow_edits(array)
+            self.fields, self.holders, self.plans, self.schema = fields, self._holders(fields), {}, schema
+
+        return change
 
     def keep(self, key: Any, plan: Any) -> Any:
         self.plans = {key: plan, **(self.plans if len(self.plans) < _MOST_PLANS else {})}
@@ -79,9 +107,10 @@ class Contents:
         return move_all
 
     def leads_to(self, later: Manifest) -> bool:
-        """Whether ``later`` only adds to this commit, and evicts from it."""
+        """Whether ``later`` only adds steps to this commit, edits them and evicts them."""
         now = self.commit
         same = all(getattr(now, name) == getattr(later, name) for name in ("store_id", "group", "capacity", "alpha"))
+        same &= _kinds(now) == _kinds(later)
         return same and bool(now.schema) and not self.is_private and now.start <= later.start <= now.stop <= later.stop
 
     def reading(self) -> Reading:

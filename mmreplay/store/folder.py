@@ -106,6 +106,13 @@ def make_group(root: Path, group: str, arrays: list[str], scratch: Path | None =
     fs.sync_dir(root)
 
 
+def make_arrays(group: Path, names: list[str]) -> None:
+    """Durably create the folders of more arrays."""
+    for name in names:
+        fs.make_dir(group / name)
+    fs.sync_dir(group)
+
+
 def switch(root: Path, commit: Manifest, scratch: Path | None = None) -> None:
     """The commit point. Everything that the manifest names must be durable already."""
     text, scratch = manifest.encode_checked(commit), scratch or root / layout.SCRATCH
@@ -142,10 +149,12 @@ def recover(root: Path, commit: Manifest) -> None:
     kept = commit.group if commit.schema else None
     stale = [root / name for name in fs.names(root) if layout.GROUP.fullmatch(name) and name != kept]
     arrays = {array.spec.name: array for array in commit.arrays.values()}
-    stale += [group / name for name in fs.names(group) if layout.PRIORITIES.fullmatch(name) and name not in arrays]
+    stale += [group / name for name in fs.names(group) if layout.ARRAY.fullmatch(name) and name not in arrays]
     for name, array in arrays.items():
-        shards = filter(None, map(layout.SHARD.fullmatch, fs.names(group / name)))
-        stale += [group / name / shard[0] for shard in shards if int(shard[1]) not in array.stamps]
+        found = (
+            file for file in fs.names(group / name) if layout.SHARD.fullmatch(file) or layout.PATCH.fullmatch(file)
+        )
+        stale += sorted({group / name / file for file in found} - {*commit.files(root).files(array)})
     for path in stale:
         fs.remove(path)
     prepare_scratch(root)

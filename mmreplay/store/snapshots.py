@@ -4,11 +4,11 @@ import errno
 from dataclasses import replace
 from pathlib import Path
 
-from mmreplay.disk import Shard, WriterLock, fs, layout
+from mmreplay.disk import ArrayFiles, WriterLock, fs, layout
 from mmreplay.errors import ArgumentError, DamageError, EvictedError, StoreExistsError
 from mmreplay.store import audit, folder, manifest
 from mmreplay.store.manifest import Manifest
-from mmreplay.store.store import Store
+from mmreplay.store.store import Store, writer
 
 
 def link_commit(source: Path, commit: Manifest, target: Path, group: str) -> Manifest:
@@ -18,15 +18,17 @@ def link_commit(source: Path, commit: Manifest, target: Path, group: str) -> Man
         return linked
     origin, files = commit.files(source), linked.files(target)
     folder.make_group(target, group, [stored.spec.name for stored in commit.arrays.values()])
-    for stored, number in commit.shards():
-        if not (file := origin.file(stored.spec, number)).exists():
-            raise DamageError(file, "the file is missing")
-        fs.link(file, files.file(stored.spec, number))
-        try:
-            Shard(files, stored, number).checked()
-        except DamageError as error:
-            raise DamageError(file, error.problem) from None
     for stored in commit.arrays.values():
+        for file, link in zip(origin.files(stored), files.files(stored), strict=True):
+            if not file.exists():
+                raise DamageError(file, "the file is missing")
+            fs.link(file, link)
+        try:
+            shards = ArrayFiles(files, stored)
+            for number in stored.shards:
+                shards.shard(number).checked()
+        except DamageError as error:
+            raise DamageError(origin.path / Path(error.file).relative_to(files.path), error.problem) from None
         fs.write_new(files.path / stored.spec.name / layout.METADATA, [stored.spec.metadata(stored.stop)])
         fs.sync_dir(files.path / stored.spec.name)
     return linked
@@ -42,10 +44,12 @@ def install(source: Path, commit: Manifest, root: Path, current: Manifest | None
     folder.recover(root, linked)
 
 
-def _clone(source: Path, commit: Manifest, target: Path) -> None:
+def _clone(source: Path, commit: Manifest, target: Path, *, whole: bool = False) -> None:
     with folder.building(target) as partial:
         folder.prepare_scratch(partial)
         folder.switch(partial, link_commit(source, commit, partial, manifest.new_group()))
+        if whole and commit.has_patches():
+            writer(partial, None, None).close()
 
 
 def take(store: Store, target: Path) -> None:
@@ -56,7 +60,7 @@ def take(store: Store, target: Path) -> None:
         if contents.is_private:
             raise ArgumentError("a writer's forked child has no commit of its own to link. Call refresh() first")
         try:
-            return _clone(store.root, commit := contents.commit, target)
+            return _clone(store.root, commit := contents.commit, target, whole=True)
         except OSError as error:
             lost = isinstance(error, DamageError) or error.errno == errno.ENOENT
             if not lost or manifest.read(store.root).commit == commit.commit:
@@ -70,7 +74,7 @@ def take(store: Store, target: Path) -> None:
         except Exception as error:  # Trouble at the target is no reason for the writer to stop.
             failures.append(error)
 
-    store.commit(then=clone)
+    store.commit(then=clone, whole=True)
     if failures:
         raise failures[0]
 

@@ -15,15 +15,21 @@ from mmreplay import checks, interruptions
 from mmreplay.disk import Task, WriterLock
 from mmreplay.errors import StateError
 from mmreplay.fields import choices, sizing
+from mmreplay.fields.marks import DROPS
 from mmreplay.interruptions import is_held, repeat_if_interrupted
+from mmreplay.kernel.interface import UNSEEN
 from mmreplay.schema import Schema
 from mmreplay.store import folder, manifest, opening
 from mmreplay.store.advice import Adviser
 from mmreplay.store.appender import Appender
+from mmreplay.store.cleaner import Cleaner
 from mmreplay.store.committer import Committer, Then
-from mmreplay.store.contents import Contents
+from mmreplay.store.contents import Contents, Fills
 from mmreplay.store.lineage import Lineage
 from mmreplay.store.manifest import Manifest
+from mmreplay.store.recent import RecentEdits
+
+_WAITED_FOR = ("mmreplay writer", "mmreplay helper")  # A commit waits for these threads.
 
 
 class Store:
@@ -40,6 +46,8 @@ class Store:
         self.committer: Committer | None = None
         self.appender: Appender | None = None
         self._claim, self.closed, self._inherited = claim, "", False  # ``closed`` says why
+        self.cleaner, self.recent_edits = Cleaner(), RecentEdits()
+        self._unfinished: Callable[[], None] | None = None  # see ``change``
         self._converting: list[int] = []
         self._stop_timer: SimpleQueue[None] = SimpleQueue()  # An interrupt can break an Event.
         interruptions.watch(self, Store.after_fork)
@@ -51,6 +59,7 @@ class Store:
             with opening.within_memory(self.root, self.state):
                 self.committer = Committer(self.contents)
                 self.appender = Appender(self.contents, self.committer) if self.contents.schema else None
+                self.committer.start_from(self.contents)
             if interval is not None:
                 threading.Thread(target=self._tick, args=[interval], name="mmreplay timer", daemon=True).start()
         except BaseException:
@@ -88,8 +97,11 @@ class Store:
         finally:
             self._converting.remove(thread)
 
-    def define(self, schema: Schema, first_id: int = 0, chosen: choices.Choices | None = None) -> None:
-        """Give a store its fields, unless it has them. The codecs are those of its settings unless ``chosen``."""
+    def define(self, schema: Schema, first_id: int = 0, chosen: choices.Choices | None = None, added: Any = ()) -> None:
+        """Give a store its fields, unless it has them, or has had others ``added`` meanwhile.
+
+        The codecs are those of its settings unless ``chosen``.
+        """
         chosen = choices.resolve(schema, self.state.settings.codecs) if chosen is None else chosen
         choices.require(chosen)
         arrays = sizing.new_arrays(schema, self.state.capacity, first_id, chosen)
@@ -98,46 +110,85 @@ class Store:
         self.refuse_nested()
         with self.lock, opening.within_memory(self.root, commit):
             committer = self.writable()
-            if self.appender is None:
+            if self.appender is None and self.state.added == added:
                 (contents := Contents(self.root, commit)).plan_load({}, commit)()
                 scratch = committer.output.scratch
                 committer.worker.submit(partial(folder.make_group, self.root, commit.group, list(arrays), scratch))
                 self.contents, self.appender = contents, Appender(contents, committer)
 
-    def append(self, values: list[Any], count: int, envs: Any, firsts: Any, priorities: np.ndarray | None) -> Any:
-        """As ``Appender.append``. Steps get their ``priorities`` even if the call is interrupted."""
+    def append(self, schema: Schema, values: list[Any], count: int, envs: Any, firsts: Any, priorities: Any) -> Any:
+        """As ``Appender.append``, or None if the values are for an earlier ``schema`` than the store's.
+
+        Steps get their ``priorities`` even if the call is interrupted.
+        """
         self.refuse_nested()
         with self.lock:
             appender, committer = self.appender, self.committer
             if appender is None or committer is None or committer.worker.error is not None:
                 self.writable()
-            assert appender is not None
+            if appender is None or appender.schema is not schema:
+                return None
             if priorities is None:
                 return appender.append(values, count, envs, firsts)
             with self.contents.priorities.given(priorities):  # type: ignore[union-attr]
                 return appender.append(values, count, envs, firsts)
 
+    def change(self, edit: Callable[[], None], ids: np.ndarray | None) -> None:
+        """Under the lock, make an edit that can be repeated, to these steps or to any.
+
+        A signal handler's commit finishes it first, so every commit has all of it or none.
+        """
+
+        def make() -> None:
+            self._unfinished = edit
+            self.recent_edits.note(ids)
+            edit()
+            self._unfinished = None
+
+        repeat_if_interrupted(make)
+
+    def reshape(self, schema: Schema, new: Fills) -> None:
+        """Under the lock, go over to a schema with the ``new`` fields."""
+        change, appender = self.contents.plan_reshape(schema, new), self.appender
+        assert appender is not None
+
+        def edit() -> None:
+            change()
+            appender.follow_schema()
+
+        self.change(edit, None)
+
+    def running_episodes(self) -> np.ndarray:
+        """Those that a later step may continue."""
+        envs = self.appender.envs if self.appender else np.empty((0, 4), np.int64)
+        return envs[envs[:, 3] != UNSEEN, 1]
+
     def _current(self) -> Manifest:
         self._saved_generator = dict(self.rng.bit_generator.state)
         return replace(self.state, generator=self._saved_generator)
 
-    def _queue_commit(self, committer: Committer, then: Then = None, *, nested: bool = False) -> Task:
+    def _queue_commit(self, committer: Committer, then: Then, *, nested: bool, whole: bool) -> Task:
         def capture() -> Task:
-            if self.appender is not None and not nested:
-                self.appender.flush()  # so that the commit frees all that it can
-            return committer.commit(self._current, self.contents, then, nested=nested)
+            if self._unfinished is not None:
+                self._unfinished()
+            if self.appender is not None and not nested:  # so that the commit frees all that it can
+                self.appender.flush()
+                for holder in self.contents.holders if whole else ():
+                    holder.prune(self.running_episodes())
+            return committer.commit(self._current, self.contents, then, nested=nested, whole=whole)
 
         return committer.worker.reserve.run(capture)
 
-    def commit(self, meta: dict[str, Any] | None = None, then: Then = None) -> None:
+    def commit(self, meta: dict[str, Any] | None = None, then: Then = None, *, whole: bool = False) -> None:
+        """A ``whole`` commit leaves no patches, as that of ``close`` does."""
         nested = is_held(self.lock)
-        if threading.current_thread().name in ("mmreplay writer", "mmreplay helper"):
+        if threading.current_thread().name in _WAITED_FOR:
             raise StateError("a finalizer that runs on a writer's own thread cannot wait for a commit")
         with self.lock:
             committer = self.writable()
             if meta is not None:
                 self.state = replace(self.state, meta=meta, meta_id=self.contents.steps.stop)
-            task = self._queue_commit(committer, then, nested=nested)
+            task = self._queue_commit(committer, then, nested=nested, whole=whole)
         task.wait()
         committer.check()
 
@@ -146,13 +197,13 @@ class Store:
         with self.lock:
             self.state = replace(self.state, notes={**self.state.notes, **notes})
 
-    def _queue_unasked_commit(self, wanted: Callable[[Committer], bool]) -> Task | None:
+    def _queue_unasked_commit(self, wanted: Callable[[Committer], bool], *, whole: bool) -> Task | None:
         """For a commit that nobody asked for, whose failure the next call reports."""
         committer = self.committer
         if committer is None or self.closed or committer.worker.error is not None:
             return None
         try:
-            return self._queue_commit(committer) if wanted(committer) else None
+            return self._queue_commit(committer, None, nested=False, whole=whole) if wanted(committer) else None
         except Exception as error:
             committer.fail(error)
             return None
@@ -165,7 +216,7 @@ class Store:
             with suppress(Empty):
                 return self._stop_timer.get(timeout=interval)
             with self.timer_lock, self.lock:
-                task = self._queue_unasked_commit(self._has_changes)
+                task = self._queue_unasked_commit(self._has_changes, whole=False)
             if task is not None:
                 task.wait()
 
@@ -185,10 +236,13 @@ class Store:
             move()
         if contents is not self.contents:
             self.contents.plans.clear()  # They refer back to the old contents, whose maps should go at once.
+        if contents.commit is not self.state and {manifest.EDITS, DROPS} & contents.commit.features():
+            self.recent_edits.note(None)
         self.contents, self.state = contents, contents.commit
 
     def _stop_writing(self) -> None:
         self._stop_timer.put(None)
+        self.cleaner.stop()
         if self.committer is not None:
             self.committer.stop()
         if self._claim is not None:
@@ -199,14 +253,14 @@ class Store:
         """If this is interrupted, calling it again finishes the job."""
         if self.committer is not None and self.committer.is_inherited():
             self.after_fork()
-        if threading.current_thread().name in ("mmreplay writer", "mmreplay helper", "mmreplay timer"):
+        if threading.current_thread().name in (*_WAITED_FOR, "mmreplay timer", "mmreplay cleaner"):
             return close_elsewhere(partial(self.close, commit=commit))  # The collector brought us here.
         if is_held(self.lock) or threading.get_ident() in self._converting:
             # The call that was broken into may go on, so the rest is left to the exit.
             return self.commit() if commit and self.committer and not self.closed else None
         with self.lock:
             committer = self.committer
-            if (task := self._queue_unasked_commit(lambda _: commit)) is not None:
+            if (task := self._queue_unasked_commit(lambda _: commit, whole=True)) is not None:
                 task.wait()
             self.closed, self.appender = self.closed or "is closed", None
             self._stop_writing()
@@ -222,6 +276,7 @@ class Store:
         if self.committer is not None:
             self.state = replace(self.state, lineage=self.lineage)
             self._inherited = self.contents.is_private = True
+            self.cleaner = Cleaner()
             self._stop_timer, self._claim, self.committer, self.appender = SimpleQueue(), None, None, None
 
 

@@ -26,9 +26,10 @@ def compact(
     force: bool = False,
     progress: Progress | None = None,
 ) -> None:
-    """Rewrite a store without its evicted rows. It is atomic, and is refused while a writer holds the store.
+    """Rewrite a store without its evicted and dropped steps. It is atomic, and is refused while a writer holds it.
 
-    Ids, episodes, priorities, the generator and meta are kept.
+    Ids, episodes, labels, priorities, the generator and meta are kept. But the steps before a dropped one get higher
+    ids, which close the gap.
 
     Args:
         path: The store.
@@ -52,8 +53,11 @@ def compact(
                 raise
             contents = opening.latest(root)
         like = contents.commit if capacity is None else replace(contents.commit, capacity=capacity, unlimited=False)
+        steps, renumbering = contents.steps, None
+        if len(span := copying.newest(steps, like.capacity)) > (kept := min(steps.count(), like.capacity)):
+            renumbering = copying.Renumbering(steps.stop - kept, evicted=span.start)
         with placing.replacing(root, like) if target is None else placing.destination(target, [root], force) as partial:
-            copying.write_copy(partial, like, [contents], progress, codecs=codec)
+            copying.write_copy(partial, like, [contents], progress, codecs=codec, renumbering=renumbering)
             contents.release()  # Some file systems cannot delete a file that is mapped.
 
 
@@ -67,8 +71,9 @@ def merge(
 ) -> None:
     """Join the last commits of stores with the same fields, one after another, as the new store ``out``.
 
-    Steps and environments are numbered anew; episodes and priorities are kept. The settings, generator and meta are
-    those of the first store that has steps. A field keeps its codec if the stores agree on it, and is lossless if not.
+    Steps and environments are numbered anew; episodes, labels and priorities are kept. The settings, defaults,
+    generator and meta are those of the first store that has steps. A field keeps its codec if the stores agree on it,
+    and is lossless if not.
 
     Args:
         paths: The stores.
@@ -84,7 +89,7 @@ def merge(
     everything = [opening.latest(root) for root in roots]
     sources = [contents for contents in everything if contents.schema]
     check_alike([(os.fspath(contents.root), contents.schema) for contents in sources if contents.schema])
-    total = sum(contents.commit.stop - contents.commit.start for contents in sources)
+    total = sum(contents.steps.count() for contents in sources)
     summed = min(limits.CAPACITY, sum(contents.commit.capacity for contents in everything))
     unlimited = capacity is None and any(contents.commit.unlimited for contents in everything)
     capacity = checks.whole("capacity", summed if capacity is None else capacity, max(1, total))

@@ -12,11 +12,13 @@ import numpy as np
 from mmreplay.disk.layout import Spec
 from mmreplay.fields import choices
 from mmreplay.fields.choices import Choices
+from mmreplay.fields.mapped import Mapped
+from mmreplay.fields.revised import Revised
 from mmreplay.index.steps import Steps
 from mmreplay.interruptions import repeat_if_interrupted
 from mmreplay.kernel.interface import ENV, EPISODE, PREV, T
 from mmreplay.schema import Leaf, Schema
-from mmreplay.store import Contents, Manifest, Progress, Store, manifest, store
+from mmreplay.store import Contents, Manifest, Progress, Store, editing, manifest, store
 
 _PIECE_BYTES, _PIECE_STEPS = 16 << 20, 1 << 14
 _LINKS = (ENV, EPISODE, T, PREV)
@@ -48,24 +50,33 @@ def _kept_choices(schema: Schema, sources: Sequence[Contents]) -> Choices:
 class Renumbering:
     """Gives consecutive new ids to steps, which come in order. One whose predecessor did not come starts an episode.
 
-    ``env_shifts`` has the number to add to the environments of each source.
+    ``env_shifts`` has the number to add to the environments of each source. An episode that began below the id
+    ``evicted`` keeps its id and its steps' places in it.
     """
 
-    def __init__(self, first_id: int, env_shifts: Sequence[int] = (0,)) -> None:
-        self.first_id, self._next_id, self._env_shifts = first_id, first_id, env_shifts
+    def __init__(self, first_id: int, env_shifts: Sequence[int] = (0,), evicted: int = 0) -> None:
+        self.first_id, self._next_id, self._env_shifts, self._evicted = first_id, first_id, env_shifts, evicted
         self._last: dict[int, tuple[int, int, int, int]] = {}  # by environment: old id; new id, episode and t
 
     def links(self, source: int, steps: Steps, ids: np.ndarray) -> np.ndarray:
         rows, envs = [], steps.column(ENV, ids) + self._env_shifts[source]
-        columns = (ids, envs, steps.column(T, ids), steps.column(PREV, ids))
-        for old, env, old_t, back in zip(*(column.tolist() for column in columns), strict=True):
+        columns = (ids, envs, *(steps.column(name, ids) for name in (EPISODE, T, PREV)))
+        for old, env, old_episode, old_t, back in zip(*(column.tolist() for column in columns), strict=True):
             before, new_before, episode, t = self._last.get(env, (-1, 0, 0, 0))
             linked = back > 0 and before == old - back
             episode, t = (episode, t + 1) if linked and old_t else (self._next_id, 0)
+            if old_episode < self._evicted:
+                episode, t = old_episode, old_t
             rows.append((env, episode, t, (self._next_id - new_before) * linked))
             self._last[env] = old, self._next_id, episode, t
             self._next_id += 1
         return np.array(rows).T
+
+
+def _unrevised(schema: Schema) -> Schema:
+    """In a copy, a field that was updated has a row for each step again."""
+    plain = [leaf for leaf in schema.stored if leaf.place == Revised.place and leaf.default is None]
+    return Schema([replace(x, place=Mapped.place) if x in plain else x for x in schema.stored], schema.has_next)
 
 
 def _every_step(ids: np.ndarray, read: Read) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
@@ -86,18 +97,29 @@ class _Copier:
         return source.swept(source.plan_read(leaves, ids)())
 
     def write(self, source: Contents, ids: np.ndarray, values: list[np.ndarray], links: Iterable[np.ndarray]) -> None:
+        columns = dict(zip(_LINKS, links, strict=True))
         if self._target.appender is None:
             self._target.define(self._schema, self._first_id, self._chosen)
         appender, mine, theirs = self._target.appender, self._target.contents.priorities, source.priorities
         assert appender is not None and source.schema is not None
         fields = {leaf.name: source.fields[source.schema.by_path[leaf.path].name] for leaf in self._unchanged}
         with mine.given(theirs.get(ids)) if mine and theirs else nullcontext():
-            appender.append_copies(values, dict(zip(_LINKS, links, strict=True)), ids, fields)
+            appender.append_copies(values, columns, ids, fields)
+        labels, copies = source.labels.table.values, self._target.contents.labels.table.values
+        episodes, places = np.unique(columns[EPISODE] if labels else ids[:0], return_index=True)
+        for new, old in zip(episodes.tolist(), source.steps.column(EPISODE, ids[places]).tolist(), strict=True):
+            if old in labels and new not in copies:
+                editing.label(self._target, new, labels[old])
 
     def raise_top_priority(self, top: float | None) -> None:
         if (priorities := self._target.contents.priorities) is not None and top is not None:
             priorities.catch_up()
             priorities.top = max(priorities.top or 0.0, top)
+
+
+def newest(steps: Steps, count: int) -> range:
+    """The range of ids that has the newest live steps, up to this many."""
+    return range(int(steps.at(np.array(max(0, steps.count() - count)))), steps.stop)
 
 
 def write_copy(
@@ -112,12 +134,14 @@ def write_copy(
 ) -> None:
     """Make a store that is ``like`` another, with the newest steps of each source that fit its capacity.
 
+    Dropped steps are left out, which needs a ``renumbering``.
+
     Args:
         codecs: As for ReplayBuffer. The fields that it says nothing about keep theirs.
         renumbering: Without one, there is one source, and its steps keep their ids.
         reader: Is given some ids and a function that reads them, and yields those to copy, with their values.
     """
-    spans = [range(source.steps.start, source.steps.stop)[-like.capacity :] for source in sources]
+    spans = [newest(source.steps, like.capacity) for source in sources]
     first_id, done, below_meta = renumbering.first_id if renumbering else spans[0].start, 0, 0
     settings = replace(like.settings, codecs=codecs or like.settings.codecs)
     empty = replace(like, group=manifest.new_group(), start=0, stop=0, schema=None, arrays={}, meta_id=None)
@@ -125,13 +149,15 @@ def write_copy(
     try:
         if renumbering is None:
             target.writable().lineage = like.lineage
-        if (schema := like.schema) is not None:
+        if like.schema is not None:
+            schema = _unrevised(like.schema)
             kept = _kept_choices(schema, sources)
             copier = _Copier(target, schema, first_id, kept, kept | choices.resolve(schema, codecs))
             size = int(np.clip(_PIECE_BYTES // max(1, schema.step_bytes), 1, _PIECE_STEPS))
             for number, (source, span) in enumerate(zip(sources, spans, strict=True)):
                 for piece in (np.arange(at, min(at + size, span.stop)) for at in span[::size]):
-                    for ids, values in reader(piece, partial(copier.read, source)):
+                    live = piece[~source.steps.are_dropped(piece)]
+                    for ids, values in reader(live, partial(copier.read, source)) if len(live) else ():
                         same = (source.steps.column(name, ids) for name in _LINKS)
                         links = renumbering.links(number, source.steps, ids) if renumbering else same
                         copier.write(source, ids, values, links)
@@ -142,6 +168,6 @@ def write_copy(
         if like.meta_id is not None:  # It moves with the steps.
             meta_id = min(like.meta_id, first_id + below_meta, target.contents.steps.stop)
             target.state = replace(target.state, meta_id=meta_id)
-        target.commit()
+        target.commit(whole=True)
     finally:  # No caller has this store, to finish an interrupted close and free its lock.
         repeat_if_interrupted(partial(target.close, commit=False))

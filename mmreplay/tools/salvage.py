@@ -52,7 +52,8 @@ def repair(path: StrPath, out: StrPath, *, progress: Progress | None = None) -> 
     """Write every step of a store that can still be read exactly to the new store ``out``. The original is not changed.
 
     Steps are numbered anew from the original's first id, and an episode is split where steps are missing. Priorities
-    that cannot be read become the highest so far.
+    that cannot be read become the highest so far. Labels that cannot be read are lost, and if the list of dropped
+    episodes is, those come back.
 
     Args:
         path: The damaged store.
@@ -76,6 +77,11 @@ def repair(path: StrPath, out: StrPath, *, progress: Progress | None = None) -> 
         contents.plan_load({}, commit, salvage.on_damage)()
         like, renumbering = replace(commit, store_id=secrets.token_hex(8)), copying.Renumbering(commit.start)
         copying.write_copy(partial, like, [contents], progress, renumbering=renumbering, reader=salvage.readable)
+    salvage.lost &= ~contents.steps.are_dropped(np.arange(commit.start, commit.stop))
     edges = (commit.start + np.flatnonzero(np.diff(salvage.lost, prepend=False, append=False))).tolist()
     dropped = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
-    return Repair(int((~salvage.lost).sum()), dropped, found + [Damage(*item) for item in salvage.damage.items()])
+    return Repair(
+        contents.steps.count() - int(salvage.lost.sum()),
+        dropped,
+        found + [Damage(*item) for item in salvage.damage.items()],
+    )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import buffer, kernel
+from mmreplay import buffer, casting, kernel
 from mmreplay.fields import KINDS
 from mmreplay.sampling.episodes import Episode
 from mmreplay.sampling.view import store_of
@@ -33,49 +33,51 @@ def _statistics(values: list[float]) -> dict[str, float | None] | None:
 
 def _sizes(root: Path, commit: Manifest) -> dict[str, int]:
     sizes: Counter[str] = Counter()
-    for stored, number in commit.shards():
-        with suppress(FileNotFoundError):  # A writer has just let go of it.
-            sizes[stored.spec.name] += commit.files(root).file(stored.spec, number).stat().st_size
+    for key, stored in commit.arrays.items():
+        for file in commit.files(root).files(stored):
+            with suppress(FileNotFoundError):  # A writer has just let go of it.
+                sizes[key] += file.stat().st_size
     return sizes
 
 
-def _field(leaf: Leaf, commit: Manifest, sizes: dict[str, int]) -> dict[str, Any]:
+def _field(leaf: Leaf, commit: Manifest, sizes: dict[str, int], steps: int) -> dict[str, Any]:
     kind = KINDS[leaf.place]
     values = kind.arrays(replace(leaf, path=("obs", *leaf.path[1:])) if leaf.path[0] == "next_obs" else leaf)
     codec = commit.arrays[values[0].name].spec.codec if values else None
     return {
         "name": leaf.label,
         "path": list(leaf.path),
-        "dtype": leaf.dtype.name,
+        "dtype": casting.name_of(leaf.dtype),
         "shape": list(leaf.shape),
         "frame_stack": leaf.stack,
         "stack_axis": leaf.axis,
         "codec": codec and codec.label,
         "lossy": bool(codec and codec.lossy),
         "disk_bytes": sum(sizes[array.name] for array in kind.arrays(leaf)),
-        "raw_bytes": leaf.nbytes * (commit.stop - commit.start),
+        "raw_bytes": leaf.nbytes * steps,
     }
 
 
 def _episode(episode: Episode) -> dict[str, Any]:
     start = {"id": episode.id, "env": episode.env, "length": len(episode), "offset": episode.offset}
     end = {"return": _finite(episode.total_reward), "terminated": episode.terminated, "truncated": episode.truncated}
-    return start | end
+    return start | end | {"labels": episode.labels}
 
 
 def _summary(contents: Contents, episodes: list[Episode]) -> dict[str, Any]:
     commit = contents.commit
     chosen = {stored.spec.choice.partition(":")[0] for stored in commit.arrays.values()}
     codec = next((name for name in ("jpeg", "zstd", "raw") if name in chosen), "lz4")
-    sizes = _sizes(contents.root, commit)
-    fields = [_field(leaf, commit, sizes) for leaf in contents.schema.leaves] if contents.schema else []
+    sizes, steps = _sizes(contents.root, commit), contents.steps.count()
+    fields = [_field(leaf, commit, sizes, steps) for leaf in contents.schema.leaves] if contents.schema else []
     # An episode that lacks its start or its end would bias the statistics. Without flags, ends cannot be told.
     flagged = any(episode.terminated or episode.truncated for episode in episodes)
     complete = [e for e in episodes if not e.offset and (e.terminated or e.truncated or not flagged)]
     return {
         "path": os.fspath(contents.root),
         "format_version": manifest.FORMAT_VERSION,
-        "steps": commit.stop - commit.start,
+        "steps": steps,
+        "dropped_steps": commit.stop - commit.start - steps,
         "capacity": None if commit.unlimited else commit.capacity,
         "ids": {"start": commit.start, "stop": commit.stop},
         "envs": len({episode.env for episode in episodes}),

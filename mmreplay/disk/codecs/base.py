@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import google_crc32c
@@ -35,6 +35,9 @@ class Encoded(NamedTuple):
     def of(cls, chunks: Iterable[bytes]) -> Encoded:
         listed = list(chunks)
         return cls(np.frombuffer(b"".join(listed), np.uint8), np.array([0, *accumulate(map(len, listed))]))
+
+    def chunks(self, first: int = 0) -> list[bytes]:
+        return [self.data[start:stop].tobytes() for start, stop in pairwise(self.bounds[first:].tolist())]
 
 
 Encoder = Callable[[np.ndarray], Encoded]
@@ -67,7 +70,7 @@ class Codec(ABC):
     name: str  # in the manifest
     label: str  # for users
     chunk_bytes: int  # the size to aim for, before encoding
-    shard_bytes = 64 << 20  # likewise. A commit rewrites the last shard.
+    shard_bytes = 64 << 20  # likewise. Closing a store rewrites the last shard.
     shrinks = 1  # Its shards may hold this many times more than that, because they are sure to be so much smaller.
     kernel_kind = OPAQUE  # unless the C kernel decodes these chunks itself
     shares_rows = True  # whether similar rows in one chunk make it smaller

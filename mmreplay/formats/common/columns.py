@@ -7,10 +7,12 @@ from typing import Protocol
 
 import numpy as np
 
-from mmreplay import casting
+from mmreplay import casting, limits
 from mmreplay.errors import FieldError
 
+TEXT = np.dtype(object, metadata={"vlen": str})  # as h5py has it. Other objects are pickles, which are never read.
 PIECE_BYTES = 8 << 20
+_TEXT_BYTES = 1 << 10
 _PIECE_ROWS = 1 << 16
 _BLOCK_BYTES = 1 << 20
 _LARGEST_BLOCK_BYTES = 48 << 20
@@ -45,8 +47,17 @@ def is_numeric(column: Column) -> bool:
     return column.dtype.name in casting.DTYPES
 
 
+def is_text(column: Column) -> bool:
+    return column.dtype.kind in "UT" or column.dtype.metadata == TEXT.metadata
+
+
+def is_storable(column: Column) -> bool:
+    return is_numeric(column) or (is_text(column) and 0 < math.prod(column.shape[1:]) <= limits.TEXTS)
+
+
 def row_bytes(column: Column) -> int:
-    return math.prod(column.shape[1:]) * column.dtype.itemsize
+    """For text, a guess."""
+    return math.prod(column.shape[1:]) * (_TEXT_BYTES if column.dtype.kind in "OT" else column.dtype.itemsize)
 
 
 def spans(rows: int, columns: Iterable[Column]) -> Iterator[tuple[int, int]]:
@@ -111,7 +122,7 @@ def recast(column: Column, shape: Sequence[int], dtype: np.dtype | None = None) 
 
 
 def zeros(rows: int, shape: Sequence[int], dtype: np.dtype | type) -> Column:
-    return np.broadcast_to(np.zeros((), dtype), (rows, *shape))
+    return np.broadcast_to(np.array("" if np.dtype(dtype).hasobject else 0, dtype), (rows, *shape))
 
 
 def unread(shape: Sequence[int]) -> Column:
@@ -121,6 +132,8 @@ def unread(shape: Sequence[int]) -> Column:
 
 def flags(column: Column, name: str) -> np.ndarray:
     """A whole column of zeros and ones, as bool."""
+    if not is_numeric(column):
+        raise FieldError(f"{name}: got text, expected flags: 0 or 1")
     if math.prod(column.shape[1:]) != 1:
         raise FieldError(f"{name}: got shape {column.shape}, expected one flag a row")
     result = np.empty(column.shape[0], bool)
@@ -136,5 +149,7 @@ def differ(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """For each row, whether its bytes differ."""
     if not one.size:
         return np.zeros(len(one), bool)
+    if one.dtype.kind in "OUT":
+        return np.asarray((one != other).reshape(len(one), -1).any(axis=1))
     rows = (np.ascontiguousarray(array, one.dtype).reshape(len(one), -1).view(np.uint8) for array in (one, other))
     return np.asarray(np.not_equal(*rows).any(axis=1))

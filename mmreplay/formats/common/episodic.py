@@ -44,7 +44,7 @@ class Episodes:
         for episode in episodes:
             with ExitStack() as cleanup:
                 arrays = opener(episode, cleanup)
-                usable = {key: column for key, column in arrays.items() if column.shape and columns.is_numeric(column)}
+                usable = {key: column for key, column in arrays.items() if column.shape and columns.is_storable(column)}
                 if all(column.shape[0] <= longer for column in usable.values()):
                     continue
                 if not self._steps:
@@ -60,7 +60,7 @@ class Episodes:
         if empty := len(episodes) - len(self._steps):
             job.notes.append(f"Skipped {counted(empty, 'episode')} with no steps")
         if self._unfit:
-            job.notes.append(f"Left out {listed(self._unfit)}: not numbers with a row for each step of every episode")
+            job.notes.append(f"Left out {listed(self._unfit)}: not numbers or text with a row for every step")
 
     def _survey(self, episode: str, arrays: Mapping[str, Column]) -> None:
         names = self._names
@@ -70,7 +70,8 @@ class Episodes:
             column, rows = arrays.get(key), {steps + self._longer, steps + (self._longer and key in obs)}
             if column is not None:
                 shape, dtype = self._types.get(key, (column.shape[1:], column.dtype))
-                if column.shape[0] in rows and squeezed(column.shape[1:]) == squeezed(shape):
+                alike = (dtype.kind in "OUT") == columns.is_text(column)
+                if column.shape[0] in rows and alike and squeezed(column.shape[1:]) == squeezed(shape):
                     self._types[key] = shape, np.result_type(dtype, column.dtype)
                     continue
             if names.is_needed(key):

@@ -38,24 +38,26 @@ def split(arrays: Mapping[str, Column], job: Job) -> tuple[dict[str, Column], di
 
 
 def fit(names: naming.Names, arrays: Mapping[str, Column], job: Job) -> int:
-    """The number of rows. Drops the extra arrays that do not have it or are not numbers, and refuses other such."""
+    """The number of rows. Drops the extra arrays that do not have it or cannot be stored, and refuses other such."""
     obs = next(key for path, key in names.fields.items() if path[0] == "obs")
     rows, unfit = arrays[obs].shape[0], []
     for key in [*names.fields.values(), *names.hints.values()]:
         column = arrays[key]
-        if columns.is_numeric(column) and column.shape[0] == rows:
+        if columns.is_storable(column) and column.shape[0] == rows:
             continue
         if not names.is_needed(key):
             unfit.append(key)
-        elif not columns.is_numeric(column):
+        elif not columns.is_storable(column):
             kind = "pickled objects" if column.dtype == object else column.dtype
-            raise FieldError(f"{key}: got {kind}, expected numbers. Convert it, or leave it out with --map {key}=")
+            raise FieldError(
+                f"{key}: got {kind}, expected numbers or text. Convert it, or leave it out with --map {key}="
+            )
         else:
             raise FieldError(
                 f"{key} has {counted(column.shape[0], 'row')}, but {obs} has {rows:,}. Expected one a step"
             )
     if unfit:
-        job.notes.append(f"Left out {listed(unfit)}: not numbers with a row for each step")
+        job.notes.append(f"Left out {listed(unfit)}: not numbers or text with a row for each step")
     names.fields = {path: key for path, key in names.fields.items() if key not in unfit}
     return rows
 

@@ -30,7 +30,10 @@ def datasets(group: Any) -> dict[str, Any]:
 def column(dataset: Any) -> Column:
     if not dataset.shape:
         return np.asarray(dataset[()])
-    return columns.buffered(dataset, dataset.chunks[0] if dataset.chunks else 1)
+    source = dataset
+    if columns.is_text(dataset):  # h5py would give bytes.
+        source = columns.Lazy(dataset.shape, columns.TEXT, lambda start, stop: dataset.asstr()[start:stop])
+    return columns.buffered(source, dataset.chunks[0] if dataset.chunks else 1)
 
 
 def arrays(group: Any) -> dict[str, Column]:

@@ -87,15 +87,23 @@ def members(archive: zipfile.ZipFile, cleanup: ExitStack) -> dict[str, Column]:
 
 
 def write(file: IO[bytes], column: Column) -> None:
+    if columns.is_text(column):  # Objects would be pickled, so each text gets the room of the longest.
+        longest = max(len(text) for _, texts in columns.pieces(column) for text in texts.flat)
+        column = columns.recast(column, column.shape[1:], np.dtype(f"<U{max(1, longest)}"))
     description: dict[str, Any] = {"descr": column.dtype.str, "fortran_order": False, "shape": column.shape}
     npy.write_array_header_1_0(file, description)
     for _, values in columns.pieces(column):
         file.write(values.tobytes())
 
 
-def write_npz(path: Path, arrays: Mapping[str, Column], comment: bytes = b"") -> None:
+def write_npz(
+    path: Path, arrays: Mapping[str, Column], comment: bytes = b"", more: Mapping[str, str] | None = None
+) -> None:
+    """``more`` has files that are not arrays, by name."""
     with zipfile.ZipFile(path, "x", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.comment = comment
+        for name, text in (more or {}).items():
+            archive.writestr(name, text)
         for key, column in arrays.items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
                 write(file, column)

@@ -24,6 +24,7 @@ class Record:
     has_next_obs: bool = False
     meta: dict[str, Any] = field(default_factory=dict)
     listing: int | None = None  # of a folder's files
+    labels: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # each with its episode's last row
 
     def text(self) -> str:
         return json.dumps({KEY: asdict(self)})
@@ -36,7 +37,7 @@ class Record:
 def parse(text: Any) -> Record | None:
     """None for anything that is not a record."""
     try:
-        body = json.loads(text)[KEY]
+        body = {"labels": [], **json.loads(text)[KEY]}
         return Record(**{name: body[name] for name in Record.__dataclass_fields__})
     except (ValueError, TypeError, LookupError):
         return None

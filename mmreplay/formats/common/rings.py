@@ -38,7 +38,7 @@ def watching_for_unused(pieces: Iterator[Piece], notes: list[str]) -> Iterator[P
     """The same pieces. Without counters, rows of zeros at the end may be steps or not, so they are only reported."""
     blank = 0
     for piece in pieces:
-        values = piece.values.values()
+        values = [value != "" if value.dtype.kind in "OUT" else value for value in piece.values.values()]
         if any(value[-1].any() for value in values):
             blank = 0
         else:

@@ -79,7 +79,7 @@ class Selection:
                 self._progress(min(self._done, self._total), self._total)
             return values
 
-        return Lazy((len(chosen), *leaf.shape), leaf.dtype, read)
+        return Lazy((len(chosen), *leaf.shape), columns.TEXT if leaf.dtype.hasobject else leaf.dtype, read)
 
     def _register(self, keys: Keys, leaves: Iterable[Leaf]) -> dict[str, trees.Path]:
         paths = {}

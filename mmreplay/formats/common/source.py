@@ -48,6 +48,7 @@ class Source:
     meta: dict[str, Any] = field(default_factory=dict)
     record: Record | None = None
     capacity: int = 0  # of the ring that the steps come from
+    labels: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # each with its episode's last row
 
 
 def twin(path: trees.Path) -> trees.Path:

@@ -35,7 +35,7 @@ def detect(pieces: Iterator[Piece]) -> tuple[Stacks, Iterator[Piece]]:
         held.append(piece)
         size += sum(value.nbytes for value in piece.values.values())
         for path, obs in piece.values.items():
-            if path[0] == "obs" and obs.ndim > 2:
+            if path[0] == "obs" and obs.ndim > 2 and columns.is_numeric(obs):
                 after = piece.values.get(twin(path))
                 if after is None:
                     obs = np.concatenate([*(before.values[path][-piece.envs :] for before in held[-2:-1]), obs])

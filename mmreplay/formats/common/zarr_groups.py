@@ -60,7 +60,8 @@ def arrays(path: Path, group: Any) -> dict[str, Column]:
         if "shape" not in (description := json.loads(text)):
             continue
         codecs = [description.get(name) for name in ("compressor", "filters", "codecs")]
-        if description.get("dtype") == "|O" or "pickle" in repr(codecs):  # Never read: decoding it could run code.
+        objects = description.get("dtype") == "|O" and description.get("filters") != [{"id": "vlen-utf8"}]
+        if objects or "pickle" in repr(codecs):  # Never read: decoding it could run code.
             found[key] = columns.unread(description["shape"])
         else:
             array = group[key]
@@ -90,8 +91,9 @@ def write(group: Any, contents: Mapping[str, Column]) -> None:
         width = max(1, columns.row_bytes(source))
         rows = min(source.shape[0], max(1, _CHUNK_BYTES // width))
         chunks = (rows, *(max(1, size) for size in source.shape[1:]))
+        dtype = str if columns.is_text(source) else source.dtype
         array = group.create_array(
-            key, shape=source.shape, dtype=source.dtype, chunks=chunks, config={"write_empty_chunks": True}
+            key, shape=source.shape, dtype=dtype, chunks=chunks, config={"write_empty_chunks": True}
         )
         for start in range(0, source.shape[0], rows):  # Given several chunks, Zarr writes on after one has failed.
             array[start : start + rows] = source[start : start + rows]

@@ -1,0 +1,75 @@
+"""What the writers of arrays have in common: the folder that each fills, and its part in a commit."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mmreplay.disk import fs, layout, patch
+from mmreplay.disk.patch import Entries, Patch
+from mmreplay.disk.stored import Group, Stamp, StoredArray, StoredPatch
+from mmreplay.disk.worker import Worker
+
+
+class Output(NamedTuple):
+    """What the arrays of one writer share."""
+
+    opening: str  # a random token, which stamps every file that this writer makes
+    scratch: Path
+    worker: Worker
+
+
+class Checkpoint(NamedTuple):
+    """One array's part of a commit. It is captured under the store's lock, and its functions run on the worker."""
+
+    key: str  # in Manifest.arrays
+    size: int  # the bytes that count towards the worker's queue
+    write: Callable[[], StoredArray | None]  # None takes the array out of the manifest
+    clean_up: Callable[[], None]  # for when the manifest is durable
+
+
+class ArrayFolder:
+    """Writes one array's files, and keeps its patches. It belongs to the worker's thread."""
+
+    def __init__(self, group: Group, output: Output, stored: StoredArray) -> None:
+        self._group, self._output, self._spec, self._path = group, output, stored.spec, group.path / stored.spec.name
+        self._metadata = stored.spec.metadata(stored.stop) if stored.shards else None
+        self._serial, self._unsynced = 0, False
+        self._listed, self._written = stored.patches, {stored_patch.stamp for stored_patch in stored.patches}
+
+    def new_stamp(self) -> Stamp:
+        self._serial += 1
+        return Stamp(self._output.opening, self._serial)
+
+    def put(self, file: Path, parts: list[Any]) -> None:
+        self._unsynced = True
+        fs.replace(file, parts, self._output.scratch)
+
+    def patch(self, entries: Entries | None, floor: int) -> tuple[StoredPatch, ...]:
+        """The patches, with these sorted entries added, and without what lies below the row ``floor``.
+
+        A new patch takes in the earlier ones that are not much larger. So there are only a few, and an entry is written
+        a few times at most.
+        """
+        listed = [old._replace(start=max(old.start, floor)) for old in self._listed if old.stop > floor]
+        if entries is not None and len(entries.rows):
+            while listed and listed[-1].entries < 2 * len(entries.rows):
+                entries = Patch(self._group, self._spec, listed.pop()).entries().then(entries)
+            self._written.add(stamp := self.new_stamp())
+            self.put(self._group.patch_file(self._spec, stamp), patch.pack(self._group, self._spec, stamp, entries))
+            listed.append(StoredPatch(stamp, len(entries.rows), int(entries.rows[0]), int(entries.rows[-1]) + 1))
+        self._listed = tuple(listed)
+        return self._listed
+
+    def sync(self, stop: int) -> None:
+        """Make every file durable, with Zarr's metadata for this many rows."""
+        if (metadata := self._spec.metadata(stop)) != self._metadata:
+            self.put(self._path / layout.METADATA, [metadata])
+            self._metadata = metadata
+        if self._unsynced:
+            fs.sync_dir(self._path)
+            self._unsynced = False
+
+    def delete_old_patches(self) -> None:
+        for stamp in self._written - {listed.stamp for listed in self._listed}:
+            fs.remove(self._group.patch_file(self._spec, stamp))
+            self._written.remove(stamp)

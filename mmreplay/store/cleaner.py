@@ -1,0 +1,73 @@
+"""Winning back the room that edits and evictions leave: the old values of wide fields, and unused texts and labels."""
+
+from __future__ import annotations
+
+import threading
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mmreplay.errors import MMReplayError
+from mmreplay.fields.revised import Revised
+
+if TYPE_CHECKING:
+    from mmreplay.store.store import Store
+
+# A field's swelling past which the thread moves rows, and past which the caller must. The files of the last commit
+# stay until the next, so the disk holds up to twice that.
+_EARLY, _MOST = 1.15, 1.2
+_LARGE_BYTES = 32 << 20  # A smaller field is not worth a thread.
+
+
+def _move_rows(store: Store, field: Revised, swelling: float) -> None:
+    while True:
+        with store.lock:
+            store.writable()
+            if field.swelling() <= swelling:
+                return
+            if not len(ids := field.next_to_move()):
+                continue
+            rows, decode = field.rows_of(ids), store.contents.plan_read((field.leaf,), ids)
+        (values,) = store.contents.swept(decode())
+        with store.lock:
+            store.writable()
+            ids, refs = field.moved(ids, rows, values)
+            store.change(partial(store.contents.columns.edit, ids, {field.column: refs}), np.empty(0, np.int64))
+
+
+class Cleaner:
+    def __init__(self) -> None:
+        self._wanted: SimpleQueue[Revised | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def make_way(self, store: Store) -> None:
+        """Call it before a change, with no lock held."""
+        contents = store.contents
+        for holder in contents.holders:
+            if holder.is_overgrown():
+                with store.lock:
+                    store.writable()
+                    holder.prune(store.running_episodes())
+            elif isinstance(holder, Revised) and (swelling := holder.swelling()) > _EARLY:
+                size = holder.leaf.nbytes * (contents.steps.stop - contents.steps.start)
+                if size >= _LARGE_BYTES and self._wanted.empty():
+                    self._ask(store, holder)
+                if swelling > _MOST:
+                    _move_rows(store, holder, _MOST)
+
+    def _ask(self, store: Store, field: Revised) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, args=[store], name="mmreplay cleaner", daemon=True)
+            self._thread.start()
+        self._wanted.put(field)
+
+    def _run(self, store: Store) -> None:
+        while (field := self._wanted.get()) is not None:
+            with suppress(MMReplayError, MemoryError):  # The caller meets the same error once it has to move rows.
+                _move_rows(store, field, _EARLY)
+
+    def stop(self) -> None:
+        self._wanted.put(None)

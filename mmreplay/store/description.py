@@ -1,0 +1,193 @@
+"""The manifest's entries for fields and arrays: writing them, and parsing them with no trust."""
+
+import base64
+import json
+import re
+import sys
+import zlib
+from dataclasses import replace
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from mmreplay import casting, checks, limits, trees
+from mmreplay.disk import Stamp, StoredArray, codecs, layout
+from mmreplay.disk.stored import FULL, StoredPatch
+from mmreplay.fields import KINDS, arrays_of
+from mmreplay.fields.base import Arrays, ArraySchema
+from mmreplay.fields.marks import DROPS, LABELS
+from mmreplay.fields.priorities import PRIORITY_ARRAY
+from mmreplay.fields.records import table_array
+from mmreplay.kernel.interface import EPISODE, LINK_COLUMNS
+from mmreplay.schema import FIXED, FLAGS, Leaf, Schema
+
+TOKEN = re.compile(r"[0-9a-f]{16}")
+_NAME = re.compile(r"[a-z0-9_]{1,48}")
+_MOST_PATCHES = 64
+_MOST_PATCH_BYTES = 1 << 31
+
+
+def expect(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def matching(pattern: re.Pattern[str], text: str) -> str:
+    expect(pattern.fullmatch(text), f"{text!r:.60} is not a name that mmreplay writes")
+    return text
+
+
+def parse_range(name: str, pair: Any, most: int) -> tuple[int, int]:
+    first, last = pair
+    start = checks.whole(name, first, 0, most)
+    return start, checks.whole(name, last, start, most)
+
+
+@lru_cache(maxsize=64)
+def leaf_json(leaf: Leaf) -> dict[str, Any]:
+    entry = {key: getattr(leaf, key) for key in ("path", "dtype", "shape", "name", "place", "rounds", "stack", "axis")}
+    if leaf.default is not None:
+        plain = json.dumps(leaf.default.tolist()).encode() if leaf.dtype == casting.TEXT else leaf.default.tobytes()
+        entry["default"] = base64.b64encode(zlib.compress(plain)).decode()
+    return entry | {"dtype": casting.name_of(leaf.dtype)}
+
+
+def _parse_default(text: str, leaf: Leaf) -> np.ndarray:
+    expect(leaf.path[0] not in FIXED, f"{leaf.label} cannot have a default")
+    is_text = leaf.dtype == casting.TEXT
+    try:
+        most = limits.DESCRIPTION_BYTES * 64 if is_text else leaf.nbytes + 1
+        plain = zlib.decompressobj().decompress(base64.b64decode(text), most)
+    except zlib.error:
+        raise ValueError(f"the default of {leaf.label} does not decompress") from None
+    return leaf.conform(json.loads(plain) if is_text else np.frombuffer(plain, leaf.dtype).reshape(leaf.shape), ())
+
+
+def _parse_leaf(entry: dict[str, Any], others: list[Leaf]) -> Leaf:
+    path, place = tuple(entry["path"]), entry["place"]
+    expect(0 < len(path) <= limits.NESTING and all(map(trees.is_name, path)), "a field has a bad path")
+    known = entry["dtype"] in (*casting.DTYPES, "str")
+    expect(known and len(entry["shape"]) <= limits.DIMENSIONS, "a field has a bad type")
+    dtype = casting.TEXT if entry["dtype"] == "str" else np.dtype(entry["dtype"])
+    shape = tuple(checks.whole("shape", size, 0, sys.maxsize) for size in entry["shape"])
+    stack, axis = checks.whole("stack", entry["stack"], 1, limits.STACK), checks.whole("axis", entry["axis"], 0)
+    leaf = Leaf(path, dtype, shape, matching(_NAME, entry["name"]), place, bool(entry["rounds"]), stack, axis)
+    leaf.check_size()
+    np.empty((0, *shape), leaf.dtype)  # NumPy has a limit of its own, even on shapes with a zero.
+    leaf = replace(leaf, default=_parse_default(entry["default"], leaf)) if "default" in entry else leaf
+    expect(path[0] != "next_obs" and place in KINDS and KINDS[place].takes(leaf, others), f"{leaf.label} is misplaced")
+    expect(stack == 1 or (place == "frames" and shape[axis] % stack == 0), f"{leaf.label} has a bad stack")
+    is_flag = (len(path), leaf.dtype.kind, shape, place) == (1, "b", (), "column")
+    expect(path[0] not in FLAGS or is_flag, f"{leaf.label} is not a flag")
+    return leaf
+
+
+def parse_leaves(entries: list[Any]) -> list[Leaf]:
+    expect(len(entries) <= limits.LEAVES, f"it has more than {limits.LEAVES:,} fields")
+    leaves: list[Leaf] = []
+    for entry in entries:
+        leaves.append(_parse_leaf(entry, leaves))
+    paths = {leaf.path for leaf in leaves}
+    expect(len(paths) == len({leaf.name for leaf in leaves}) == len(leaves), "two fields have one name")
+    expect(not any(path[:n] in paths for path in paths for n in range(len(path))), "a field lies inside another")
+    return leaves
+
+
+def array_json(stored: StoredArray) -> dict[str, Any]:
+    spec, runs = stored.spec, groupby(stored.stamps.values())
+    patches = [[*patch.stamp, *patch[1:]] for patch in stored.patches]
+    return {
+        "codec": spec.codec.name,
+        "choice": spec.choice,
+        "chunk_rows": spec.chunk_rows,
+        "shard_rows": spec.shard_rows,
+        "rows": [stored.start, stored.stop],
+        "stamps": [[len(list(shards)), *stamp] for stamp, shards in runs],
+        **({"filed": stored.filed, "patches": patches} if patches else {}),
+    }
+
+
+def _parse_codec(array: ArraySchema, entry: dict[str, Any]) -> tuple[codecs.Codec, str]:
+    """An array's codec, and the choice that led to it. Where the manifest has none, zstd was chosen or nothing was."""
+    if array.resident:
+        return codecs.RESIDENT, codecs.AUTO
+    choice = entry.get("choice", "zstd" if entry["codec"] == "zstd" else codecs.AUTO)
+    automatic = (codec for codec in codecs.AUTOMATIC if codec.name == entry["codec"])
+    return codecs.named(choice) or next(automatic, codecs.AUTOMATIC[0]), choice
+
+
+def _parse_spec(array: ArraySchema, name: str, entry: dict[str, Any]) -> layout.Spec:
+    chunk_rows = checks.whole(f"chunk_rows of {name}", entry["chunk_rows"], 1, layout.MAX_CHUNK_BYTES)
+    most_rows = chunk_rows * layout.MAX_SHARD_CHUNKS
+    shard_rows = checks.whole(f"shard_rows of {name}", entry["shard_rows"], chunk_rows, most_rows)
+    codec, choice = _parse_codec(array, entry)
+    spec = layout.Spec(name, array.dtype, array.shape, codec, chunk_rows, shard_rows, choice)
+    expect(codec.name == entry["codec"] and codec.fits(array.dtype, array.shape), f"{name} has an unknown codec")
+    expect(chunk_rows == 1 or not codec.lossy, f"{name} has more than one row a chunk")
+    expect(chunk_rows.bit_count() == shard_rows.bit_count() == 1, f"{name} is not chunked in powers of two")
+    expect(chunk_rows == 1 or spec.chunk_bytes <= layout.MAX_CHUNK_BYTES, f"the chunks of {name} are too large")
+    expect(shard_rows * spec.row_bytes <= layout.MAX_SHARD_BYTES, f"the shards of {name} are too large")
+    return spec
+
+
+def _parse_stamp(opening: str, serial: Any) -> Stamp:
+    return Stamp(matching(TOKEN, opening), checks.whole("serial", serial, 1, FULL))
+
+
+def _parse_patch(array: ArraySchema, stop: int, opening: str, serial: Any, entries: Any, *rows: Any) -> StoredPatch:
+    most = _MOST_PATCH_BYTES // (array.row_bytes + 8) if array.resident else 4 * layout.MAX_SHARD_CHUNKS
+    entries = checks.whole("entries of a patch", entries, 1, most)
+    return StoredPatch(_parse_stamp(opening, serial), entries, *parse_range("rows of a patch", rows, stop))
+
+
+def _parse_array(array: ArraySchema, name: str, entry: dict[str, Any], shards_left: int) -> StoredArray:
+    spec, (start, stop) = _parse_spec(array, name, entry), parse_range(f"rows of {name}", entry["rows"], FULL)
+    expect(len(listed := entry.get("patches", [])) <= _MOST_PATCHES, f"{name} has too many patches")
+    patches = tuple(_parse_patch(array, stop, *patch) for patch in listed)
+    unfiled = stop - checks.whole(f"filed rows of {name}", entry.get("filed", stop), 0, stop)
+    held = sum(patch.entries for patch in patches) * (1 if array.resident else spec.chunk_rows)
+    expect(min(unfiled, stop - start) <= held, f"the patches of {name} lack some of its rows")
+    stored = StoredArray(spec, start, stop, {}, patches, unfiled)
+    shards, stamps = stored.filed_shards, list[Stamp]()
+    expect(len(stored.shards) <= shards_left, f"it lists more than {limits.SHARDS:,} shards")
+    for count, opening, serial in entry["stamps"]:
+        stamps += [_parse_stamp(opening, serial)] * checks.whole(
+            f"stamps of {name}", count, 1, len(shards) - len(stamps)
+        )
+    expect(len(stamps) == len(shards), f"a shard of {name} has no stamp")
+    return replace(stored, stamps=dict(zip(shards, stamps, strict=True)))
+
+
+def _folders(body: dict[str, Any], schema: Schema | None) -> dict[ArraySchema, str]:
+    """Each array that the manifest must have, with its name on disk."""
+    renamed, names = {**body.get("versions", {})}, {}
+    for array in [*arrays_of(schema), *(map(table_array, (LABELS, DROPS)) if schema else ())]:
+        if array.name in renamed and (array.is_table or (array.is_column and array.name not in LINK_COLUMNS)):
+            names[array] = matching(layout.VERSION, renamed.pop(array.name))
+        elif not array.is_table:
+            names[array] = array.name
+    if body["priorities"] is not None:
+        names[PRIORITY_ARRAY] = matching(layout.PRIORITIES, body["priorities"])
+    expect(not renamed and sorted(names.values()) == sorted(body["arrays"]), "its arrays do not match its fields")
+    return names
+
+
+def parse_arrays(body: dict[str, Any], schema: Schema | None, start: int, stop: int) -> Arrays:
+    arrays: Arrays = {}
+    shards_left = limits.SHARDS
+    for array, name in _folders(body, schema).items():
+        stored = arrays[array.name] = _parse_array(array, name, body["arrays"][name], shards_left)
+        shards_left -= len(stored.shards)
+        like = arrays.get(array.follows, stored)
+        rows = (start, stop) if array.per_step else (like.start, like.stop)
+        if array.is_table:
+            rows = (0, stored.stop)
+        elif name != array.name:
+            rows = (stored.start, stored.start + stop - start)
+        elif array.is_column:
+            chunk_rows = arrays[EPISODE].spec.chunk_rows
+            expect(stored.spec.chunk_rows == chunk_rows, f"{name} is chunked unlike the other columns")
+        expect((stored.start, stored.stop) == rows and stored.shards, f"{name} has the wrong rows")
+    return arrays

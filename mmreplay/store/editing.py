@@ -1,0 +1,161 @@
+"""The calls that change what is stored. Each checks its whole call first, and then makes the change all at once."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mmreplay import casting, checks, limits, trees
+from mmreplay.errors import ArgumentError, FieldError
+from mmreplay.fields import KINDS, arrays_of, choices, sizing
+from mmreplay.fields.base import Field
+from mmreplay.fields.mapped import Mapped
+from mmreplay.fields.revised import Revised
+from mmreplay.kernel.interface import UNSEEN
+from mmreplay.schema import FIXED, Leaf, Schema, leaves_of
+from mmreplay.settings import with_fields
+from mmreplay.store import folder, manifest, opening
+from mmreplay.store.contents import Fills
+from mmreplay.store.store import Store
+
+Values = dict[trees.Path, np.ndarray]
+
+
+def _named(schema: Schema, values: Mapping[Any, Any], prefix: trees.Path = ()) -> Iterator[tuple[Leaf, Any]]:
+    for key, value in values.items():
+        path = (*prefix, *(key if isinstance(key, tuple) else (key,)))
+        leaves = schema.named(path) if path and all(isinstance(part, str) for part in path) else []
+        if not leaves:
+            known = ", ".join(leaf.label for leaf in schema.leaves if leaf.path[0] not in FIXED) or "none"
+            raise FieldError(
+                f"values: got {'/'.join(map(str, path))!r:.80}, which is not a field of this store. "
+                f"It can update {known:.500}. To make a new one, call add_field"
+            )
+        if leaves[0].path[0] in FIXED:
+            raise FieldError(
+                f"values: got {leaves[0].path[0]}, which cannot change: episodes and shared frames depend on it. "
+                "Keep what changes in a field of its own, from add_field"
+            )
+        if isinstance(value, Mapping):
+            yield from _named(schema, value, path if schema.under(*path) else tuple("/".join(path).split("/")))
+        elif len(leaves) > 1 or len("/".join(leaves[0].path)) > len("/".join(path)):
+            raise FieldError(f"{'/'.join(path)}: got one value, expected a dict with some of {leaves[0].label}, ...")
+        else:
+            yield leaves[0], value
+
+
+def conformed(store: Store, values: Any, shape: tuple[int, ...]) -> Values:
+    store.writable()
+    return conformed_to(store.contents.schema, values, shape)
+
+
+def conformed_to(schema: Schema | None, values: Any, shape: tuple[int, ...]) -> Values:
+    """The values of an update of ids of this shape, as a store holds them, with a row for each id."""
+    if not isinstance(values, Mapping):
+        raise ArgumentError(f"values: got {type(values).__name__}, expected a dict such as {{'reward': rewards}}")
+    if schema is None:
+        return {}
+    rows = int(np.prod(shape))
+    return {leaf.path: leaf.conform(v, shape).reshape(rows, *leaf.shape) for leaf, v in _named(schema, values)}
+
+
+def update(store: Store, ids: np.ndarray, values: Values) -> None:
+    """``ids`` are flat, and each has been issued or is -1."""
+    store.refuse_nested()
+    store.cleaner.make_way(store)
+    with store.lock:
+        store.writable()
+        contents = store.contents
+        last = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]  # the last place of each id
+        places = np.sort(last[contents.steps.are_live(ids[last])])
+        if not len(places) or not values:
+            return
+        ids, columns = ids[places], {}
+        for path, rows in values.items():
+            field, rows = _editable(store, path), rows if len(places) == len(rows) else rows[places]
+            for column in (array.name for array in field.arrays(field.leaf) if array.is_column):
+                columns[column] = field.convert(rows, True) if field.convert else rows
+        store.change(partial(contents.columns.edit, ids, columns), ids)
+        for field in contents.fields.values():
+            if isinstance(field, Revised):
+                field.settle()
+
+
+def _editable(store: Store, path: trees.Path) -> Field:
+    """A leaf's field, held in such a way that a change of its values is a change of its column."""
+    contents = store.contents
+    assert contents.schema is not None
+    leaf = contents.schema.by_path[path]
+    if type(field := contents.fields[leaf.name]) is Mapped:
+        revised = replace(leaf, place=Revised.place)
+        stored = [revised if other is leaf else other for other in contents.schema.stored]
+        with opening.within_memory(store.root, store.state):
+            new = Revised(revised, contents.site, field.heap)
+            store.reshape(Schema(stored, contents.schema.has_next), {new: lambda ids: ids + 1})
+    return contents.fields[leaf.name]
+
+
+def _defaults(name: Any, default: Any) -> dict[trees.Path, np.ndarray]:
+    path = name if isinstance(name, tuple) else (name,)
+    if not path or not all(map(trees.is_name, path)):
+        raise ArgumentError(f"name: got {name!r:.80}, expected text of at most {limits.NAME_LENGTH} characters")
+    if path[0] in FIXED:
+        raise FieldError(f"name: got {path[0]!r}, which only a store's first step can bring")
+    leaves = leaves_of(trees.build([(path, default)]))
+    return {path: casting.as_values(value, trees.label(path)).copy() for path, value in leaves.items()}
+
+
+def add_field(store: Store, name: Any, default: Any) -> None:
+    defaults = _defaults(name, default)
+    store.refuse_nested()
+    with store.lock, opening.within_memory(store.root, store.state):
+        committer, contents, state = store.writable(), store.contents, store.state
+        known = contents.schema.stored if contents.schema else state.added
+        leaves = with_fields(known, defaults)
+        if len(leaves) == len(known):
+            return
+        if contents.schema is None:
+            manifest.check_description(state := replace(state, added=tuple(leaves)))
+            store.state = state
+            return
+        schema = Schema(leaves, contents.schema.has_next)
+        manifest.check_description(replace(state, schema=schema))
+        had = {array.name for array in arrays_of(contents.schema)}
+        every = sizing.new_arrays(schema, state.capacity, 0, {}).items()
+        heaps = {array.name for array in choices.mapped_arrays(schema).values()} - had
+        site = contents.site._replace(arrays={key: stored for key, stored in every if key in heaps})
+        if heaps:
+            committer.worker.submit(partial(folder.make_arrays, contents.group.path, sorted(heaps)))
+        fills: Fills = {}
+        for leaf in leaves[len(known) :]:
+            field = KINDS[leaf.place](leaf, site)
+            field.start_writing(committer.output, site.arrays)
+            assert leaf.default is not None
+            value = field.convert(leaf.default, False) if field.convert else leaf.default
+            fills[field] = partial(lambda value, ids: value, value)
+        store.reshape(schema, fills)
+
+
+def label(store: Store, episode: int, labels: dict[str, Any]) -> None:
+    """Needs the lock."""
+    table = store.contents.labels.table
+    merged = checks.labels({**table.values.get(episode, {}), **labels})
+    store.change(partial(table.put, episode, merged, len(json.dumps(merged))), np.empty(0, np.int64))
+
+
+def drop(store: Store, episodes: np.ndarray) -> None:
+    """Needs the lock. An environment whose episode is dropped while it runs starts another with its next step."""
+    contents, appender = store.contents, store.appender
+    assert appender is not None
+    ids = contents.steps.of_episodes(episodes)
+
+    def change() -> None:
+        appender.envs[np.isin(appender.envs[:, 1], episodes), 3] = UNSEEN
+        contents.drops.add(episodes, ids)
+        if contents.priorities is not None:
+            contents.priorities.rebalance(ids)
+
+    store.change(change, ids)
