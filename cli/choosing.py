@@ -14,7 +14,7 @@ Conditions = Sequence[tuple[str, Any]]
 
 
 def _value(text: str) -> Any:
-    """What is not strict JSON, such as 007 or NaN, is text. So is a number that JSON would not give back."""
+    """What is not strict JSON, such as 007 or NaN, is text."""
     try:
         value = json.loads(text.lower() if text.lower() in ("true", "false") else text)
         json.dumps(value, allow_nan=False)

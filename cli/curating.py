@@ -12,7 +12,7 @@ from .terminal import counted
 _LABEL_EXAMPLES = """\b
 Examples:
   mmreplay label data/arm --episodes 3,7 success=false
-  mmreplay label data/arm --episodes -1 operator=ada 'tags=["slow", "retried"]'
+  mmreplay label data/arm --episodes -1 camera=wrist attempts=3
   mmreplay label data/arm --where success=true split=train
 """
 _DROP_EXAMPLES = """\b

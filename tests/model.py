@@ -1,6 +1,7 @@
 """The oracle: environments whose data identifies itself, and a replay buffer that is a Python list."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -91,8 +92,8 @@ KINDS = {
 class World:
     """Any number of environments. Each step comes as the keyword arguments of ``add``."""
 
-    def __init__(self, kind=VECTOR, *, next_obs=True, wide=False):
-        self.kind, self.next_obs, self.wide = kind, next_obs, wide
+    def __init__(self, kind=VECTOR, *, next_obs=True, wide=False, text=False):
+        self.kind, self.next_obs, self.wide, self.text = kind, next_obs, wide, text
         self.places = {}
         self.episodes = 0
 
@@ -115,6 +116,8 @@ class World:
             step["next_obs"] = self.kind.observe(env, episode, t + 1)
         if self.wide:
             step["extras"] = {"mu": np.float32(t / 8), "latent": frame(env, episode, t, (40,), np.float32)}
+        if self.text:
+            step["extras"] = {**step.get("extras", {}), "task": f"é {episode} {t // 4}"}
         self.places[env] = episode, t + 1
         if end:
             self.reset(env)
@@ -122,7 +125,7 @@ class World:
 
 
 def stack(steps):
-    return trees.apply(lambda *values: np.array(values), *steps)
+    return trees.apply(lambda *values: np.array(values, object if isinstance(values[0], str) else None), *steps)
 
 
 def assert_same(actual, expected):
@@ -132,9 +135,15 @@ def assert_same(actual, expected):
     for path in expected:
         got, wanted = np.asarray(actual[path]), np.asarray(expected[path])
         assert (path, got.dtype, got.shape) == (path, wanted.dtype, wanted.shape)
-        if got.tobytes() != wanted.tobytes():
+        if got.dtype == object:
+            assert (path, got.tolist()) == (path, wanted.tolist())
+        elif got.tobytes() != wanted.tobytes():
             np.testing.assert_array_equal(got, wanted, err_msg=str(path))
             raise AssertionError(f"{path} differs in its bits")
+
+
+def same_ids(ids, expected):
+    return ids == expected if isinstance(ids, range) else ids.tolist() == expected
 
 
 def same_bytes(one, other):
@@ -157,14 +166,25 @@ class ListBuffer:
         self.capacity, self.start = capacity, 0
         self.steps = []
         self.last, self.restarted = {}, set()
+        self.defaults, self.labels, self.dropped = {}, {}, set()  # the last two by episode
 
     @property
     def ids(self):
-        return range(self.start, len(self.steps))
+        every = range(self.start, len(self.steps))
+        live = [i for i in every if self.steps[i].episode not in self.dropped] if self.dropped else every
+        return every if len(live) == len(every) else live
+
+    def copy(self):
+        other = copy.copy(self)
+        vars(other).update({name: copy.copy(value) for name, value in vars(self).items()})
+        other.steps = [copy.copy(step) for step in self.steps]
+        return other
 
     def add(self, step, env=0, first=None):
-        fields = {**{k: v for k, v in step.items() if k != "extras"}, **step.get("extras", {})}
+        fields = {**self.defaults, **{k: v for k, v in step.items() if k != "extras"}, **step.get("extras", {})}
         before = self.last.get(env)
+        if before is not None and self.steps[before].episode in self.dropped:
+            before = None
         previous = None if before is None else self.steps[before]
         if previous is None or first is not None:
             continues = previous is not None and not first
@@ -182,17 +202,57 @@ class ListBuffer:
         self.start = max(self.start, new + 1 - self.capacity)
         return new
 
+    def update(self, ids, values):
+        for place, i in enumerate(ids):
+            if i >= self.start:
+                self.steps[i].fields = self.steps[i].fields | {name: rows[place] for name, rows in values.items()}
+
+    def add_field(self, name, default):
+        self.defaults[name] = default
+        for step in self.steps:
+            step.fields = {name: default} | step.fields
+
+    def label(self, i, labels):
+        self.labels[self.steps[i].episode] = self.labels.get(self.steps[i].episode, {}) | labels
+
+    def drop(self, ids):
+        self.dropped |= {self.steps[i].episode for i in ids}
+
+    def compact(self):
+        """The steps before a dropped one move up."""
+        kept = list(self.ids)[-self.capacity :]
+        self.start = len(self.steps) - len(kept)
+        new = {old: self.start + place for place, old in enumerate(kept)}
+        moved = [
+            replace(
+                step,
+                episode=new.get(step.episode, step.episode),
+                before=new.get(step.before),
+                after=new.get(step.after),
+            )
+            for step in map(self.steps.__getitem__, kept)
+        ]
+        self.labels = {
+            a.episode: self.labels.get(self.steps[old].episode, {}) for a, old in zip(moved, kept, strict=True)
+        }
+        self.steps[self.start :], self.dropped = moved, set()
+        self.last = {step.env: self.start + place for place, step in enumerate(moved)}
+        if not kept:
+            self.steps, self.start = [], 0
+
     def restart(self):
         self.last = {env: last for env, last in self.last.items() if last >= self.start}
         self.restarted = set(self.last)
 
     def following(self, i, cross=False):
         after = self.steps[i].after
-        return after if after is not None and (cross or self.steps[after].t) else None
+        exists = after is not None and self.steps[after].episode not in self.dropped
+        return after if exists and (cross or self.steps[after].t) else None
 
     def preceding(self, i, cross=False):
         before = self.steps[i].before
-        return before if before is not None and before >= self.start and (cross or self.steps[i].t) else None
+        exists = before is not None and before >= self.start and self.steps[before].episode not in self.dropped
+        return before if exists and (cross or self.steps[i].t) else None
 
     def chain(self, i, length, move, cross=False):
         ids = [i]
@@ -211,8 +271,10 @@ class ListBuffer:
 
     def check(self, buffer):
         """The buffer holds exactly this list's steps and episodes."""
-        assert buffer.ids == self.ids
-        assert {episode.id: episode.ids.tolist() for episode in buffer.episodes()} == self.episodes()
+        assert same_ids(buffer.ids, self.ids) and len(buffer) == len(self.ids)
+        listed = buffer.episodes()
+        assert {episode.id: episode.ids.tolist() for episode in listed} == self.episodes()
+        assert [episode.labels for episode in listed] == [self.labels.get(episode.id, {}) for episode in listed]
         if self.ids:
             assert_same(buffer.get(self.ids), self.get(self.ids))
             pairs = buffer.get_sequences(self.ids, min(2, buffer.capacity), cross_episodes=True, fields=[]).ids
@@ -227,3 +289,25 @@ def play(buffer, model, world, steps, *, envs=1, seed=0, end_rate=0.1):
         env = int(rng.integers(envs))
         step = world.step(env, ("terminated", "truncated")[rng.integers(2)] if rng.random() < end_rate else None)
         assert buffer.add(**step, env=env) == model.add(step, env)
+
+
+ADDED = {"value": np.float32(-1), "memory": np.arange(24.0), "note": "none"}  # narrow, wide and text
+EDITABLE = ("action", "reward", "mu", "latent", "task", *ADDED)
+
+
+def new_values(model, ids, names, seed):
+    """Values for an update of those of these fields that the list has. They tell the step and the update."""
+    fields, values = model.steps[-1].fields, {}
+    for name in (name for name in names if name in fields):
+        like, numbers = np.asarray(fields[name]), [1000 * seed + 10 * i + place for place, i in enumerate(ids)]
+        if isinstance(fields[name], str):
+            values[name] = np.array([f"edit {number % 7}" for number in numbers], object)
+        else:
+            values[name] = np.array([np.full_like(like, number) for number in numbers]).reshape(-1, *like.shape)
+    return values
+
+
+def both(buffer, model, call, *arguments):
+    """The list is told first, so that it is right even if the buffer's call is broken into."""
+    getattr(model, call)(*arguments)
+    getattr(buffer, call)(*arguments)

@@ -1,4 +1,4 @@
-"""Random histories of adds, commits, reopenings and evictions, against the list model."""
+"""Random histories of adds, edits, commits, reopenings and evictions, against the list model."""
 
 import tempfile
 from pathlib import Path
@@ -7,13 +7,24 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import mmreplay
-from tests.model import KINDS, ListBuffer, World, assert_same, stack
+from mmreplay.sampling.view import store_of
+from tests.model import ADDED, EDITABLE, KINDS, ListBuffer, World, assert_same, both, new_values, stack
 
 ENVS = st.sampled_from([0, 0, 1, 2, 9])
 ENDS = st.sampled_from([None] * 6 + ["terminated", "truncated"])
+
+PLACES = st.lists(st.integers(0, 200), min_size=1, max_size=40)
+with_steps = precondition(lambda machine: machine.model.ids)
 
 
 class Machine(RuleBasedStateMachine):
@@ -28,14 +39,67 @@ class Machine(RuleBasedStateMachine):
         capacity=st.sampled_from([1, 3, 7, 31, 64, 130]),
         next_obs=st.booleans(),
         wide=st.booleans(),
+        text=st.booleans(),
+        alpha=st.sampled_from([None, 0.0, 1.0]),
     )
-    def create(self, kind, capacity, next_obs, wide):
-        self.world, self.model = World(KINDS[kind], next_obs=next_obs, wide=wide), ListBuffer(capacity)
+    def create(self, kind, capacity, next_obs, wide, text, alpha):
+        self.world, self.model = World(KINDS[kind], next_obs=next_obs, wide=wide, text=text), ListBuffer(capacity)
+        self.settings, self.edits, self.saved = {**self.world.kind.settings, "alpha": alpha}, 0, None
         self.open()
-        self.reader, self.seen = mmreplay.open(self.path), range(0)
+        self.reader, self.seen = mmreplay.open(self.path), self.model.copy()
 
     def open(self):
-        self.buffer = mmreplay.ReplayBuffer(self.path, self.model.capacity, **self.world.kind.settings)
+        self.buffer = mmreplay.ReplayBuffer(self.path, self.model.capacity, **self.settings)
+
+    def live(self, places):
+        return [self.model.ids[place % len(self.model.ids)] for place in places]
+
+    @with_steps
+    @rule(places=PLACES, names=st.sets(st.sampled_from(EDITABLE), min_size=2), rounds=st.sampled_from([1, 1, 8]))
+    def update(self, places, names, rounds):
+        for _ in range(rounds):
+            ids, self.edits = (
+                [len(self.model.steps) - 1 - place % (len(self.model.steps) + 1) for place in places],
+                self.edits + 1,
+            )
+            both(self.buffer, self.model, "update", ids, new_values(self.model, ids, sorted(names), self.edits))
+
+    @rule(name=st.sampled_from(sorted(ADDED)))
+    def add_field(self, name):
+        both(self.buffer, self.model, "add_field", name, ADDED[name])
+
+    @with_steps
+    @rule(places=PLACES, key=st.sampled_from("ab"))
+    def label(self, places, key):
+        for i in self.live(places[:3]):
+            both(self.buffer, self.model, "label", i, {key: [i, len(places)]})
+
+    @with_steps
+    @rule(places=PLACES)
+    def drop(self, places):
+        both(self.buffer, self.model, "drop", self.live(places[:2]))
+
+    @rule()
+    def snapshot(self):
+        self.edits += 1
+        self.buffer.snapshot(path := self.path.with_name(f"snapshot {self.edits}"))
+        self.saved = path, self.model.copy(), dict(self.settings)
+
+    @precondition(lambda machine: machine.saved)
+    @rule()
+    def restore(self):
+        self.buffer.close()
+        mmreplay.restore(self.saved[0], self.path)
+        self.model, self.settings = self.saved[1].copy(), dict(self.saved[2])
+        self.model.restart()
+        self.open()
+
+    @rule()
+    def crash_after_a_commit(self):
+        self.buffer.commit()
+        store_of(self.buffer).close(commit=False)
+        self.model.restart()
+        self.open()
 
     @rule(env=ENVS, end=ENDS, first=st.sampled_from([None] * 4 + [True, False]), silent_reset=st.booleans())
     def add(self, env, end, first, silent_reset):
@@ -63,14 +127,15 @@ class Machine(RuleBasedStateMachine):
         assert mmreplay.verify(self.path) == []
         if refresh:
             self.reader.refresh()
-            self.model.check(self.reader)
-            self.seen = self.model.ids
+            self.seen = self.model.copy()
 
     @rule(grow=st.sampled_from([0, 0, 5]), compact=st.sampled_from([None, None, None, "lz4", "zstd"]))
     def reopen(self, grow, compact):
         self.buffer.close()
         if compact:
             mmreplay.compact(self.path, codec=compact)
+            self.model.compact()
+            self.settings.pop("codecs", None)
         self.model.restart()
         self.model.capacity += grow
         self.open()
@@ -78,9 +143,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def holds_the_list(self):
         self.model.check(self.buffer)
-        assert self.reader.ids == self.seen
-        if self.seen:
-            assert_same(self.reader.get(self.seen), self.model.get(self.seen))
+        self.seen.check(self.reader)
         if self.model.ids:
             batch = self.buffer.sample(5)
             assert np.isin(batch.ids, self.model.ids).all()
@@ -93,6 +156,6 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.filterwarnings("ignore::mmreplay.MMReplayWarning")
-@pytest.mark.parametrize("examples", [40, pytest.param(600, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("examples", [60, pytest.param(600, marks=pytest.mark.soak)])
 def test_any_history_matches_the_list(both_paths, tiny_chunks, no_fsync, examples):
     run_state_machine_as_test(Machine, settings=settings(max_examples=examples, stateful_step_count=25))

@@ -55,7 +55,7 @@ def to_fields(data: TensorDictBase) -> dict[str, Any]:
 
 
 def _leaves(data: TensorDictBase, prefix: trees.Path = ()) -> list[tuple[trees.Path, Any]]:
-    found = []
+    found: list[tuple[trees.Path, Any]] = []
     for key, value in data.items():
         if is_non_tensor(value):
             found.append(((*prefix, key), value.tolist()))

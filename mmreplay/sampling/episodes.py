@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -77,11 +78,11 @@ def plan_list(contents: Contents, members: np.ndarray | None) -> Callable[..., l
     labels = list(map(contents.labels.table.values.get, facts[0]))
     flags = [contents.flag(name, ids[stops - 1]).tolist() for name in FLAGS]
 
-    def finish(*private: Any) -> list[Episode]:
+    def finish(get: Callable[..., Batch], origin: tuple[Path, Lineage]) -> list[Episode]:
         with np.errstate(all="ignore"):
             totals = rewards and np.add.reduceat(rewards()[0].ravel(), starts, dtype=np.float64).tolist()
         parts = (ids[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True))
-        rows = zip(*facts, totals or [None] * len(starts), *flags, parts, strict=True)
-        return [Episode(*(*row, *private, own)) for row, own in zip(rows, labels, strict=True)]
+        private = repeat(get), repeat(origin), labels
+        return list(map(Episode, *facts, totals or repeat(None), *flags, parts, *private))
 
     return finish

@@ -165,6 +165,9 @@ def write_copy(
                     if progress is not None:
                         progress(done := done + len(piece), sum(map(len, spans)))
                 copier.raise_top_priority(source.commit.top_priority)
+        if target.appender is None and like.schema is not None:  # No step was left to copy.
+            added = tuple(leaf for leaf in like.schema.stored if leaf.default is not None)
+            target.state = replace(target.state, added=added)
         if like.meta_id is not None:  # It moves with the steps.
             meta_id = min(like.meta_id, first_id + below_meta, target.contents.steps.stop)
             target.state = replace(target.state, meta_id=meta_id)

@@ -192,9 +192,9 @@ def test_renaming_the_wrong_way_round(load):
 def test_other_arrays_are_kept_or_reported(load, path):
     extras = {"mu": np.arange(19.0), "text": np.array(["a"] * 19), "mean": np.zeros(5), "env": "Hop", "cfg": {"a": 1}}
     notes = load({**CLEAN, **extras}).notes
-    assert_holds(path, {**CLEAN, "mu": extras["mu"]})
+    assert_holds(path, {**CLEAN, "mu": extras["mu"], "text": extras["text"].astype(object)})
     assert mmreplay.inspect(path)["meta"] == {"env": "Hop"}
-    assert "'cfg'" in notes[0] and "'text', 'mean'" in notes[1]
+    assert "'cfg'" in notes[0] and "out 'mean'" in notes[1]
 
 
 def test_a_continuous_action_of_one_dimension_keeps_its_axis(load, path):

@@ -148,3 +148,20 @@ def test_cameras_in_stores_that_never_evict(paths):
         batch = buffer.sample(8)
         assert np.array_equal(batch.obs, through_a_file(frames)[batch.ids])
     assert mmreplay.inspect(paths[0])["capacity"] is None
+
+
+def test_updates_reach_their_stores_unless_those_have_restarted(paths):
+    with ReplayBuffer(paths, 50, shares=[1, 1], commit_interval=None) as buffer:
+        for store in range(2):
+            buffer.writer(store).extend(np.arange(10.0) + 100 * store, reward=np.zeros(10))
+        buffer.add_field("latent", np.zeros(20))
+        batch = buffer.sample_sequences(6, 4)
+        with pytest.raises(mmreplay.FieldError, match="latent"):
+            buffer.update(batch, {"reward": batch.obs, "latent": np.zeros((6, 4, 19))})
+        assert not buffer.sample(64).reward.any()
+        kill(buffer, 1)
+        buffer.update(batch, {"reward": batch.obs + 1, "latent": batch.obs[..., None] + np.ones(20)})
+    first, second = (mmreplay.open(path).get(range(10)) for path in paths)
+    expected = (np.arange(10.0) + 1) * np.isin(np.arange(10), batch.ids[:3])
+    assert first.reward.tolist() == first["latent"][:, 7].tolist() == expected.tolist() and expected.any()
+    assert not second.reward.any()

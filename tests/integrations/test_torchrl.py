@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict
 from torchrl.collectors import Collector
 from torchrl.data import (
     LazyTensorStorage,
@@ -226,10 +226,10 @@ def test_samples_any_store(path):
     [
         (lambda rb: rb.extend(steps(0, 3).exclude("action")), mmreplay.FieldError, "action is missing"),
         (lambda rb: rb.extend(steps(0, 6).reshape(2, 3)), mmreplay.FieldError, r"reshape\(-1\)"),
-        (lambda rb: rb.extend(steps(0, 3).set_non_tensor("note", "a")), mmreplay.FieldError, "note: got NonTensor"),
+        (lambda rb: rb.extend(steps(0, 3).set_non_tensor("note", "a")), mmreplay.FieldError, "'note'] is not a field"),
         (lambda rb: rb.extend(torch.zeros(3)), mmreplay.FieldError, "expected a tensordict"),
-        (lambda rb: rb.__setitem__(2, steps(0, 1)[0]), mmreplay.StateError, "never change"),
-        (lambda rb: rb.set_at_("action", 1, 2), mmreplay.StateError, "never change"),
+        (lambda rb: rb.__setitem__(2, steps(0, 1)[0]), mmreplay.FieldError, "cannot change"),
+        (lambda rb: rb.set_at_("action", 1, 2), mmreplay.StateError, "a copy"),
         (lambda rb: rb.__setitem__("action", torch.zeros(6)), RuntimeError, "locked"),
         (lambda rb: rb[6], mmreplay.IdError, "has 6 steps"),
     ],
@@ -241,3 +241,43 @@ def test_refusals_lose_nothing(path, call, error, message):
         call(buffer)
     buffer.extend(steps(6, 12))
     assert_equal(buffer[:], steps(0, 12))
+
+
+@pytest.mark.parametrize("index", [3, slice(2, 9), torch.tensor([49, 0, 10]), torch.tensor([[1, 2], [7, 8]])], ids=str)
+def test_assignment_as_in_torchrl(path, index):
+    ours, theirs = replay(storage(path)), replay(LazyTensorStorage(50))
+    for buffer in (ours, theirs):
+        buffer.extend(steps(0, 30))
+        buffer.extend(steps(30, 60))
+        data = buffer[index].clone().unlock_()
+        data["action"] += 5
+        data["next", "reward"] *= -1
+        data["collector", "traj_ids"] += 100
+        buffer[index] = data
+    assert_equal(ours[torch.arange(50)], theirs[torch.arange(50)])
+    assert ours[index]["action"].min() >= 5 and len(ours) == 50
+
+
+def test_latents_and_text_go_back_to_a_sample(path):
+    buffer, data = replay(store := storage(path), "prioritized"), steps(0, 20)
+    data["task"] = NonTensorStack(*(NonTensorData(f"task {i // 6}") for i in range(20)))
+    buffer.extend(data)
+    store.buffer.add_field("latent", np.zeros(32, np.float32))
+    batch = buffer.sample()
+    assert list(batch["task"]) == [f"task {i // 6}" for i in batch["index"].tolist()]
+    batch["latent"] += batch["index"][:, None]
+    buffer[batch["index"]] = batch
+    assert torch.equal(buffer[batch["index"]]["latent"], batch["latent"])
+    with pytest.raises(mmreplay.FieldError, match="add_field"):
+        buffer[0] = TensorDict({"action": 2, "novelty": 1.0})
+    assert buffer[0]["action"] == 0 and buffer[0]["task"] == "task 0"
+
+
+def test_a_store_with_dropped_episodes_is_refused_until_it_is_compacted(path):
+    replay(store := storage(path)).extend(steps(0, 20))
+    store.buffer.drop(7)
+    with pytest.raises(mmreplay.StateError, match="compact"):
+        len(store)
+    store.buffer.close()
+    mmreplay.compact(path)
+    assert storage(path)[:]["collector", "traj_ids"].tolist() == [0] * 6 + [2] * 6 + [3] * 2

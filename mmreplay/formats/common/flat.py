@@ -174,6 +174,8 @@ def read(
             raise ArgumentError(f"episode_ends must rise to the number of rows, {rows:,}, but ends with {ends[-3:]}")
         first = np.zeros(rows, bool)
         first[ends[ends < rows]] = True
+    if first is not None:
+        first[:1] = True  # Or it would continue the last episode of a store that it is appended to.
     source = Source(rows, as_they_are(fields, rows, first), meta, record, capacity if ring else 0)
     if record is not None:
         return source
