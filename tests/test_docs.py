@@ -23,6 +23,12 @@ def test_the_cameras_page(tmp_path, monkeypatch):
     assert [field["lossy"] for field in mmreplay.inspect("data/smaller")["fields"]] == [True, True, False, False]
 
 
+def test_the_editing_page(tmp_path, monkeypatch, both_paths):
+    monkeypatch.chdir(tmp_path)
+    run_page("editing.md")
+    assert mmreplay.inspect("data/demos")["episodes"] == 2 and mmreplay.verify("runs/dreamer") == []
+
+
 def test_the_readme_example_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     stops = [run_page("../README.md")["buffer"].ids.stop for _ in range(2)]

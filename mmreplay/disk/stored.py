@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,6 +67,14 @@ class StoredArray:
     def filed_shards(self) -> range:
         """Those that have a file."""
         return self.spec.shards(round_down(self.start, self.spec.shard_rows), self.filed)
+
+    def within(self, later: StoredArray) -> StoredArray:
+        """The same rows of an array that is only appended to, in the files that a later commit has them in."""
+        patches = tuple(patch._replace(stop=min(patch.stop, self.stop)) for patch in later.patches)
+        moved = replace(self, patches=tuple(p for p in patches if p.start < p.stop))
+        moved = replace(moved, unfiled=max(0, self.stop - later.filed))
+        stamps = self.stamps | later.stamps  # A shard that neither has was evicted in between.
+        return replace(moved, stamps={number: stamps.get(number, NO_STAMP) for number in moved.filed_shards})
 
     def patches_of(self, shard: int) -> list[StoredPatch]:
         rows = self.spec.shard_rows

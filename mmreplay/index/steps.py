@@ -76,10 +76,9 @@ class Steps:
 
     def drop(self, ids: np.ndarray) -> None:
         if len(ids):
-            earlier = self.dropped[0] if self.dropped else ids[:0]
-            every = np.sort(
-                np.concatenate([earlier[earlier >= self.start], ids[~self.are_dropped(ids)]]), kind="stable"
-            )
+            earlier = self.dropped[0] if self.dropped else ids[:0]  # Read once: a signal handler may make this drop too.
+            every = np.concatenate([earlier[earlier >= self.start], ids[~contains(earlier, ids)]])
+            every.sort(kind="stable")
             self.dropped = every, every - np.arange(len(every))
 
     def are_dropped(self, ids: np.ndarray) -> np.ndarray:

@@ -107,10 +107,9 @@ def make_group(root: Path, group: str, arrays: list[str], scratch: Path | None =
 
 
 def make_arrays(group: Path, names: list[str]) -> None:
-    """Durably create the folders of more arrays."""
+    """Create the folders of added fields. Their first commit syncs the group, as it writes their columns there."""
     for name in names:
         fs.make_dir(group / name)
-    fs.sync_dir(group)
 
 
 def switch(root: Path, commit: Manifest, scratch: Path | None = None) -> None:

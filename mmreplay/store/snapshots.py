@@ -52,6 +52,17 @@ def _clone(source: Path, commit: Manifest, target: Path, *, whole: bool = False)
             writer(partial, None, None).close()
 
 
+def _in_latest_files(root: Path, commit: Manifest) -> Manifest:
+    """A reader's commit. The writer deletes its patches, but keeps the rows that they added in later files."""
+    if (latest := manifest.read(root)).group != commit.group or latest.commit == commit.commit:
+        return commit
+    arrays = dict(commit.arrays)
+    for key, stored in commit.arrays.items():
+        if stored.patches and stored.spec.name == key and (later := latest.arrays.get(key)):
+            arrays[key] = stored.within(later) if later.spec == stored.spec else stored
+    return replace(commit, arrays=arrays)
+
+
 def take(store: Store, target: Path) -> None:
     folder.check_outside(target, store.root)
     folder.check_vacant(target)
@@ -59,8 +70,9 @@ def take(store: Store, target: Path) -> None:
         contents = store.readable()
         if contents.is_private:
             raise ArgumentError("a writer's forked child has no commit of its own to link. Call refresh() first")
+        commit = contents.commit
         try:
-            return _clone(store.root, commit := contents.commit, target, whole=True)
+            return _clone(store.root, _in_latest_files(store.root, commit), target, whole=True)
         except OSError as error:
             lost = isinstance(error, DamageError) or error.errno == errno.ENOENT
             if not lost or manifest.read(store.root).commit == commit.commit:

@@ -1,8 +1,10 @@
 """Reading a store with zarr-python and Pillow alone."""
 
+import base64
 import io
 import json
 import warnings
+import zlib
 
 import numpy as np
 import zarr
@@ -29,19 +31,24 @@ def _check_node(folder, kind):
     assert _seen[key] is kind
 
 
+def _table(arrays, name):
+    return dict(map(json.loads, filter(None, arrays[name].tobytes().split(b"\n")))) if name in arrays else {}
+
+
 def read(root):
-    """The fields of the live steps, and their priorities or None."""
+    """The fields of the live steps, their priorities or None, and the labels of each one's episode."""
     _check_node(root, zarr.Group)
     if (root / "_writer").exists():
         _check_node(root / "_writer", zarr.Array)
     manifest = json.loads((root / "zarr.json").read_text())["attributes"]["mmreplay"]
     if not manifest["fields"]:
-        return {}, None
+        return {}, None, []
     _check_node(root / manifest["group"], zarr.Group)
     ranges = {name: entry["rows"] for name, entry in manifest["arrays"].items()}
     arrays = {name: _rows(root / manifest["group"] / name, *rows) for name, rows in ranges.items()}
     for name in (name for name, entry in manifest["arrays"].items() if entry["codec"] == "jpeg"):
         arrays[name] = np.stack([Image.open(io.BytesIO(file)) for file in arrays[name]])
+    arrays |= {name: arrays[folder] for name, folder in manifest.get("versions", {}).items()}
     count, leaves = len(range(*manifest["steps"])), []
     for field in manifest["fields"]:
         name, path, shape = field["name"], tuple(field["path"]), (count, *field["shape"])
@@ -49,6 +56,15 @@ def read(root):
         for first, column in zip(roots, ("ref", "next"), strict=False):
             if field["place"] == "nowhere":
                 value = np.zeros(shape, field["dtype"])
+            elif field["place"] == "text":
+                texts = {0: ""} | _table(arrays, f"texts_{name}")
+                value = np.vectorize(texts.get, [object])(arrays[f"{column}_{name}"])
+            elif field["place"] == "revised":
+                refs = arrays[f"ref_{name}"]
+                value = arrays[f"field_{name}"][np.maximum(refs - 1 - ranges[f"field_{name}"][0], 0)]
+                if "default" in field:
+                    default = np.frombuffer(zlib.decompress(base64.b64decode(field["default"])), field["dtype"])
+                    value[refs == 0] = default.reshape(shape[1:])
             elif field["place"] != "frames":
                 value = arrays[f"field_{name}"]
             else:
@@ -60,7 +76,10 @@ def read(root):
                     frames = np.moveaxis(frames, -1, 1)
                 value = np.stack([frames[row] for row in rows], 1 + field["axis"]).reshape(shape)
             leaves.append(((first, *path[1:]), value))
-    return trees.build(leaves), arrays.get(manifest["priorities"])
+    kept = ~np.isin(arrays["step_episode"], list(_table(arrays, "drops")))
+    labels = [_table(arrays, "labels").get(episode, {}) for episode in arrays["step_episode"][kept].tolist()]
+    priorities = manifest["priorities"] and arrays[manifest["priorities"]][kept]
+    return trees.build((path, value[kept]) for path, value in leaves), priorities, labels
 
 
 def check_tidy(root):

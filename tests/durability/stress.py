@@ -23,6 +23,7 @@ import mmreplay
 from mmreplay.disk import fs, mapping
 from mmreplay.disk.codecs import Lz4, Raw
 from mmreplay.fields import sizing, staging
+from mmreplay.store import cleaner
 from tests.durability.fuzzing import use_library
 from tests.model import Camera, Keys, Stacking
 
@@ -30,7 +31,7 @@ KIND = Keys(
     pixels=Stacking(4, shape=(64, 64)), camera=Camera(shape=(16, 24)), state=Stacking(shape=(5,), dtype=np.float32)
 )
 EPISODE_STEPS = 23
-KINDS_OF_WORK = ("adds", "samples", "prefetched", "mixed", "refreshes", "signal commits", "forks")
+KINDS_OF_WORK = ("adds", "samples", "prefetched", "mixed", "refreshes", "signal commits", "forks", "edits")
 
 
 def step(env, number):
@@ -41,7 +42,11 @@ def step(env, number):
         "reward": float(number),
         "next_obs": KIND.observe(env, episode, t + 1),
         "terminated": t == EPISODE_STEPS - 1,
-        "extras": {"who": np.array([env, number]), "wide": np.full(40, env * 10**6 + number, np.float64)},
+        "extras": {
+            "who": np.array([env, number]),
+            "wide": np.full(40, env * 10**6 + number, np.float64),
+            "task": str(episode),
+        },
     }
 
 
@@ -50,6 +55,8 @@ def check(batch):
     for row in map(tuple, rows[:: 1 + len(rows) // 16]):
         expected = step(*batch["who"][row].tolist())
         assert batch.reward[row] == expected["reward"] and (batch["wide"][row] == expected["extras"]["wide"]).all()
+        assert batch["task"][row] == expected["extras"]["task"]
+        assert (batch["memory"][row] == batch["edit"][row]).all()  # One update changes both.
         for name in ("obs", "next_obs"):
             assert all((batch[name][key][row] == expected[name][key]).all() for key in KIND), (name, row)
 
@@ -63,6 +70,8 @@ class Stress:
         ]
         for buffer in self.buffers:
             buffer.add(**step(9, 0), env=9)
+            buffer.add_field("edit", 0.0)
+            buffer.add_field("memory", np.zeros(40))
             buffer.commit()
         self.mix, self.reader = mmreplay.mix(self.buffers, seed=seed), mmreplay.open(folder / "prioritized")
         self.ahead, self.mixed_ahead = self.buffers[0].prefetch(64, depth=4), self.mix.prefetch(16)
@@ -91,6 +100,12 @@ class Stress:
         check(batch := buffer.sample_sequences(8, 6) if rng.random() < 0.3 else buffer.sample(rng.choice([1, 64])))
         if buffer is self.buffers[0]:
             buffer.update_priorities(batch.ids, rng.random())
+
+    def edit(self, rng):
+        batch, number = self.mix.sample(32, fields=["wide"]), rng.random()
+        self.mix.update(batch.ids, {"edit": np.full(32, number), "memory": np.full((32, 40), number), **batch})
+        with suppress(mmreplay.EvictedError):
+            self.buffers[0].label(self.buffers[0].ids[-1], {"number": number})
 
     def refresh(self, rng):
         self.reader.refresh()
@@ -121,9 +136,11 @@ class Stress:
         assert os.waitpid(child, 0)[1] == 0, "a forked child failed, hung or could write"
 
     def on_the_main_thread(self, rng):
-        """Signals land here: inside adds, samples and prefetches."""
+        """Signals land here: inside adds, edits, samples and prefetches."""
         self.add(rng, 2)
         self.add(rng, 3)
+        if rng.random() < 0.2:
+            self.edit(rng)
         check(next(self.ahead) if rng.random() < 0.5 else self.buffers[0].sample(4))
 
     def run(self):
@@ -134,6 +151,7 @@ class Stress:
             ("prefetched", lambda rng: check(next(self.ahead))),
             ("mixed", lambda rng: check(next(self.mixed_ahead) if rng.random() < 0.5 else self.mix.sample(32))),
             ("refreshes", self.refresh),
+            ("edits", self.edit),
             ("forks", self.fork),
         ]
         rngs = (random.Random(self.seed * 100 + number) for number in range(100))
@@ -166,6 +184,7 @@ def main(folder, seed, seconds, library=None):
     sys.setswitchinterval(1e-4)
     fs._sync, mapping.MOST_MAPS = lambda descriptor: None, (8, 40, 10_000)[int(seed) % 3]
     Raw.chunk_bytes, Lz4.chunk_bytes = 640, 8192
+    cleaner._LARGE_BYTES = 0
     sizing._COLUMN_CHUNK_ROWS, staging._BLOCK_BYTES = (8, 8), 32768
     print(json.dumps(Stress(Path(folder), int(seed), float(seconds)).run()))
 

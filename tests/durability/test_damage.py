@@ -14,7 +14,7 @@ from mmreplay.disk import fs
 from mmreplay.store import manifest
 from tests.durability.disk import read_tree, write_tree
 from tests.durability.processes import in_child, share_out
-from tests.durability.workloads import Script, check_readable, filled, some
+from tests.durability.workloads import Script, check_readable, edited, filled, some
 from tests.model import assert_same
 
 pytestmark = pytest.mark.usefixtures("tiny_chunks", "no_fsync")
@@ -134,6 +134,50 @@ def test_damage_in_every_file(kind, tmp_path, path, depth, monkeypatch):
         gave_the_right_data=outcomes.count("right data"),
         gave_a_named_error=outcomes.count("named error"),
     )
+
+
+@pytest.mark.parametrize("crashed", [False, True])
+def test_damage_in_the_files_of_edits(crashed, tmp_path, path, depth, monkeypatch):
+    """What can be read or repaired is right. In particular, no value from before an edit comes back."""
+    version, native = edited(path, crashed=crashed), kernel.active
+    edited(tmp_path / "twin", crashed=crashed)
+    tree, model = read_tree(path), version.model
+    files = [file.relative_to(path) for file in sorted(path.glob("data_*/*/[cp].*"))]
+    kinds = ("edited", "texts", "labels", "drops", "field_latent", "field_memory")
+    names = [name for name in files if name.name.startswith("p.") or name.parent.name.startswith(kinds)]
+    assert {name.parent.name.split("_")[0] for name in names if name.name[0] == "p"} >= (
+        {"edited", "priorities", "labels", "field", "frames", "step"} if crashed else set()
+    )
+
+    def check(folder, case):
+        seed, (name, how) = case
+        shutil.rmtree(root := folder / "store", ignore_errors=True)
+        shutil.rmtree(out := folder / "repaired", ignore_errors=True)
+        write_tree(tree, root)
+        if not harm(how, file := root / name, random.Random(seed), tmp_path / "twin"):
+            return None
+        for path_taken in (kernel.reference, native):
+            monkeypatch.setattr(kernel, "active", path_taken)
+            unreadable(root, version, file)
+        assert {damage.file for damage in mmreplay.verify(root)} == {str(file)}, (name, how)
+        report, kind = mmreplay.repair(root, out), name.parent.name.split("_")[0]
+        lost = {i for ids in report.dropped for i in ids}
+        stored = range(model.start, len(model.steps)) if kind == "drops" else model.ids
+        kept = [i for i in stored if i not in lost]
+        with mmreplay.open(out) as repaired:
+            assert len(repaired) == report.kept and mmreplay.verify(out) == []
+            if kept and name.parent.name != "step_episode":  # That one also says which steps were dropped.
+                assert_same(repaired.get(repaired.ids), model.get(kept))
+                for episode in repaired.episodes():
+                    labels = model.labels.get(model.steps[kept[episode.ids[0] - repaired.ids.start]].episode, {})
+                    assert episode.labels == labels or (kind == "labels" and not episode.labels)
+        return bool(lost)
+
+    rng = random.Random(0)
+    cases = [(name, how) for name in names for how in ("flip", "delete", rng.choice(HARMS))]
+    outcomes = share_out(check, enumerate(some(cases, depth(30, None))), tmp_path)
+    assert {True, False} <= set(outcomes)
+    depth.report("damaged files of edits", files=len(names), cases=len(outcomes))
 
 
 def test_every_bit_of_the_manifest_matters(path, depth):

@@ -17,6 +17,7 @@ from mmreplay.disk.worker import Worker
 from tests.durability.disk import Recorder, essence, subtree
 from tests.durability.processes import in_child, share_out
 from tests.durability.workloads import Script, check_readable, check_resumable, check_state, some
+from tests.model import ADDED
 
 pytestmark = pytest.mark.usefixtures("tiny_chunks", "no_fsync")
 NEEDS_SPACE = ("create", "write", "fsync", "mkdir", "rename", "link")
@@ -84,9 +85,20 @@ def snapshot(script):
     script.close()
 
 
+def edit(script):
+    script.resume()
+    script.edit("add_field", "memory", ADDED["memory"])
+    script.edit("add_field", "note", ADDED["note"])
+    script.edit_some(2)
+    script.edit("drop", [script.now.model.ids[-1]])
+    script.commit()
+    script.close()
+
+
 PHASES = {
     "create": create,
     "add": add_and_evict,
+    "edit": edit,
     "snapshot": snapshot,
     "restore": lambda script: script.restore("saved", script.saved, "store"),
     "compact": lambda script: script.compact(2),

@@ -54,7 +54,7 @@ def test_it_takes_more_steps(store, both_paths):
 
 
 def test_stock_zarr_reads_it(store):
-    fields, priorities = stock.read(store)
+    fields, priorities, _ = stock.read(store)
     assert_same(fields, expected(LIVE))
     assert priorities.tolist() == [made.priority(i) for i in LIVE]
 

@@ -18,10 +18,12 @@ from mmreplay import kernel, limits
 from mmreplay.disk.codecs import RESIDENT, Jpeg, Lz4, Raw, Zstd
 from mmreplay.disk.codecs.base import CorruptChunk, with_checksum
 from mmreplay.disk.layout import Spec
+from mmreplay.disk.stored import HEADER_BYTES
 from mmreplay.store import manifest
 from tests.durability import fuzzing
 from tests.durability.disk import read_tree
 from tests.durability.processes import cap_memory, in_child, share_out
+from tests.durability.workloads import edited
 
 CODECS = {codec.name: codec for codec in (Raw(), Lz4(), Zstd(), RESIDENT)}
 pytestmark = pytest.mark.usefixtures("no_fsync")
@@ -269,3 +271,35 @@ def test_garbled_jpeg_files(shape, depth):
     outcomes = in_child(work)
     assert outcomes["decoded"] and outcomes["refused"]
     depth.report("garbled JPEG files", **outcomes)
+
+
+def test_patches_under_a_memory_cap(both_paths, path, depth):
+    edited(path, crashed=True)
+    files = {file: file.read_bytes() for file in sorted(path.glob("data_*/*/p.*"))}
+
+    def garbled(sound, rng):
+        """The index, or what follows it, with a checksum that matches."""
+        at = HEADER_BYTES + 8
+        end = at + int.from_bytes(sound[HEADER_BYTES:at], "little")
+        start, stop = rng.choice([(at, end), (end, len(sound))])
+        body = bytearray(sound[start : stop - 4])
+        body[rng.randrange(len(body))] = rng.choice([0, 1, 127, 255])
+        return sound[:start] + with_checksum(bytes(body)) + sound[stop:]
+
+    def fuzz():
+        cap_memory(256)
+        rng, outcomes = random.Random(0), Counter()
+        for file, sound in rng.choices(list(files.items()), k=depth(60, 3000)):
+            file.write_bytes(garbled(sound, rng))
+            try:
+                with mmreplay.open(path) as reader:
+                    reader.get(reader.ids)
+                outcomes["read"] += 1
+            except mmreplay.DamageError:
+                outcomes["refused"] += 1
+            file.write_bytes(sound)
+        return outcomes
+
+    outcomes = in_child(fuzz)
+    assert outcomes["read"] and outcomes["refused"]
+    depth.report("patches fuzzed", **outcomes)

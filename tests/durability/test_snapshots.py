@@ -99,6 +99,25 @@ def test_a_reader_snapshots_its_own_commit_while_that_is_there(tmp_path, path):
     check_resumable(tmp_path / "saved", check_readable(tmp_path / "saved", [held]))
 
 
+@pytest.mark.parametrize("later", [1, 20, "closed"])
+@pytest.mark.parametrize("steps", [3, 41])
+def test_a_reader_snapshots_rows_whose_patches_are_gone(tmp_path, path, steps, later):
+    script = Script(tmp_path)
+    script.create("store", 128, "dict", wide=True)
+    script.add(steps)
+    script.commit()
+    held = script.promises[-1].version
+    with mmreplay.open(path) as reader, script.buffer:
+        for _ in range(3):
+            script.add(2 if later == "closed" else later)
+            script.commit()
+        if later == "closed":
+            script.close()
+        reader.snapshot(tmp_path / "saved")
+    held.check_with_stock_zarr(tmp_path / "saved")
+    check_resumable(tmp_path / "saved", check_readable(tmp_path / "saved", [held]))
+
+
 def test_trouble_at_the_target_does_not_stop_the_writer(script, tmp_path, monkeypatch):
     def no_room(source, target):
         raise mmreplay.StorageError(errno.ENOSPC, "The disk is full")

@@ -4,14 +4,15 @@ import copy
 import os
 import random
 import shutil
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 
 import mmreplay
+from mmreplay.sampling.view import store_of
 from mmreplay.store import folder, manifest
 from tests.durability import stock
 from tests.durability.disk import write_tree
-from tests.model import KINDS, ListBuffer, World, assert_same, play
+from tests.model import ADDED, EDITABLE, KINDS, ListBuffer, World, assert_same, both, new_values, play, same_ids
 
 
 @dataclass
@@ -23,12 +24,14 @@ class Version:
     wide: bool = False
     meta: dict = field(default_factory=dict)
     priorities: dict | None = None
+    text: bool = False
 
     def world(self):
-        return World(KINDS[self.kind], wide=self.wide)
+        return World(KINDS[self.kind], wide=self.wide, text=self.text)
 
     def resembles(self, buffer):
-        return (buffer.ids, buffer.capacity, buffer.meta) == (self.model.ids, self.model.capacity, self.meta)
+        same_settings = (buffer.capacity, buffer.meta) == (self.model.capacity, self.meta)
+        return same_settings and same_ids(buffer.ids, self.model.ids)
 
     def check(self, buffer):
         assert self.resembles(buffer)
@@ -36,9 +39,17 @@ class Version:
         if self.priorities:
             assert buffer.priorities(buffer.ids).tolist() == [self.priorities[i] for i in buffer.ids]
 
+    def is_held_by(self, buffer):
+        with suppress(AssertionError):
+            self.check(buffer)
+            return True
+        return False
+
     def check_with_stock_zarr(self, root):
-        fields, priorities = stock.read(root)
-        assert_same(fields, self.model.get(self.model.ids) if self.model.ids else {})
+        fields, priorities, labels = stock.read(root)
+        assert labels == [self.model.labels.get(self.model.steps[i].episode, {}) for i in self.model.ids]
+        if self.model.ids:  # Otherwise, the labels have shown that there are no steps.
+            assert_same(fields, self.model.get(self.model.ids))
         if self.priorities:
             assert priorities.tolist() == [self.priorities[i] for i in self.model.ids]
 
@@ -76,8 +87,8 @@ class Script:
                 versions[promise.name].append(promise.version)
         return versions
 
-    def create(self, name, capacity, kind, *, wide=False, alpha=None):
-        self.name, self.now = name, Version(ListBuffer(capacity), kind, wide, priorities=alpha and {})
+    def create(self, name, capacity, kind, *, wide=False, alpha=None, text=False):
+        self.name, self.now = name, Version(ListBuffer(capacity), kind, wide, priorities=alpha and {}, text=text)
         self.world = self.now.world()
         with self.promising(name):
             self.buffer = mmreplay.ReplayBuffer(
@@ -108,6 +119,27 @@ class Script:
             self.now.priorities = {i: 1.0 + (i + len(self.promises)) % 5 for i in self.now.model.ids}
             self.buffer.update_priorities(list(self.now.priorities), list(self.now.priorities.values()))
 
+    def edit(self, call, *arguments):
+        """If the call fails, closing may still commit the store as it was before it, or after."""
+        before = copy.deepcopy(self.now)
+        try:
+            both(self.buffer, self.now.model, call, *arguments)
+        except BaseException:
+            self.promises += [Promise(self.name, copy.deepcopy(now), self.clock()) for now in (before, self.now)]
+            raise
+
+    def edit_some(self, count, names=EDITABLE):
+        """Few enough for patches, on a store of some dozen steps."""
+        ids = random.Random(len(self.promises)).sample(self.now.model.ids, count)
+        self.edit("update", ids, new_values(self.now.model, ids, names, len(self.promises)))
+        self.edit("label", ids[0], {"edited": len(self.promises)})
+        if self.now.priorities is not None:
+            self.now.priorities[ids[0]] += 1
+            self.buffer.update_priorities(ids[0], self.now.priorities[ids[0]])
+
+    def crash(self):
+        store_of(self.buffer).close(commit=False)
+
     def commit(self):
         self.now.meta = {"commit": len(self.promises)}
         with self.promising(self.name):
@@ -129,7 +161,11 @@ class Script:
 
     def compact(self, capacity, out=None, codec="zstd"):
         source, self.name, model = self.name, out or self.name, self.now.model
-        model.capacity, model.start = capacity, max(model.start, len(model.steps) - capacity)
+        model.capacity = capacity
+        if self.now.priorities is not None:
+            kept = [self.now.priorities[i] for i in model.ids[-capacity:]]
+            self.now.priorities = dict(enumerate(kept, len(model.steps) - len(kept)))
+        model.compact()
         with self.promising(self.name):
             mmreplay.compact(self.base / source, out and self.base / out, capacity=capacity, codec=codec)
 
@@ -198,25 +234,50 @@ def cameras(script):
     script.compact(4, codec=None)
 
 
-WORKLOADS = {workload.__name__: workload for workload in (training, prioritized, snapshots, rewriting, cameras)}
+def editing(script):
+    """Every kind of edit: in new versions, in patches on those, through a crash and a copy."""
+    script.create("store", 16, "vector", wide=True, alpha=0.6, text=True)
+    script.add(18)
+    script.commit()
+    script.edit("add_field", "memory", ADDED["memory"])
+    script.edit_some(9, ["reward", "latent", "task", "memory"])
+    script.edit("label", script.now.model.ids[0], {"first": True})
+    script.edit("label", script.now.model.ids[-1], {"last": True})
+    script.commit()
+    script.edit_some(1, ["reward", "latent"])
+    script.edit("drop", [script.now.model.ids[6]])
+    script.commit()
+    script.crash()
+    script.resume()
+    script.edit_some(1, ["reward"])
+    script.commit()
+    script.close()
+    script.compact(12, codec=None)
+
+
+WORKLOADS = {work.__name__: work for work in (training, prioritized, snapshots, rewriting, cameras, editing)}
 
 
 def check_readable(root, versions):
-    """The folder is exactly one of the versions, to mmreplay and to stock Zarr. Returns which."""
+    """The folder is exactly one of the versions, to mmreplay and, without patches, to stock Zarr. Returns which."""
     if None in versions and not manifest.is_store(root):
         return None
     with mmreplay.open(root) as reader:
         matches = [version for version in versions if version is not None and version.resembles(reader)]
         assert matches, f"{root} holds {reader.ids} with {reader.meta}, which was not promised"
+        while len(matches) > 1 and not matches[-1].is_held_by(reader):  # An edit changes neither ids nor meta.
+            matches.pop()
         matches[-1].check(reader)
-    matches[-1].check_with_stock_zarr(root)
+    if not manifest.read(root).has_patches():
+        matches[-1].check_with_stock_zarr(root)
     assert mmreplay.verify(root) == []
     return matches[-1]
 
 
 def check_no_leftovers(root):
     commit = manifest.read(root)
-    shards = {commit.files(root).file(array.spec, n) for array in commit.arrays.values() for n in array.stamps}
+    shards = {file for array in commit.arrays.values() for file in commit.files(root).files(array)}
+    assert not commit.has_patches()
     files = {*shards, *folder.metadata_files(root, commit), root / "zarr.json"}
     files |= {root / "_writer" / name for name in ("zarr.json", "lock", "manifest")}
     found = {os.path.join(at, name) for at, folders, names in os.walk(root) for name in folders + names}
@@ -226,14 +287,15 @@ def check_no_leftovers(root):
 def check_resumable(root, version):
     """A writer takes the folder, adds to it, and leaves nothing of the crash behind."""
     version = version or Version(ListBuffer(8), "vector")
-    model, world = copy.copy(version.model), version.world()
-    model.steps, world.episodes = [copy.copy(step) for step in model.steps], 50
+    model, world = version.model.copy(), version.world()
+    world.episodes = 50
     model.restart()
     options = {**world.kind.settings, "alpha": None if version.priorities is None else 1.0, "commit_interval": None}
     with mmreplay.ReplayBuffer(root, model.capacity, **options) as buffer:
         play(buffer, model, world, 3, envs=2)
     with mmreplay.open(root) as reader:
         model.check(reader)
+    replace(version, model=model, priorities=None).check_with_stock_zarr(root)
     check_no_leftovers(root)
 
 
@@ -244,6 +306,24 @@ def filled(root, capacity=32, steps=45, kind="dict", alpha=0.6):
     script.add(steps)
     script.commit()
     script.close()
+    return script.now
+
+
+def edited(root, *, crashed):
+    """A store with every kind of edit, and what it holds. One that crashed has patches."""
+    script = Script(root.parent)
+    script.create(root.name, 32, "dict", wide=True, alpha=0.6, text=True)
+    script.add(37)
+    for name, default in ADDED.items():
+        script.edit("add_field", name, default)
+    script.edit_some(20)
+    for i in script.now.model.ids[::4]:
+        script.edit("label", i, {"step": i})
+    script.edit("drop", [script.now.model.ids[9]])
+    script.commit()
+    script.edit_some(1)
+    script.commit()
+    script.crash() if crashed else script.close()
     return script.now
 
 

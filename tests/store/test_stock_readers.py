@@ -9,6 +9,7 @@ import zarr
 
 import mmreplay
 from mmreplay import casting, trees
+from tests.durability.workloads import edited
 from tests.model import KINDS, ListBuffer, World, assert_same, play
 from tests.snippets import run_page
 from tests.store.test_exact import noise
@@ -46,11 +47,12 @@ def read_back(request, tmp_path, monkeypatch):
             arrays = TensorStoreGroup(path / manifest["group"])
         ids, leaves = np.arange(*manifest["steps"]), []
         for field in manifest["fields"]:
-            leaves.append((field["path"], page["read"](arrays, field, ids)))
+            leaves.append((field["path"], page["read"](manifest, arrays, field, ids)))
             if field["path"][0] == "obs" and manifest["has_next_obs"]:
-                leaves.append((["next_obs", *field["path"][1:]], page["read"](arrays, field, ids, "next")))
+                leaves.append((["next_obs", *field["path"][1:]], page["read"](manifest, arrays, field, ids, "next")))
         return trees.build(leaves), manifest, arrays
 
+    read.table = page["table"]
     return read
 
 
@@ -93,3 +95,12 @@ def test_lossy_frames_and_depth_images(path, read_back, shape, axis):
     with mmreplay.ReplayBuffer(path, 50, frame_stack=2, stack_axis=axis, codecs="jpeg") as buffer:
         buffer.extend(rng.integers(0, 256, (9, *shape), np.uint8), extras=extras)
     assert_same(read_back(path)[0], mmreplay.open(path).get(range(9)))
+
+
+def test_an_edited_store(path, read_back):
+    model = edited(path, crashed=False).model
+    fields, manifest, arrays = read_back(path)
+    assert_same(fields, model.get(range(*manifest["steps"])))
+    assert set(read_back.table(manifest, arrays, "drops")) == model.dropped
+    assert read_back.table(manifest, arrays, "labels") == model.labels
+    assert manifest["required_features"] == ["drops", "edits", "labels", "text"]
