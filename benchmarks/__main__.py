@@ -12,7 +12,7 @@ import click
 from benchmarks import report
 from benchmarks.recordings import CACHE
 from benchmarks.results import Figure, Race
-from benchmarks.runner import MODULES, VIDEO, run
+from benchmarks.runner import BASELINE, MODULES, VIDEO, run
 
 
 def _saved(suite: str) -> list[Race | Figure]:
@@ -26,7 +26,10 @@ def _saved(suite: str) -> list[Race | Figure]:
 @click.argument("suites", nargs=-1, type=click.Choice(list(MODULES)), metavar="[SUITE]...")
 @click.option("--publish", is_flag=True, help="Then put the latest results of every suite into docs/.")
 @click.option("--video", type=click.Path(exists=True, dir_okay=False), help="A camera's clip, for the camera suites.")
-def main(suites: tuple[str, ...], publish: bool, video: str | None) -> None:
+@click.option("--baseline", metavar="COMMIT", help="What the suite unedited compares with. By default, version 1.0.")
+def main(suites: tuple[str, ...], publish: bool, video: str | None, baseline: str | None) -> None:
+    if baseline is not None:
+        os.environ[BASELINE] = baseline
     if video is not None:
         os.environ[VIDEO] = os.path.abspath(video)  # Each suite has a process of its own.
     for suite in suites or MODULES:

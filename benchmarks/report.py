@@ -62,10 +62,10 @@ def _figures(figures: list[Figure]) -> str:
 
 def tables(results: list[Race | Figure]) -> dict[str, str]:
     races, figures = [r for r in results if isinstance(r, Race)], [r for r in results if isinstance(r, Figure)]
-    cameras = [figure for figure in figures if "cameras" in figure.title.lower()]
-    figures = [figure for figure in figures if figure not in cameras]
+    topics = {name: [f for f in figures if name in f.title.lower()] for name in ("cameras", "editing")}
+    figures = [figure for figure in figures if not any(figure in listed for listed in topics.values())]
     return {
-        **({"cameras": _figures(cameras)} if cameras else {}),
+        **{name: _figures(listed) for name, listed in topics.items() if listed},
         **({"ratios": _ratios(races), "everyone": _everyone(races)} if races else {}),
         **({"figures": _figures(figures)} if figures else {}),
     }

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from benchmarks.recordings import CACHE
 
-VIDEO = "BENCHMARK_VIDEO"
+VIDEO, BASELINE = "BENCHMARK_VIDEO", "BENCHMARK_BASELINE"
 MODULES = {
     **dict.fromkeys(["mspacman", "pong", "rgb", "rgb-stacks", "noise", "vector", "modes"], "sampling"),
     **dict.fromkeys(["dqn", "add", "checkpoint"], "adding"),
     **dict.fromkeys(["footprint", "10m-atari", "10m-vector", "envs"], "scale"),
     **dict.fromkeys(["cameras", "recording"], "cameras"),
+    **dict.fromkeys(["commits", "latents", "relabelling", "unedited"], "editing"),
 }
 
 

@@ -76,7 +76,7 @@ class Steps:
 
     def drop(self, ids: np.ndarray) -> None:
         if len(ids):
-            earlier = self.dropped[0] if self.dropped else ids[:0]  # Read once: a signal handler may make this drop too.
+            earlier = self.dropped[0] if self.dropped else ids[:0]  # Read once: a signal handler may get in between.
             every = np.concatenate([earlier[earlier >= self.start], ids[~contains(earlier, ids)]])
             every.sort(kind="stable")
             self.dropped = every, every - np.arange(len(every))
@@ -90,13 +90,15 @@ class Steps:
 
     def count(self) -> int:
         """How many steps are live."""
-        dropped = 0 if self.dropped is None else len(self.dropped[0]) - int(self.dropped[0].searchsorted(self.start))
-        return self.stop - self.start - dropped
+        start, stop = self.counters[START], self.counters[STOP]
+        if self.dropped is None:
+            return stop - start
+        return stop - start - len(self.dropped[0]) + int(self.dropped[0].searchsorted(start))
 
     def at(self, places: np.ndarray) -> np.ndarray:
         """The ids of the live steps at these places among them."""
         if self.dropped is None:
-            return places + self.start
+            return places + self.counters[START]
         ids, others_below = self.dropped
         ranks = places + (self.start - ids.searchsorted(self.start))
         return ranks + others_below.searchsorted(ranks, side="right")

@@ -1,0 +1,239 @@
+"""Edits: what a commit writes, updates against TorchRL, relabelling, and the cost to stores that have no edits."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+import mmreplay
+from benchmarks.results import Figure
+from benchmarks.runner import BASELINE
+from benchmarks.timing import in_turns, repeated, warm
+from benchmarks.workloads import MS_PACMAN, VECTOR, Workload
+
+MILLION = 1_000_000
+RELEASE = "2432677"  # version 1.0
+
+
+def _counter(file: str, name: str) -> int:
+    return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self", file).read_text())[0])
+
+
+def _filled(workload: Workload, path: Path, steps: int, library: Any = mmreplay, **options: Any) -> Any:
+    buffer = library.ReplayBuffer(path, steps, frame_stack=workload.stack, commit_interval=None, **options)
+    for episode in workload.episodes(steps):
+        buffer.extend(*episode)
+    buffer.commit()
+    return buffer
+
+
+def _bytes_a_commit(buffer: mmreplay.ReplayBuffer, change: Callable[[], Any]) -> float:
+    """The mean of 100. The first of a field's edits, which writes its column once, comes before them."""
+    change()
+    buffer.commit()
+    before = _counter("io", "wchar")
+    for _ in range(100):
+        change()
+        buffer.commit()
+    return (_counter("io", "wchar") - before) / 100
+
+
+def _longest_add(path: Path, steps: list[Any], rng: np.random.Generator) -> float:
+    """Twenty seconds of a DQN loop, with a commit every second."""
+    longest, end = 0.0, time.perf_counter() + 20
+    with mmreplay.open(path, "r+", commit_interval=1.0) as buffer:
+        while time.perf_counter() < end:
+            for at in range(0, len(steps), 4):
+                for step in steps[at : at + 4]:
+                    start = time.perf_counter()
+                    buffer.add(*step)
+                    longest = max(longest, time.perf_counter() - start)
+                buffer.update_priorities(buffer.sample(256).ids, rng.random(256))
+    return longest
+
+
+def commits(scratch: Path) -> Iterator[Figure]:
+    rng, written = np.random.default_rng(0), {}
+    steps = [episode.rows(i) for episode in VECTOR.episodes(2000) for i in range(len(episode.obs))]
+
+    def change(buffer: mmreplay.ReplayBuffer, what: str) -> None:
+        first = buffer.ids.stop % 1000
+        for step in steps[first : first + 100]:
+            buffer.add(*step)
+        ids, values = buffer.sample(256, fields=[]).ids, rng.random(256).astype(np.float32)
+        buffer.update_priorities(ids, values) if what == "priorities" else buffer.update(ids, {"reward": values})
+
+    for size in (MILLION, 10 * MILLION):
+        with _filled(VECTOR, scratch / str(size), size, alpha=0.6) as buffer:
+            buffer.update_priorities(buffer.ids, rng.random(size))
+            for what in ("priorities", "rewards"):
+                written[size, what] = _bytes_a_commit(buffer, partial(change, buffer, what))
+    for what in ("priorities", "rewards"):
+        title = f"Editing: a commit after 100 adds and 256 updates of {what}"
+        yield Figure(f"{title}, at 10M steps", written[10 * MILLION, what] / 1e3, "kB")
+        yield Figure(f"{title}, 10M steps over 1M", written[10 * MILLION, what] / written[MILLION, what], "×", 1.5)
+    longest = _longest_add(scratch / str(10 * MILLION), steps, rng)
+    yield Figure("Editing: slowest `add` during timed commits of 10M prioritized steps", 1e3 * longest, "ms", 50)
+
+    with mmreplay.ReplayBuffer(scratch / "humanoid", MILLION, commit_interval=None) as buffer:
+        obs = rng.random((14_001, 376), np.float32)
+        buffer.extend(obs[:-1], rng.random((14_000, 17), np.float32), rng.random(14_000), obs[1:])
+        state = [obs[-1]]
+
+        def step() -> None:
+            state.append(rng.random(376, np.float32))
+            buffer.add(state[-2], rng.random(17, np.float32), rng.random(), state[-1])
+
+        yield Figure("Editing: a commit after one step of 376 floats", _bytes_a_commit(buffer, step) / 1e3, "kB", 256)
+
+
+def _disk(path: Path) -> int:
+    total = 0
+    for folder, _, names in os.walk(path):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += os.stat(os.path.join(folder, name)).st_size
+    return total
+
+
+def _paced(update: Callable[[], Any], pause: float, waits: list[float]) -> int:
+    for _ in range(40):
+        time.sleep(pause)
+        start = time.perf_counter()
+        update()
+        waits.append(time.perf_counter() - start)
+    return 40
+
+
+def latents(scratch: Path) -> Iterator[Figure]:
+    import torch
+    from tensordict import TensorDict
+    from torchrl.data import LazyMemmapStorage
+
+    steps, rng, fresh = 250_000, np.random.default_rng(0), np.random.default_rng(1).random((16, 64, 512), np.float32)
+    buffer = mmreplay.ReplayBuffer(scratch / "ours", steps)
+    storage = LazyMemmapStorage(steps, scratch_dir=scratch / "rl")
+    for start in range(0, steps, 10_000):
+        values = rng.random((10_000, 512), np.float32)
+        buffer.extend(np.zeros(10_000, np.float32), extras={"latent": values})
+        storage.set(torch.arange(start, start + 10_000), TensorDict({"latent": values}, [10_000]))
+    size, flat = steps * fresh[0, 0].nbytes, TensorDict({"latent": fresh.reshape(-1, 512)}, [16 * 64])
+
+    def windows() -> np.ndarray:
+        return rng.integers(steps - 64, size=(16, 1)) + np.arange(64)
+
+    updates = {
+        "ours": lambda: buffer.update(windows(), {"latent": fresh}),
+        "TorchRL": lambda: storage.set(torch.from_numpy(windows().ravel()), flat, set_cursor=False),
+    }
+    peak, memory, done = [0], [], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            peak[0] = max(peak[0], _disk(buffer.path))
+            memory.append(1024 * _counter("status", "RssAnon"))
+
+    before = 1024 * _counter("status", "RssAnon")
+    (watcher := threading.Thread(target=watch)).start()
+    for turn in range(2500):  # ten times the field
+        updates["ours"]()
+        if turn % 800 == 0:  # So seldom that all of it is written again in between.
+            buffer.commit()
+    done.set()
+    watcher.join()
+    title = "Editing: latents that are updated without end"
+    yield Figure(f"{title}: peak disk, over their size of 512 MB", peak[0] / size, "×", 2.5)
+    yield Figure(f"{title}: peak anonymous memory that this adds", (max(memory) - before) / 1e6, "MB")
+    half = len(memory) // 2
+    yield Figure(
+        f"{title}: memory in the second half, over the first", max(memory[half:]) / max(memory[:half]), "×", 1.1
+    )
+
+    waits: dict[str, list[float]] = {name: [] for name in updates}
+    in_turns({name: partial(_paced, update, 0.05, waits[name]) for name, update in updates.items()}, 9)
+    means = {name: median(np.reshape(times, (-1, 40))[1:].mean(axis=1)) for name, times in waits.items()}
+    title = "Editing: `update` of 16 × 64 latents of 512 floats"
+    yield Figure(f"{title}, every 50 ms", 1e3 * means["ours"], "ms")
+    yield Figure(f"{title}, every 50 ms, over TorchRL's memmap storage", means["ours"] / means["TorchRL"], "×", 1.0)
+    times = in_turns({name: repeated(update, 1.0) for name, update in updates.items()}, 7)
+    yield Figure(f"{title}, with no pause", times["ours"]["wall"] / 1e3, "ms")
+    yield Figure(f"{title}, with no pause, over TorchRL's", times["ours"]["wall"] / times["TorchRL"]["wall"], "×")
+    buffer.close()
+
+
+def relabelling(scratch: Path) -> Iterator[Figure]:
+    _filled(MS_PACMAN, path := scratch / "store", MILLION).close()
+    rng, times = np.random.default_rng(0), []
+    for _ in range(5):
+        frames = {file: file.stat().st_ino for file in path.glob("*/frames_obs/c.*")}
+        with mmreplay.open(path, "r+") as buffer:
+            rewards, start = rng.random(MILLION).astype(np.float32), time.perf_counter()
+            buffer.update(buffer.ids, {"reward": rewards})
+            buffer.commit()
+            times.append(time.perf_counter() - start)
+        assert frames == {file: file.stat().st_ino for file in path.glob("*/frames_obs/*") if file.name[0] != "z"}
+    yield Figure("Editing: relabelling the rewards of 1M MsPacman steps, and the commit", median(times), "s", 1)
+
+
+def _earlier_version(scratch: Path) -> Any:
+    """The package as of another commit, built in the scratch folder under another name."""
+    archive = ["git", "archive", os.environ.get(BASELINE, RELEASE)]
+    content = subprocess.run(archive, cwd=Path(__file__).parent.parent, capture_output=True, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(content)) as files:
+        files.extractall(source := scratch / "source", filter="data")
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", scratch / "built", source]
+    subprocess.run(install, check=True)
+    package = (scratch / "built" / "mmreplay").rename(scratch / "built" / "earlier")
+    for file in package.rglob("*.py"):
+        file.write_text(re.sub(r"\b(from|import) mmreplay\b", r"\1 earlier", file.read_text()))
+    sys.path.append(os.fspath(package.parent))
+    assert any(package.rglob("_native*.so")), "the earlier version was built without its kernel"
+    return importlib.import_module("earlier")
+
+
+def unedited(scratch: Path) -> Iterator[Figure]:
+    libraries = {"now": mmreplay, "earlier": _earlier_version(scratch)}
+    priorities = np.random.default_rng(0).random(256)
+    draws: dict[tuple[Workload, float | None], dict[str, Callable[[Any], Any]]] = {
+        (MS_PACMAN, None): {"`sample(32)`": lambda b: b.sample(32), "`sample(256)`": lambda b: b.sample(256)},
+        (VECTOR, None): {
+            "`sample(32)`": lambda b: b.sample(32),
+            "`sample(256)`": lambda b: b.sample(256),
+            "`sample(256, n_step=3)`": lambda b: b.sample(256, n_step=3, gamma=0.99),
+            "16 sequences of 64": lambda b: b.sample_sequences(16, 64),
+        },
+        (VECTOR, 0.6): {
+            "prioritized `sample(256)` and update": lambda b: b.update_priorities(b.sample(256).ids, priorities)
+        },
+    }
+    for number, ((workload, alpha), calls) in enumerate(draws.items()):
+        steps = MILLION if workload is VECTOR else 200_000
+        stores = {
+            n: _filled(workload, scratch / f"{n}{number}", steps, lib, alpha=alpha) for n, lib in libraries.items()
+        }
+        for buffer in stores.values():
+            warm(buffer)
+        for title, call in calls.items():
+            times = in_turns({name: repeated(partial(call, buffer), 0.1) for name, buffer in stores.items()}, 45)
+            ratio = times["now"]["wall"] / times["earlier"]["wall"]
+            yield Figure(f"No editing: {workload.title} {title}, over version 1.0", ratio, "×", 1.05)
+        for buffer in stores.values():
+            buffer.close()
+
+
+SUITES = {"commits": commits, "latents": latents, "relabelling": relabelling, "unedited": unedited}
