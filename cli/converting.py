@@ -1,5 +1,6 @@
 """``import`` and ``export``."""
 
+import re
 from itertools import chain
 from typing import Any
 
@@ -8,13 +9,26 @@ import click
 from . import choosing, terminal
 from .options import Count, Ranges, codec_option, step_range
 
-_BOTH_WAYS = ["npz", "zarr", "d4rl", "minari", "episode-npz", "diffusion-policy", "npy-dir"]
-READABLE = [*_BOTH_WAYS, "robomimic", "dopamine", "sb3", "frame-deque"]
-WRITABLE = [*_BOTH_WAYS, "gif"]
+_BOTH_WAYS = [
+    "npz",
+    "zarr",
+    "d4rl",
+    "minari",
+    "episode-npz",
+    "diffusion-policy",
+    "npy-dir",
+    "lerobot",
+    "csv",
+    "parquet",
+]
+_READ_ONLY = "robomimic dopamine sb3 frame-deque aloha maniskill dreamerv3 d3rlpy tianshou imitation"
+READABLE = [*_BOTH_WAYS, *_READ_ONLY.split()]
+WRITABLE = [*_BOTH_WAYS, "gif", "dreamerv2"]
 
 _IMPORT_EXAMPLES = """\b
 Examples:
   mmreplay import hopper-medium.hdf5 data/hopper
+  mmreplay import so101_pick data/pick --codec jpeg --resize 224x224 --dry-run
   mmreplay import replay_buffer.pkl runs/dqn --capacity 1M
   mmreplay import more.npz data/hopper --append
   mmreplay import logs.npz data/arm --map img=obs/pixels --map qpos=obs/joints --map debug=
@@ -25,6 +39,7 @@ Examples:
   mmreplay export runs/hopper hopper.hdf5 --steps -100000:
   mmreplay export runs/hopper hopper-v0 --format minari --episodes 0:50
   mmreplay export data/arm good.hdf5 --where success=true
+  mmreplay export data/arm arm_dataset --format lerobot --fps 30
   mmreplay export runs/pong last.gif --episodes -1
   mmreplay export runs/pong stack.gif --steps 1234
 """
@@ -42,6 +57,22 @@ def _renames(context: click.Context, param: click.Parameter, pairs: tuple[str, .
         if "=" not in pair:
             raise click.BadParameter(f"got {pair!r}, expected ARRAY=FIELD, such as img=obs")
     return {old: new or None for old, _, new in (pair.rpartition("=") for pair in pairs)}
+
+
+def _size(context: click.Context, param: click.Parameter, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"([1-9][0-9]{0,4})[xX×]([1-9][0-9]{0,4})", text)):
+        raise click.BadParameter(f"got {text!r}, expected a height and a width, such as 224x224")
+    return int(match[1]), int(match[2])
+
+
+def _show_plan(transfer: Any, where: str) -> None:
+    steps, episodes = terminal.counted(transfer.steps, "step"), terminal.counted(transfer.episodes, "episode")
+    facts = [("Format", transfer.format), ("Steps", f"{steps} in {episodes}")]
+    terminal.show(*terminal.table([*facts, ("On disk", f"about {terminal.size(transfer.disk_bytes)}")]), "")
+    terminal.show(*terminal.table([("Array", "Goes to"), *transfer.arrays.items()]), "")
+    terminal.show(*(f"note: {note}" for note in transfer.notes), f"Nothing was written to {where}")
 
 
 @click.command("import", epilog=_IMPORT_EXAMPLES, short_help="Read another project's files into a store.")
@@ -66,14 +97,20 @@ def _renames(context: click.Context, param: click.Parameter, pairs: tuple[str, .
 )
 @click.option("--frame-stack", type=Count(), help="Frames in each observation. Detected unless given.")
 @click.option("--stack-axis", type=int, metavar="AXIS", help="Their axis, with --frame-stack. 0 unless given.")
+@click.option("--episode-length", type=Count(), help="Truncate each episode of flat arrays at this many steps.")
+@click.option("--resize", metavar="HxW", callback=_size, help="Give every image this height and width.")
 @codec_option
+@click.option("--dry-run", is_flag=True, help="Show what would be imported, and change nothing.")
 def import_(source: str, path: str, **options: Any) -> None:
     """Read the file or folder SOURCE into a store at PATH. Stacked frames are recognised, and stored once."""
     import mmreplay
 
-    with terminal.progress("Importing") as progress:
+    with terminal.progress("Reading" if options["dry_run"] else "Importing") as progress:
         transfer = mmreplay.import_from(source, path, progress=progress, **options)
-    _report("Imported", transfer, path)
+    if options["dry_run"]:
+        _show_plan(transfer, path)
+    else:
+        _report("Imported", transfer, path)
 
 
 def _fields(path: str, texts: tuple[str, ...]) -> list[tuple[str, ...]]:
@@ -102,6 +139,7 @@ def _fields(path: str, texts: tuple[str, ...]) -> list[tuple[str, ...]]:
 @choosing.where_option
 @click.option("--steps", type=Ranges(), help="By id: 500, 0:1000, or -1000: for the newest.")
 @click.option("--fields", multiple=True, metavar="NAMES", help="Between commas, such as obs/pixels,action.")
+@click.option("--fps", type=float, help="Steps a second, for lerobot. By default, fps in the store's meta.")
 @click.option("--force", is_flag=True, help="Replace an earlier export at OUT.")
 def export(
     path: str,

@@ -77,6 +77,11 @@ class Heap:
             if row >= self.staging.queued and original >= 0:
                 self.staging.blocks.at(row).rows[row % self.staging.block_rows].stored = source.stored(original)
 
+    def keep_file(self, row: int, file: bytes) -> None:
+        """Have a staged row of a lossy codec stored as the file that it was decoded from, if the codec reads that."""
+        if row >= self.staging.queued and (stored := self.spec.codec.adopt(self.spec, file)) is not None:
+            self.staging.blocks.at(row).rows[row % self.staging.block_rows].stored = stored
+
     def stored(self, row: int) -> bytes:
         """For a lossy codec: a row as it is stored."""
         if (block := self.staging.blocks.at(row)) is not None:

@@ -1,20 +1,46 @@
 """The formats by name, and how to tell them: a source by its contents, and an output by its suffix."""
 
+import os
+import re
 import zipfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats import diffusion_policy, dopamine, episode_npz, frame_deque, minari
+from mmreplay.formats import (
+    aloha,
+    d3rlpy,
+    diffusion_policy,
+    dopamine,
+    dreamerv3,
+    episode_npz,
+    frame_deque,
+    imitation,
+    lerobot,
+    maniskill,
+    minari,
+    tianshou,
+)
 from mmreplay.formats.common import hdf5, record, zarr_groups
 
 # Each is the module of that name, with a ``read``, a ``write`` or both.
-_NAMES = "npz zarr d4rl minari episode-npz diffusion-policy npy-dir robomimic dopamine sb3 frame-deque gif"
+_NAMES = """npz zarr d4rl minari episode-npz diffusion-policy npy-dir lerobot csv parquet
+    robomimic dopamine sb3 frame-deque aloha maniskill dreamerv3 d3rlpy tianshou imitation gif dreamerv2"""
 _FORMATS = {name: import_module(f"mmreplay.formats.{name.replace('-', '_')}") for name in _NAMES.split()}
 READERS = {name: module for name, module in _FORMATS.items() if hasattr(module, "read")}
 WRITERS = {name: module for name, module in _FORMATS.items() if hasattr(module, "write")}
 _SUFFIXES = {".npz": "npz", ".zarr": "zarr", ".hdf5": "d4rl", ".h5": "d4rl", ".gif": "gif", ".zip": "diffusion-policy"}
+_SUFFIXES |= {".csv": "csv", ".parquet": "parquet"}
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz")
+_GROUPS = {
+    "episode_[0-9]+": "minari",
+    maniskill.GROUP.pattern: "maniskill",
+    "data": "robomimic",
+    tianshou.DATA: "tianshou",
+}
+_POINTER, _POINTER_BYTES = b"version https://git-lfs", 1024
 
 
 def by_suffix(path: Path) -> str:
@@ -37,7 +63,11 @@ def _archive(path: Path) -> str | None:
     if zarr_groups.top_of(names) is not None:
         return _zarr(path)
     if any(name.endswith(".npy") for name in names):
-        return "episode-npz" if not is_export and episode_npz.is_episode(path) else "npz"
+        if is_export or imitation.is_own([name.removesuffix(".npy") for name in names]):
+            return "npz" if is_export else "imitation"
+        return "dreamerv3" if dreamerv3.is_chunk(path) else "episode-npz" if episode_npz.is_episode(path) else "npz"
+    if "xl/workbook.xml" in names or "content.xml" in names:
+        raise ArgumentError(f'{path} is a spreadsheet. Save it as "CSV UTF-8", and import that')
     if "_stable_baselines3_version" in names:
         raise ArgumentError(f"{path} is a Stable-Baselines3 model, which has no steps. Use model.save_replay_buffer")
     return None
@@ -47,6 +77,14 @@ def _folder(path: Path) -> str | None:
     names = [entry.name for entry in path.iterdir()]
     if any(name in zarr_groups.MARKERS for name in names):
         return _zarr(path)
+    if (path / lerobot.INFO).is_file():
+        return "lerobot"
+    if "meta_data" in names:
+        raise ArgumentError(f"{path} looks like a LeRobot dataset of version 1. Convert it with LeRobot first")
+    if imitation.STATE in names and imitation.FEATURES in names:
+        return "imitation"
+    if aloha.files_of(path):
+        return "aloha"
     if minari.DATA in names or any((path / "data" / name).is_file() for name in (minari.DATA, minari.METADATA)):
         return "minari"
     if any(map(dopamine.FILE.fullmatch, names)):
@@ -56,13 +94,22 @@ def _folder(path: Path) -> str | None:
     if frame_deque.saves_in(path):
         return "frame-deque"
     if files := episode_npz.files_of(path):
-        if _archive(files[0]) != "episode-npz":
+        if (name := _archive(files[0])) not in ("episode-npz", "dreamerv3"):
             raise ArgumentError(
-                f"{files[0]} does not look like one episode, with a discount and a dummy first row. "
-                "If it is one, pass --format episode-npz; if it holds flat steps, import each file, with --append"
+                f"{files[0]} does not look like one episode, with a discount and a dummy first row. If it is one, "
+                f"whose row t + 1 has the action of step t, pass --format episode-npz. {episode_npz.OTHER_LAYOUTS}"
             )
-        return "episode-npz"
+        return name
     return "npy-dir" if any(name.endswith(".npy") for name in names) else None
+
+
+def _hdf5(root: Any) -> str:
+    if record.KEY in root.attrs:
+        return "d4rl"
+    for pattern, format in _GROUPS.items():
+        if any(re.fullmatch(pattern, name) and hasattr(root.get(name), "keys") for name in root):
+            return format
+    return "d3rlpy" if d3rlpy.is_own(root) else "aloha" if aloha.is_episode(root) else "d4rl"
 
 
 def _file(path: Path) -> str | None:
@@ -72,9 +119,11 @@ def _file(path: Path) -> str | None:
         return _archive(path)
     if head.startswith(b"\x89HDF") or (head and path.suffix.lower() in (".hdf5", ".h5")):
         with hdf5.open_file(path) as root:
-            if hasattr(root.get("episode_0"), "keys"):
-                return "minari"
-            return "robomimic" if hasattr(root.get("data"), "keys") else "d4rl"
+            return _hdf5(root)
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    if path.name.lower().endswith(_TEXT_SUFFIXES) or record.companion(path).is_file():
+        return "csv" if head else None
     if head.startswith(b"\x93NUMPY"):
         if path.name == frame_deque.MEMORY:
             return "frame-deque"
@@ -90,3 +139,14 @@ def detect(path: Path) -> str:
         problem = "is empty" if empty else f"is in none of the formats that can be imported: {', '.join(READERS)}"
         raise ArgumentError(f"{path} {problem}")
     return name
+
+
+def refuse_pointers(path: Path) -> None:
+    """For a source that could not be read: say so if Git LFS left a pointer in place of one of its files."""
+    below = (
+        Path(parent, name) for parent, _, names in os.walk(path) if ".git" not in Path(parent).parts for name in names
+    )
+    for file in below if path.is_dir() else [path]:
+        with suppress(OSError):
+            if file.is_file() and file.stat().st_size < _POINTER_BYTES and file.read_bytes().startswith(_POINTER):
+                raise ArgumentError(f"{file} is a Git LFS pointer, and not the data. Fetch that with: git lfs pull")

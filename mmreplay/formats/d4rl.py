@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mmreplay.formats.common import flat, hdf5, record
+from mmreplay.formats.common import flat, hdf5, record, values
 from mmreplay.formats.common.selection import Selection
-from mmreplay.formats.common.source import Job, Source, counted, listed
+from mmreplay.formats.common.source import Job, Source, counted
 from mmreplay.schema import STANDARD
 
 _NAMES = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
@@ -16,9 +16,10 @@ _TRUNCATED = "infos/truncated"
 
 def read(path: Path, job: Job) -> Source:
     file = job.cleanup.enter_context(hdf5.open_file(path))
-    arrays, meta = flat.split(hdf5.arrays(file), job)
-    if weights := [key for key in arrays if key.startswith("metadata/")]:
-        job.notes.append(f"Left out {listed(weights, 3)}: metadata that is not a single value")
+    arrays, meta = values.split(hdf5.arrays(file), job, hdf5.attributes(file))
+    job.leave_out(
+        weights := [key for key in arrays if key.startswith("metadata/")], "metadata that is not a single value", 3
+    )
     arrays = {key: column for key, column in arrays.items() if key not in weights}
     meta = {key.removeprefix("metadata/"): value for key, value in meta.items()}
     return flat.read(arrays, job, record.parse(file.attrs.get(record.KEY)), meta, own=_HEADS.values(), successors=True)

@@ -6,9 +6,9 @@ import numpy as np
 
 from mmreplay.errors import ArgumentError
 from mmreplay.formats import zarr
-from mmreplay.formats.common import flat, zarr_groups
+from mmreplay.formats.common import flat, values, zarr_groups
 from mmreplay.formats.common.selection import Selection
-from mmreplay.formats.common.source import Job, Source, listed
+from mmreplay.formats.common.source import EPISODES, Job, Source
 
 ENDS = "meta/episode_ends"
 record_of = zarr.record_of
@@ -20,10 +20,11 @@ def read(path: Path, job: Job) -> Source:
     if ENDS not in found:
         raise ArgumentError(f"{path} lacks {ENDS}, which a Diffusion Policy buffer has")
     ends = found.pop(ENDS)[:].ravel().astype(np.int64)
-    if others := [key for key in found if not key.startswith("data/")]:
-        job.notes.append(f"Left out {listed(others)}: not among the steps' data")
-    arrays, meta = flat.split({key.removeprefix("data/"): found[key] for key in found if key not in others}, job)
-    return flat.read(arrays, job, zarr_groups.record_of(group), meta, rest_is_obs=True, ends=ends)
+    job.route([ENDS], EPISODES)
+    job.leave_out(others := [key for key in found if not key.startswith("data/")], "not among the steps' data")
+    data = {key.removeprefix("data/"): found[key] for key in found if key not in others}
+    arrays, meta = values.split(data, job, zarr_groups.attributes(path))
+    return flat.read(arrays, job, zarr_groups.record_of(group), meta, is_observed=bool, ends=ends)
 
 
 def write(path: Path, selection: Selection) -> None:

@@ -30,6 +30,20 @@ def _open(file: Path) -> IO[bytes]:
     return cast("IO[bytes]", gzip.open(file))
 
 
+def _ends_by_zeros(arrays: dict[str, Column], added: int, padding: int) -> np.ndarray:
+    """Flags the rows that are not terminal, but are followed by just the zeros that come before an episode."""
+    rows = arrays["terminal"].shape[0]
+    blank = np.ones(rows, bool)
+    for column in arrays.values():
+        for start, values in columns.pieces(column):
+            blank[start : start + len(values)] &= ~values.reshape(len(values), -1).any(axis=1)
+    order = np.arange(max(0, added - rows), added) % rows
+    starts, stops = np.flatnonzero(np.diff(blank[order], prepend=False, append=False)).reshape(-1, 2).T
+    ends = np.zeros(rows, bool)
+    ends[order[starts[(starts > 0) & (stops - starts == padding) & (stops < len(order))] - 1]] = True
+    return ends & (arrays["terminal"][:] == 0)
+
+
 def _load(number: int, files: dict[str, Path], job: Job) -> _Checkpoint:
     for name in ("add_count", *(_ARRAY + name for name in _OWN)):
         if name not in files:
@@ -54,6 +68,13 @@ def _load(number: int, files: dict[str, Path], job: Job) -> _Checkpoint:
     if "episode_end_indices" in files:
         with _open(files["episode_end_indices"]) as file:
             ends[[int(row) for row in pickles.load(file)]] = True
+    elif stack > 1:
+        ends = _ends_by_zeros({key: read(_ARRAY + key) for key in _OWN}, added, stack - 1)
+        if ends.any():
+            job.notes.append(
+                f"Checkpoint {number} does not say where episodes timed out. Found {ends.sum():,} such ends by the "
+                f"{stack - 1} rows of zeros that follow each"
+            )
     return _Checkpoint(arrays, added, rows, stack, ends)
 
 
@@ -96,8 +117,11 @@ def read(path: Path, job: Job) -> Source:
             found.setdefault(int(match[2]), {})[match[1]] = file
     if not found:
         raise ArgumentError(f"{path} has no files named like {_ARRAY}observation_ckpt.0.gz")
+    known = ("add_count", "invalid_range", "episode_end_indices")
+    others = {name for files in found.values() for name in files if name not in known and not name.startswith(_ARRAY)}
+    job.leave_out(sorted(others), "not among the steps' data")
     checkpoints = [_load(number, found[number], job) for number in sorted(found)]
-    names = naming.resolve(checkpoints[0].arrays, job.rename, None, own=_OWN)
+    names = naming.resolve(checkpoints[0].arrays, job, None, own=_OWN)
     for checkpoint in checkpoints:
         flat.fit(names, checkpoint.arrays, job)
     steps, stack = flat.Successors(), checkpoints[0].stack

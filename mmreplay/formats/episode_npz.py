@@ -1,6 +1,10 @@
-"""``episode-npz``: an ``.npz`` file for each episode, with T + 1 rows, as DrQ-v2, ExORL and DreamerV2 write them."""
+"""``episode-npz``: an ``.npz`` file for each episode, with T + 1 rows, as DrQ-v2, ExORL and DreamerV2 write them.
+
+Exports are as DrQ-v2 and ExORL read them. DreamerV2 wants other names and shapes: see ``dreamerv2``.
+"""
 
 import zipfile
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,7 +15,7 @@ from mmreplay.formats.common import columns, naming, npy, record
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
 from mmreplay.formats.common.selection import Selection
-from mmreplay.formats.common.source import Job, Source, by_number
+from mmreplay.formats.common.source import EPISODES, Job, Source, by_number, other_files
 
 _HEADS = {
     "obs": "observation",
@@ -21,6 +25,10 @@ _HEADS = {
     "truncated": "truncated",
 }
 _DISCOUNT = "discount"
+OTHER_LAYOUTS = (
+    "If the files are chunks of DreamerV3's replay, pass --format dreamerv3; if each row is a whole step, import each "
+    "file, with --format npz --append"
+)
 record_of = record.read_sidecar
 
 
@@ -29,7 +37,7 @@ def files_of(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: by_number(file.name))
 
 
-def _arrays(file: Path, cleanup: ExitStack) -> dict[str, Column]:
+def arrays_of(file: Path, cleanup: ExitStack) -> dict[str, Column]:
     try:
         arrays = npy.members(cleanup.enter_context(zipfile.ZipFile(file)), cleanup)
     except zipfile.BadZipFile as error:
@@ -40,7 +48,7 @@ def _arrays(file: Path, cleanup: ExitStack) -> dict[str, Column]:
 def is_episode(file: Path) -> bool:
     """Whether an archive is one episode with a dummy first row, rather than flat steps."""
     with ExitStack() as cleanup:
-        arrays = {key.lower(): column for key, column in _arrays(file, cleanup).items() if column.shape}
+        arrays = {key.lower(): column for key, column in arrays_of(file, cleanup).items() if column.shape}
         roles = {naming.role_of(key): column for key, column in arrays.items() if key != "is_last"}
         if roles.keys() & {"next_obs", "done", "not_done"} or not (_DISCOUNT in arrays or "is_last" in arrays):
             return False
@@ -52,7 +60,7 @@ def is_episode(file: Path) -> bool:
 
 def _has_fractions(file: Path) -> bool:
     with ExitStack() as cleanup:
-        discount = _arrays(file, cleanup).get(_DISCOUNT)
+        discount = arrays_of(file, cleanup).get(_DISCOUNT)
         return discount is not None and not np.isin(discount[1:], (0, 1)).all()
 
 
@@ -62,11 +70,17 @@ def read(path: Path, job: Job) -> Source:
     keep_discount = about is not None or _DISCOUNT in job.rename or any(map(_has_fractions, files))
 
     def opener(name: str, cleanup: ExitStack) -> dict[str, Column]:
-        arrays = _arrays(folder / name, cleanup)
+        arrays = arrays_of(folder / name, cleanup)
         if about is None and any(naming.role_of(key) == "next_obs" for key in arrays):
             raise ArgumentError(
                 f"{name} has next observations, so it holds flat steps. Import each file, with --append"
             )
+        actions = [
+            c for key, c in arrays.items() if naming.role_of(key) == "action" and columns.is_numeric(c) and c.shape
+        ]
+        rows = max((column.shape[0] for column in arrays.values() if column.shape), default=0)
+        if about is None and any(column.shape[0] == rows and column[:1].any() for column in actions):
+            raise ArgumentError(f"{name} has an action in its first row, so that is not a dummy row. {OTHER_LAYOUTS}")
         if about is None and _DISCOUNT in arrays:
             discount = arrays[_DISCOUNT][:]
             arrays[_DISCOUNT] = discount = discount.reshape(-1) if discount.size == len(discount) else discount
@@ -74,29 +88,37 @@ def read(path: Path, job: Job) -> Source:
                 arrays["is_terminal"] = discount == 0
             if not keep_discount:
                 del arrays[_DISCOUNT]
+                job.route([_DISCOUNT], EPISODES)
         return arrays
 
     names = [file.name for file in files]
-    return Episodes(names, opener, job, about, longer=True, rest_is_obs=True, unguessed=[_DISCOUNT]).source({})
+    job.leave_out(other_files(folder, files) if path.is_dir() else [], "not episodes")
+    return Episodes(names, opener, job, about, "dummy row", is_observed=naming.is_not_logged).source({})
 
 
-def write(path: Path, selection: Selection) -> None:
+def episodes_of(path: Path, selection: Selection, reserved: Iterable[str] = ()) -> Iterator[dict[str, Column]]:
+    """Make the folder, and give the arrays of each episode."""
     if not selection.has("obs"):
         raise ArgumentError("an episode file needs observations. Add obs to --fields")
     missing = [name for name in ("action", "reward") if not selection.has(name)]
     path.mkdir()
-    for number, arrays in enumerate(selection.by_episode(_HEADS)):
-        steps = len(selection.episodes[number])
-        arrays |= {name: columns.zeros(steps + 1, (), np.float32) for name in missing}
+    for number, arrays in enumerate(selection.by_episode(_HEADS, reserved=reserved)):
+        rows = len(selection.episodes[number]) + 1
+        arrays |= {name: columns.zeros(rows, (), np.float32) for name in missing}
         if not selection.has(_DISCOUNT):
-            ended = arrays["is_terminal"][:] if "is_terminal" in arrays else np.zeros(steps + 1, bool)
+            ended = arrays["is_terminal"][:] if "is_terminal" in arrays else np.zeros(rows, bool)
             arrays[_DISCOUNT] = (~ended).astype(np.float32)
-        for key in ("reward", _DISCOUNT):
-            if key in arrays and len(arrays[key].shape) == 1:
-                arrays[key] = columns.recast(arrays[key], (1,))
-        npy.write_npz(path / f"episode_{number:06d}_{steps}.npz", arrays)
+        yield arrays
     for name in missing:
         selection.fill(name, name)
     if not selection.has(_DISCOUNT):
         selection.record.fillers.append(_DISCOUNT)
+
+
+def write(path: Path, selection: Selection) -> None:
+    for number, arrays in enumerate(episodes_of(path, selection)):
+        for key in ("reward", _DISCOUNT):
+            if key in arrays and len(arrays[key].shape) == 1:
+                arrays[key] = columns.recast(arrays[key], (1,))
+        npy.write_npz(path / f"episode_{number:06d}_{len(selection.episodes[number])}.npz", arrays)
     selection.record.write_sidecar(path)

@@ -73,6 +73,11 @@ def _staged(target: Path, force: bool) -> Iterator[Path]:
         _check_replaceable(target, force)
         if target.exists() and (target.is_dir() or new.is_dir()):
             fs.rename(target, old)
+        if record.companion(new).exists():  # It is harmless beside any file but the one that it describes.
+            _sync(record.companion(new))
+            fs.rename(record.companion(new), record.companion(target))
+        elif target.is_file() or old.is_file():
+            fs.remove(record.companion(target))
         fs.rename(new, target)
         fs.sync_dir(target.parent)
     finally:
@@ -109,6 +114,7 @@ def export(
     steps: Any = None,
     fields: Any = None,
     force: bool = False,
+    fps: float | None = None,
     progress: Progress | None = None,
 ) -> Transfer:
     """Write a store in another project's format, episode by episode. All, or nothing.
@@ -121,17 +127,21 @@ def export(
         steps: Ids of steps, such as a range. With ``episodes``, the steps that are in both.
         fields: Names, or tuples of keys, as for ``sample``.
         force: Replace an earlier export at ``out``. Nothing else is ever replaced.
+        fps: Steps a second, for ``lerobot``. By default, ``fps`` in the store's meta.
         progress: Called now and then with the work done, and all that there is.
 
     Returns the ``format``, the numbers of ``steps`` and ``episodes``, and ``notes`` on what was left out or filled in.
     """
     target = opening.as_root(out)
     checks.one_of("format", format, *catalog.WRITERS, None)
+    fps = None if fps is None else checks.real("fps", fps, 0.01, 1000)
     with ExitStack() as cleanup:
         view = source if isinstance(source, View) else cleanup.enter_context(buffer.open(source))
         contents = store_of(view).readable()
         placing.check_apart(target, contents.root)
         format = format or catalog.by_suffix(target)
+        if fps is not None and format != "lerobot":
+            raise ArgumentError(f"--fps is for the format lerobot, and {format} has no place for it")
         if contents.schema is None:
             raise EmptyError(f"{contents.root} has no steps to export")
         if not (leaves := drafts.chosen(contents.schema, fields)):
@@ -139,7 +149,8 @@ def export(
         runs, many_envs = _chosen(view, episodes, steps)
         if not (parts := [ids for ids, _ in runs]):
             raise EmptyError("no steps are chosen, so there is nothing to export")
-        selection = Selection(view, leaves, parts, target.name, progress)
+        selection = Selection(view, leaves, parts, target, progress)
+        selection.fps = fps
         ends = zip(selection.ends.tolist(), runs, strict=True)
         selection.record.labels = [(end - 1, labels) for end, (_, episode) in ends if (labels := episode.labels)]
         with _staged(target, force) as path:

@@ -9,7 +9,7 @@ import numpy as np
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.formats.common import columns, flat, npy, pickles
 from mmreplay.formats.common.columns import Column, Lazy
-from mmreplay.formats.common.source import Job, Source
+from mmreplay.formats.common.source import Job, Source, other_files
 
 MEMORY, ENDS = "memory.npy", "episode_end.npy"
 _FOLDER = re.compile(r"replay_memory_([0-9]+)")
@@ -58,6 +58,7 @@ def read(path: Path, job: Job) -> Source:
     folder = saves[-1]
     if len(saves) > 1:
         job.notes.append(f"Read only {folder.name}, the newest of {len(saves)} saves")
+    job.leave_out(other_files(folder, [folder / MEMORY, folder / ENDS]), "not part of the memory")
     file = job.cleanup.enter_context((folder / MEMORY).open("rb"))
     parts = _items(file)
     if not parts[0]:

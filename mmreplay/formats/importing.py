@@ -3,24 +3,22 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from mmreplay import checks, limits, trees
-from mmreplay.casting import squeezed
 from mmreplay.errors import ArgumentError, EmptyError, MMReplayError, StorageError, StoreExistsError, StoreNotFoundError
 from mmreplay.fields import choices
-from mmreplay.formats import catalog
-from mmreplay.formats.common import stacking
-from mmreplay.formats.common.source import REWARD, Job, Piece, Source, Transfer, counted, listed
-from mmreplay.kernel.interface import EPISODE, T
-from mmreplay.schema import STANDARD, Schema
+from mmreplay.formats import catalog, filling
+from mmreplay.formats.common import pictures, stacking
+from mmreplay.formats.common.review import Review
+from mmreplay.formats.common.source import REWARD, Job, Piece, Source, Transfer, ahead, counted, listed
+from mmreplay.schema import Schema
 from mmreplay.settings import Settings
-from mmreplay.store import Manifest, Progress, StrPath, adding, editing, manifest, opening, store
+from mmreplay.store import Manifest, Progress, StrPath, manifest, opening
 from mmreplay.tools import placing
+
+_DRY_RUN_BYTES = 256 << 20  # what a dry run reads of a source whose episodes it knows without reading
 
 
 @contextmanager
@@ -28,9 +26,10 @@ def _reading(path: Path, format: str | None) -> Iterator[None]:
     """A damaged file can make the libraries that parse it raise anything."""
     try:
         yield
-    except MMReplayError:
-        raise
     except Exception as error:
+        catalog.refuse_pointers(path)
+        if isinstance(error, MMReplayError):
+            raise
         if isinstance(error, OSError) and error.errno and error.filename:
             raise StorageError(error.errno, f"cannot read {error.filename}: {error.strerror}") from error
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
@@ -42,53 +41,24 @@ def _guarded(pieces: Iterator[Piece], path: Path, format: str) -> Iterator[Piece
         yield from pieces
 
 
-def _add(target: store.Store, piece: Piece) -> None:
-    values, schema = dict(piece.values), target.contents.schema
-    for leaf in schema.leaves if schema else ():  # A column of (N, 1) fits a store of scalars, and the other way round.
-        if (value := values.get(leaf.path)) is not None and squeezed(value.shape[1:]) == squeezed(leaf.shape):
-            values[leaf.path] = value.reshape(len(value), *leaf.shape)
-
-    def arguments(rows: slice) -> tuple[list[Any], dict[str, Any] | None]:
-        fields = trees.build((path, value[rows]) for path, value in values.items())
-        return [fields.pop(name, None) for name in STANDARD], fields or None
-
-    if piece.envs == 1:
-        adding.extend(target, *arguments(slice(None)), 0, piece.first, None)
-        return
-    for at in range(0, len(next(iter(values.values()))), piece.envs):
-        adding.add_batch(target, *arguments(slice(at, at + piece.envs)), None, None, None, None)
-
-
-def _fill(
-    root: Path, asked: Manifest, source: Source, meta: dict[str, Any] | None, progress: Progress | None
-) -> tuple[int, int]:
-    """Add every step in one commit, or none. Returns how many steps and episodes of them the store then has."""
-    target = store.writer(root, asked, None)
-    try:
-        target.adviser.mute("resets", "unshifted", "unstacked")  # The caller does not choose the arguments of add.
-        before = target.contents.steps.stop
-        for piece in source.pieces:
-            _add(target, piece)
-            if progress is not None:
-                progress(target.contents.steps.stop - before, source.steps)
-        for row, labels in source.labels:
-            if (
-                last := before + checks.whole("a label's row", row, 0, source.steps - 1)
-            ) >= target.contents.steps.start:
-                episode = int(target.contents.steps.column(EPISODE, np.array(last)))
-                editing.label(target, episode, checks.labels(labels))
-        target.commit(meta or None, whole=True)
-        steps = target.contents.steps
-        start = max(before, steps.start)
-        starts = sum(int((steps.ring.read(a, b, T) == 0).sum()) for a, b in steps.spans(start))
-        return steps.stop - start, starts + bool(steps.column(T, np.array([start]))[0])
-    finally:
-        target.close(commit=False)
+def _open(origin: Path, format: str | None, job: Job) -> tuple[Source, str]:
+    with _reading(origin, None):
+        format = format or catalog.detect(origin)
+    if format not in catalog.READERS:
+        raise ArgumentError(f"{origin} is a {format} file, which can be exported but not imported")
+    with _reading(origin, format):
+        source: Source = catalog.READERS[format].read(origin, job)
+        source.labels += [(row, labels) for row, labels in source.record.labels] if source.record else []
+    if not source.steps:
+        raise EmptyError(". ".join([f"{origin} has no steps to import", *job.notes]))
+    if job.episode_length is not None:
+        raise ArgumentError(f"--episode-length cuts flat arrays, but {origin} ({format}) says where its episodes are")
+    source.pieces = _guarded(source.pieces, origin, format)
+    return source, format
 
 
 def _settings(source: Source, frame_stack: Any, stack_axis: Any, notes: list[str]) -> Settings:
-    first = next(source.pieces)
-    source.pieces, dtypes = chain([first], source.pieces), {}
+    (first,), dtypes = ahead(source, 1), {}
     if source.record is not None:  # An undeclared reward of integers would become float64.
         whole = {p: v.dtype for p, v in first.values.items() if p[:1] == REWARD and v.dtype.kind not in "fc"}
         dtypes = trees.build(whole.items())
@@ -116,31 +86,48 @@ def _without_new_text(pieces: Iterator[Piece], schema: Schema, notes: list[str])
         notes.append(f"Left out {listed(sorted(left_out))}: the store has no such text. To keep it, see add_field")
 
 
-def _append(
-    root: Path, source: Source, capacity: int | None, layout: Any, notes: list[str], progress: Progress | None
-) -> tuple[int, int]:
+def _for_new_store(source: Source, capacity: int | None, layout: Any, notes: list[str]) -> Manifest:
     """``layout`` has the caller's frame_stack, stack_axis and codec."""
-    stored, (*stack, codec) = manifest.read(root), layout
+    settings = replace(_settings(source, layout[0], layout[1], notes), codecs=layout[2])
+    size = capacity or min(limits.CAPACITY, max(source.steps, source.capacity))
+    if size < source.steps:
+        notes.append(f"Kept the newest {size:,} of {source.steps:,} steps to stay within the capacity")
+    return Manifest(size, settings, dict(checks.generator(None).bit_generator.state))
+
+
+def _for_appending(stored: Manifest, source: Source, capacity: int | None, layout: Any, notes: list[str]) -> Manifest:
+    (frame_stack, stack_axis, codec), settings = layout, stored.settings
     wanted = stored.stop - stored.start + source.steps
-    asked = replace(stored, capacity=capacity or min(limits.CAPACITY, max(stored.capacity, wanted)))
-    if stack[0] is not None or (stored.schema is None and stored.settings.frame_stack == 1):
-        asked = replace(
-            asked, settings=replace(_settings(source, stack[0], stack[1], notes), dtypes=stored.settings.dtypes)
-        )
-    asked = replace(asked, settings=replace(asked.settings, codecs=codec))
+    size = capacity or min(limits.CAPACITY, max(stored.capacity, wanted))
+    if frame_stack is not None or (stored.schema is None and settings.frame_stack == 1):
+        settings = replace(_settings(source, frame_stack, stack_axis, notes), dtypes=settings.dtypes)
     if stored.schema is not None:
         source.pieces = _without_new_text(source.pieces, stored.schema, notes)
+    if size > stored.capacity:
+        notes.append(f"The capacity grew from {stored.capacity:,} to {size:,}")
+    if wanted > size:
+        notes.append(f"Evicted the oldest {counted(wanted - size, 'step')} to stay within the capacity")
+    return replace(stored, capacity=size, settings=replace(settings, codecs=codec))
+
+
+def _append(root: Path, asked: Manifest, source: Source, progress: Progress | None) -> None:
     try:
-        counts = _fill(root, asked, source, None, progress)
+        filling.fill(root, asked, source, None, progress)
     except BaseException:
         with suppress(MMReplayError):  # Opening clears the files that were not committed, now or the next time.
             opening.open_locked(root, None)[0].release()
         raise
-    if asked.capacity > stored.capacity:
-        notes.append(f"The capacity grew from {stored.capacity:,} to {asked.capacity:,}")
-    if wanted > asked.capacity:
-        notes.append(f"Evicted the oldest {counted(wanted - asked.capacity, 'step')} to stay within the capacity")
-    return counts
+
+
+def _read_through(source: Source, review: Review, is_known: bool, progress: Progress | None) -> None:
+    """For a dry run. If the number of episodes ``is_known``, the first steps will do."""
+    size = 0
+    for piece in source.pieces:
+        size += sum(value.nbytes for value in piece.values.values())
+        if progress is not None:
+            progress(review.steps, source.steps)
+        if is_known and size > _DRY_RUN_BYTES:
+            return
 
 
 def _lossy_notes(commit: Manifest) -> Iterator[str]:
@@ -156,6 +143,14 @@ def _checked_rename(rename: Any) -> dict[str, str | None]:
     return dict(rename or {})
 
 
+def _checked_size(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    if not isinstance(size, tuple | list) or len(size) != 2:
+        raise ArgumentError(f"resize: got {size!r:.80}, expected (height, width)")
+    return checks.whole("resize", size[0], 1, 16_384), checks.whole("resize", size[1], 1, 16_384)
+
+
 def import_from(
     source: StrPath,
     path: StrPath,
@@ -168,6 +163,9 @@ def import_from(
     frame_stack: int | Mapping[str, Any] | None = None,
     stack_axis: int | Mapping[str, Any] | None = None,
     codec: str | Mapping[str, Any] | None = None,
+    episode_length: int | None = None,
+    resize: tuple[int, int] | None = None,
+    dry_run: bool = False,
     progress: Progress | None = None,
 ) -> Transfer:
     """Read another project's file or folder into the store at ``path``, a few steps at a time. All of it, or nothing.
@@ -182,13 +180,18 @@ def import_from(
         rename: Fields for the source's arrays, as in ``{"img": "obs/pixels"}``. None leaves an array out.
         frame_stack, stack_axis: As for ReplayBuffer. Detected from the first steps unless given.
         codec: As ``codecs`` for ReplayBuffer. By default, nothing is lost.
+        episode_length: For flat arrays that do not mark time limits: truncate each episode at this many steps.
+        resize: The (height, width) to give every uint8 image among the observations.
+        dry_run: Change nothing, and return what the import would.
         progress: Called now and then with the work done, and all that there is.
 
-    Returns the ``format``, the numbers of ``steps`` and ``episodes``, and ``notes`` on what was left out or filled in.
+    Returns a Transfer, with ``notes`` on what was left out, filled in, or looks wrong.
     """
     origin, root = opening.as_root(source), opening.as_root(path)
     checks.one_of("format", format, *catalog.READERS, None)
     capacity = None if capacity is None else checks.whole("capacity", capacity, 1)
+    length = None if episode_length is None else checks.whole("episode_length", episode_length, 1)
+    resize = _checked_size(resize)
     choices.require(codec := choices.checked(codec, "codec"))
     if append and force:
         raise ArgumentError("--append adds to a store and --force replaces it. Choose one")
@@ -204,33 +207,28 @@ def import_from(
     if (exists := manifest.is_store(root)) and not (append or force):
         raise StoreExistsError(f"{root} already holds a store. Add to it with --append, or replace it with --force")
     with ExitStack() as cleanup:
-        job = Job(_checked_rename(rename), cleanup)
-        with _reading(origin, None):
-            format = format or catalog.detect(origin)
-        if format not in catalog.READERS:
-            raise ArgumentError(f"{origin} is a {format} file, which can be exported but not imported")
-        with _reading(origin, format):
-            found: Source = catalog.READERS[format].read(origin, job)
-        if not found.steps:
-            raise EmptyError(". ".join([f"{origin} has no steps to import", *job.notes]))
-        with _reading(origin, format):
-            found.labels += [(row, labels) for row, labels in found.record.labels] if found.record else []
-        found.pieces = _guarded(found.pieces, origin, format)
+        job, layout = Job(_checked_rename(rename), cleanup, length), (frame_stack, stack_axis, codec)
+        found, format = _open(origin, format, job)
+        if resize is not None:
+            found.pieces = pictures.resizing(found.pieces, resize, job.notes)
+        review = Review(found)
         if exists and append:
-            steps, episodes = _append(root, found, capacity, (frame_stack, stack_axis, codec), job.notes, progress)
+            asked = _for_appending(manifest.read(root), found, capacity, layout, job.notes)
         else:
-            with placing.destination(root, [origin], force) as partial:
-                settings = replace(_settings(found, frame_stack, stack_axis, job.notes), codecs=codec)
-                size = capacity or min(limits.CAPACITY, max(found.steps, found.capacity))
-                asked = Manifest(size, settings, dict(checks.generator(None).bit_generator.state))
+            asked = _for_new_store(found, capacity, layout, job.notes)
+        steps, episodes = min(found.steps, asked.capacity), None
+        filling.check_room(root, found, asked)
+        if dry_run:
+            size, commit = filling.trial(found, asked)
+            episodes = found.episodes if steps == found.steps else None
+            _read_through(found, review, episodes is not None, progress)
+        else:
+            if exists and append:
+                _append(root, asked, found, progress)
+            else:
                 meta = checks.meta(found.record.meta if found.record else found.meta)
-                steps, episodes = _fill(partial, asked, found, meta, progress)
-            if steps < found.steps:
-                job.notes.append(f"Kept the newest {steps:,} of {found.steps:,} steps to stay within the capacity")
-    job.notes += _lossy_notes(manifest.read(root))
-    if steps >= 16 and episodes > steps * 0.9:
-        job.notes.append(
-            "Nearly every step is an episode of its own, as when rows are shuffled or environments take turns. "
-            "Single steps are exact, but n-step returns and sequences will be one step long"
-        )
-    return Transfer(format, steps, episodes, job.notes)
+                with placing.destination(root, [origin], force) as partial:
+                    filling.fill(partial, asked, found, meta, progress)
+            size, commit = filling.disk_bytes(root), manifest.read(root)
+    notes = [*job.notes, *_lossy_notes(commit), *review.notes()]
+    return Transfer(format, steps, episodes or review.episodes(steps), notes, job.routes, size)

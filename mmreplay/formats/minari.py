@@ -1,24 +1,26 @@
-"""``minari``: a Minari dataset in its HDF5 form, with a group for each episode."""
+"""``minari``: a Minari dataset. It reads the HDF5, Arrow and Parquet forms, and writes the first."""
 
-import io
 import json
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mmreplay import checks, trees
+from mmreplay import trees
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import columns, flat, hdf5, record
-from mmreplay.formats.common.columns import Column, Lazy
-from mmreplay.formats.common.episodic import Episodes
+from mmreplay.formats.common import arrow, columns, hdf5, record, spaces, values
+from mmreplay.formats.common.columns import Column
+from mmreplay.formats.common.episodic import Episodes, Opener
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import Job, Source, by_number
 
 DATA, METADATA = "main_data.hdf5", "metadata.json"
-_VERSION = "0.5.4"
+# A release reads the datasets of earlier ones only, and before 0.5.4 it takes every image for a JPEG file.
+_VERSION, _IMAGES_VERSION = "0.5.0", "0.5.4"
 _HEADS = {
     "obs": "observations",
     "action": "actions",
@@ -26,80 +28,93 @@ _HEADS = {
     "terminated": "terminations",
     "truncated": "truncations",
 }
-_KEPT = ("dataset_id", "env_spec", "algorithm_name", "description", "author", "ref_min_score", "ref_max_score")
-_JPEG = b"\xff\xd8\xff\xe0\x00\x10JFIF"
+_PADDED = ("actions", "rewards", "terminations", "truncations")
+_SPACES = {"observation_space": "observations", "action_space": "actions"}
+_KEPT = (
+    *("env_spec", "eval_env_spec", "requirements", "ref_min_score", "ref_max_score", "num_episodes_average_score"),
+    *("algorithm_name", "description", "author", "author_email", "code_permalink"),
+)
+_OF_THE_FILES = re.compile(
+    rf"total_(episodes|steps)|data_format|jpeg_encoding|dataset_size|minari_version|{record.KEY}"
+)
+_OF_THE_STEPS = re.compile(r"id|total_steps|rewards[_/](sum|mean|std|max|min)")
+Form = tuple[list[str], Opener, Callable[[str], dict[str, Any]]]  # the episodes, their arrays and their attributes
 
 
 def _metadata(folder: Path) -> dict[str, Any]:
     return json.loads((folder / METADATA).read_bytes()) if (folder / METADATA).is_file() else {}
 
 
-def _decoded(dataset: Any) -> Column:
-    """Minari keeps an image as a row of JPEG bytes, unless it was told not to."""
-    ragged = dataset.ndim == 1 and (dataset.dtype.metadata or {}).get("vlen") == np.uint8
-    holds_bytes = ragged or (dataset.ndim == 2 and dataset.dtype == np.uint8)
-    if not holds_bytes or not len(dataset) or not dataset[0].tobytes().startswith(_JPEG):
-        return hdf5.column(dataset)
-    pillow = checks.require("PIL.Image", "images")
+def _hdf5_form(path: Path, job: Job) -> tuple[Form, dict[str, Any]]:
+    """Early versions have the dataset's metadata as the file's attributes."""
+    file = job.cleanup.enter_context(hdf5.open_file(path))
+    names = sorted((name for name in file if name.startswith("episode_")), key=by_number)
+    job.leave_out(sorted(set(file) - set(names)), "not among the episodes")
+    form = names, lambda name, _: hdf5.arrays(file[name], jpeg=True), lambda name: hdf5.attributes(file[name])
+    return form, dict(file.attrs)
 
-    def decode(row: np.ndarray) -> np.ndarray:
-        return np.asarray(pillow.open(io.BytesIO(row.tobytes()), formats=["JPEG"]))
 
-    first = decode(dataset[0])
-    return Lazy((len(dataset), *first.shape), first.dtype, lambda a, b: np.stack(list(map(decode, dataset[a:b]))))
+def _shaped(key: str, column: Column, metadata: dict[str, Any]) -> tuple[str, Column]:
+    """The Arrow form flattens arrays, and names a tuple's parts by bare numbers."""
+    head, *below = key.split("/")
+    space, keys = json.loads(metadata.get(f"{head.removesuffix('s')}_space", "{}")), [head]
+    for name in below:
+        keys.append(f"_index_{name}" if space.get("type") == "Tuple" else name)
+        space = (spaces.parts_of(space) or {}).get(keys[-1], {})
+    shape = space.get("shape", np.shape(space.get("nvec", 0)) or None)
+    return "/".join(keys), column if shape is None else columns.recast(column, shape)
+
+
+def _arrow_form(folder: Path, metadata: dict[str, Any]) -> Form:
+    """Each episode is a folder, with a table in which all but the observations and infos end with padding."""
+
+    def opener(name: str, cleanup: ExitStack) -> dict[str, Column]:
+        files = sorted((folder / name).glob("part-*"), key=lambda file: by_number(file.name))
+        if len(files) != 1:
+            raise ArgumentError(f"{folder / name} has {len(files)} tables, expected one")
+        shorter = dict.fromkeys(_PADDED, _metadata(folder / name)["total_steps"])
+        if files[0].suffix == ".parquet":
+            table = arrow.parquet_columns(cleanup.enter_context(arrow.open_parquet(files[0])), shorter)
+        else:
+            table = arrow.ipc_columns(files[0], shorter)
+        return dict(_shaped(key, column, metadata) for key, column in table.items())
+
+    names = sorted((entry.name for entry in folder.iterdir() if entry.name.isdecimal()), key=int)
+    return names, opener, lambda name: _metadata(folder / name)
 
 
 def read(path: Path, job: Job) -> Source:
     folder = path.parent if path.is_file() else path / "data" if (path / "data").is_dir() else path
     metadata = _metadata(folder)
-    if (kind := metadata.get("data_format", "hdf5")) != "hdf5":
-        raise ArgumentError(f"{path} is a Minari dataset in the {kind!r} form, and only the 'hdf5' form can be read")
-    file = job.cleanup.enter_context(
-        hdf5.open_file(path if path.is_file() and path.name != METADATA else folder / DATA)
-    )
-    names = sorted((name for name in file if name.startswith("episode_")), key=by_number)
+    if (kind := metadata.get("data_format", "hdf5")) == "hdf5":
+        (names, opener, attributes), more = _hdf5_form(
+            path if path.is_file() and path.name != METADATA else folder / DATA, job
+        )
+        metadata = more | metadata
+    elif kind in ("arrow", "parquet"):
+        names, opener, attributes = _arrow_form(folder, metadata)
+    else:
+        raise ArgumentError(f"{path} is a Minari dataset in the {kind!r} form, which cannot be read")
+    if len(names) < metadata.get("total_episodes", 0):
+        job.notes.append(f"There are {len(names):,} episodes, but its metadata counts {metadata['total_episodes']:,}")
 
-    def opener(name: str, _: object) -> dict[str, Column]:
-        return {key: _decoded(dataset) for key, dataset in hdf5.datasets(file[name]).items()}
+    def labels(name: str) -> dict[str, Any]:
+        return {key: value for key, value in attributes(name).items() if not _OF_THE_STEPS.fullmatch(key)}
 
-    about = record.parse(json.dumps(metadata))
-    episodes = Episodes(names, opener, job, about, longer=True, own=_HEADS.values(), actions=False)
-    return episodes.source(flat.as_meta({key: metadata[key] for key in _KEPT if key in metadata}))
+    about = record.parse(json.dumps({record.KEY: metadata.get(record.KEY)}))
+    meta = {key: value for key, value in metadata.items() if not _OF_THE_FILES.fullmatch(key) and about is None}
+    meta |= {key: json.dumps(spaces.shortened(json.loads(meta[key]))) for key in _SPACES if key in meta}
+    meta = values.as_meta(meta, job)
+    reader = Episodes(names, opener, job, about, "final obs", labels=labels, own=_HEADS.values(), actions=False)
+    return reader.source(meta)
 
 
 def record_of(path: Path) -> record.Record | None:
     return record.parse(json.dumps(_metadata(path / "data")))
 
 
-def _space(node: Any) -> dict[str, Any]:
-    """Minari's description of the Gymnasium space that holds a column, or a dict of them."""
-    if isinstance(node, Mapping):
-        parts = [f"_index_{index}" for index in range(len(node))]
-        if set(parts) == set(node):
-            return {"type": "Tuple", "subspaces": [_space(node[part]) for part in parts]}
-        return {"type": "Dict", "subspaces": {key: _space(child) for key, child in node.items()}}
-    dtype, shape = node.dtype, node.shape[1:]
-    if columns.is_text(node):
-        if shape:
-            raise ArgumentError("Minari has no space for an array of texts. Choose another format")
-        texts = {text for _, values in columns.pieces(node) for text in values}
-        letters = "".join(sorted(set().union(*texts)))
-        return {"type": "Text", "max_length": max(1, *map(len, texts)), "min_length": 0, "charset": letters}
-    if dtype.kind == "c":
-        raise ArgumentError("Minari has no space for complex observations or actions. Choose another format")
-    if dtype == np.int64 and not shape:
-        bounds = np.array([(values.min(), values.max()) for _, values in columns.pieces(node)])
-        start = min(0, int(bounds.min()))
-        if (size := int(bounds.max()) - start + 1) < 2**62:
-            return {"type": "Discrete", "dtype": "int64", "start": start, "n": size}
-    limits: Any = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
-    if dtype.kind in "iu":
-        limits = np.iinfo(dtype).min, np.iinfo(dtype).max
-    low, high = (np.full(shape, limit, dtype).tolist() for limit in limits)
-    return {"type": "Box", "dtype": dtype.name, "shape": shape, "low": low, "high": high}
-
-
-def _spaces(selection: Selection) -> dict[str, str]:
+def _spaces(selection: Selection) -> dict[str, spaces.Space]:
+    """Those in the store's meta, if they still describe its fields."""
     found: dict[trees.Path, Column] = {}
     for key, entry in selection.record.fields.items():
         path = entry["path"]
@@ -108,7 +123,21 @@ def _spaces(selection: Selection) -> dict[str, str]:
             both = [(part, 0, len(selection.ids)) for part in (column, selection.column(after))]
             found[tuple(key.split("/"))] = columns.joined(both)
     tree = {"actions": columns.zeros(1, (), np.float32), **trees.build(found.items())}
-    return {f"{name}_space": json.dumps(_space(tree[f"{name}s"])) for name in ("observation", "action")}
+    chosen = {}
+    for name, head in _SPACES.items():
+        with suppress(LookupError, TypeError, ValueError, AttributeError):  # Meta is the caller's, and may be anything.
+            if spaces.describes(known := json.loads(selection.record.meta[name]), tree[head]):
+                chosen[name] = spaces.spelled_out(known)
+    return {name: chosen.get(name) or spaces.inferred(tree[head]) for name, head in _SPACES.items()}
+
+
+def _dataset_id(selection: Selection) -> str:
+    """Minari lists a dataset only if its id is its path within Minari's own folder."""
+    home = Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari/datasets")).resolve()
+    target, known = selection.target, str(selection.record.meta.get("dataset_id"))
+    name = known if target.as_posix().endswith(f"/{known}") else target.name
+    name = re.sub(r"[^-\w/]", "_", target.relative_to(home).as_posix() if target.is_relative_to(home) else name)
+    return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
 
 
 def write(path: Path, selection: Selection) -> None:
@@ -130,16 +159,17 @@ def write(path: Path, selection: Selection) -> None:
     for key, name in missing.items():
         selection.fill(key, name)
     selection.record.listing = record.listing(path)
-    name = re.sub(r"[^-\w]", "_", selection.name)
+    described = _spaces(selection)
     metadata = {
-        "dataset_id": name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0",
-        "minari_version": _VERSION,
+        **{key: value for key, value in selection.record.meta.items() if key in _KEPT},
+        "dataset_id": _dataset_id(selection),
+        "minari_version": _IMAGES_VERSION if any(map(spaces.has_image, described.values())) else _VERSION,
         "data_format": "hdf5",
         "jpeg_encoding": False,
         "total_episodes": len(selection.episodes),
         "total_steps": len(selection.ids),
         "dataset_size": round((path / "data" / DATA).stat().st_size / 1e6, 1),
-        **_spaces(selection),
+        **{name: json.dumps(space) for name, space in described.items()},
         **json.loads(selection.record.text()),
     }
     (path / "data" / METADATA).write_text(json.dumps(metadata))

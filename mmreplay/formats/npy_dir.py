@@ -5,22 +5,24 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import columns, flat, npy, record
+from mmreplay.formats.common import columns, flat, npy, record, rings, values
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.selection import Selection
-from mmreplay.formats.common.source import Job, Source
+from mmreplay.formats.common.source import Job, Source, other_files
 
 _COUNTERS = "scaller"
 _HEADS = {"obs": "state", "next_obs": "next_state", "terminated": "dead"}
 record_of = record.read_sidecar
 
 
-def _ring(counters: Column) -> tuple[int, int]:
-    values = counters[:].ravel().tolist()
-    if len(values) < 3 or not 0 <= min(values[1:3]) <= max(values[1:3]) <= values[0]:
-        raise ArgumentError(f"{_COUNTERS}.npy: got {values[:8]}, expected [max_size, ptr, size], with max_size largest")
-    most, cursor, size = map(int, values[:3])
-    return cursor if size == most else 0, size
+def _ring(counters: Column) -> list[rings.Ring]:
+    numbers = counters[:].ravel().tolist()
+    if len(numbers) < 3 or not 0 <= min(numbers[1:3]) <= max(numbers[1:3]) <= numbers[0]:
+        raise ArgumentError(
+            f"{_COUNTERS}.npy: got {numbers[:8]}, expected [max_size, ptr, size], with max_size largest"
+        )
+    most, cursor, size = map(int, numbers[:3])
+    return [rings.Ring(cursor if size == most else 0, size)]
 
 
 def read(path: Path, job: Job) -> Source:
@@ -28,9 +30,11 @@ def read(path: Path, job: Job) -> Source:
         raise ArgumentError(f"{path} is not a folder")
     files = {file.relative_to(path).as_posix().removesuffix(".npy"): file for file in sorted(path.rglob("*.npy"))}
     found = {key: npy.read(file.open("rb"), job.cleanup) for key, file in files.items() if file.name[0] != "."}
-    counters = [found.pop(key) for key in list(found) if key.lower() == _COUNTERS]
-    arrays, meta = flat.split(found, job)
-    return flat.read(arrays, job, record_of(path), meta, ring=_ring(counters[0]) if counters else None)
+    counters = {key: found.pop(key) for key in list(found) if key.lower() == _COUNTERS}
+    job.route(counters, "(rows in use)")
+    job.leave_out(other_files(path, files.values()), "not arrays")
+    arrays, meta = values.split(found, job)
+    return flat.read(arrays, job, record_of(path), meta, ring_list=next(map(_ring, counters.values()), None))
 
 
 def write(path: Path, selection: Selection) -> None:

@@ -4,7 +4,7 @@ import zipfile
 from pathlib import Path
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import flat, npy, record
+from mmreplay.formats.common import flat, npy, record, values
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import Job, Source
 
@@ -13,7 +13,8 @@ _COMMENT_BYTES = 65_535
 
 def read(path: Path, job: Job) -> Source:
     archive = job.cleanup.enter_context(zipfile.ZipFile(path))
-    arrays, meta = flat.split(npy.members(archive, job.cleanup), job)
+    arrays, meta = values.split(npy.members(archive, job.cleanup), job)
+    job.leave_out(npy.others(archive), "not arrays")
     about = record.parse(archive.read(record.SIDECAR) if record.SIDECAR in archive.namelist() else archive.comment)
     return flat.read(arrays, job, about, meta)
 

@@ -1,13 +1,16 @@
 """``robomimic``: an HDF5 file with a group for each demonstration, below ``data``."""
 
 from pathlib import Path
+from typing import Any
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import flat, hdf5
+from mmreplay.formats.common import hdf5, values
+from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
-from mmreplay.formats.common.source import Job, Source, by_number, listed
+from mmreplay.formats.common.source import Job, Source, by_number
 
 _OWN = ("obs", "next_obs", "actions", "rewards", "dones")
+_SCENE = "model_file"
 
 
 def read(path: Path, job: Job) -> Source:
@@ -16,7 +19,24 @@ def read(path: Path, job: Job) -> Source:
         raise ArgumentError(f"{path} has no group named data, where robomimic keeps its demonstrations")
     data = file["data"]
     demos = sorted((name for name in data if hasattr(data[name], "keys")), key=by_number)
-    if others := [name for name in file if name != "data"]:
-        job.notes.append(f"Left out {listed(others)}: not among the demonstrations")
-    episodes = Episodes(demos, lambda name, _: hdf5.arrays(data[name]), job, None, longer=False, own=_OWN)
-    return episodes.source(flat.as_meta(data.attrs))
+    others = [name for name in file if name != "data"] + [f"data/{name}" for name in sorted(set(data) - set(demos))]
+    job.leave_out(others, "not among the demonstrations")
+    meta = values.as_meta({**file.attrs, **data.attrs}, job)
+    job.leave_out([_SCENE] if any(_SCENE in data[name].attrs for name in demos) else [], "the simulator's scene")
+
+    def labels(name: str) -> dict[str, Any]:
+        return {key: value for key, value in hdf5.attributes(data[name]).items() if key not in (_SCENE, "num_samples")}
+
+    def opener(name: str, _: object) -> dict[str, Column]:
+        arrays = hdf5.arrays(data[name])
+        if "actions" in arrays and (count := data[name].attrs.get("num_samples")) not in (
+            None,
+            arrays["actions"].shape[0],
+        ):
+            miscounted.add(f"{name} has {arrays['actions'].shape[0]:,} actions, and num_samples is {count}")
+        return arrays
+
+    miscounted: set[str] = set()
+    source = Episodes(demos, opener, job, None, "steps", labels=labels, own=_OWN).source(meta)
+    job.notes += [f"{min(miscounted)}. Every row was taken"] if miscounted else []
+    return source

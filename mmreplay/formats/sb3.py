@@ -10,7 +10,7 @@ import numpy as np
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns, flat, naming, pickles
 from mmreplay.formats.common.columns import Column
-from mmreplay.formats.common.source import TERMINATED, TRUNCATED, Job, Piece, Source, counted, twin
+from mmreplay.formats.common.source import EPISODES, TERMINATED, TRUNCATED, Job, Piece, Source, counted, twin
 
 _SPACES = {"observations": "observation_space", "next_observations": "observation_space", "actions": "action_space"}
 _NEEDED = ("observations", "actions", "rewards", "dones", "pos", "full")
@@ -35,6 +35,21 @@ def _arrays(state: dict[str, Any], file: Any) -> dict[str, Column]:
         elif value is not None:
             arrays[name] = _shaped(value.column(file), space)
     return arrays
+
+
+def _bounds(state: dict[str, Any], file: Any, job: Job) -> dict[str, Any]:
+    """As meta. SB3's off-policy algorithms store the actions of a Box scaled to [-1, 1]."""
+    space = getattr(state["action_space"], "state", None) or {}
+    if not all(isinstance(space.get(side), pickles.Array) and space[side].shape for side in ("low", "high")):
+        return {}
+    low, high = (space[side].column(file)[:] for side in ("low", "high"))
+    if not np.isfinite([low, high]).all() or ((low == -1).all() and (high == 1).all()):
+        return {}
+    job.notes.append(
+        "SAC, TD3 and DDPG store actions scaled to [-1, 1], and they are imported as they are. The environment got "
+        "low + (action + 1) / 2 * (high - low), with the bounds that are in meta as action_low and action_high"
+    )
+    return {"action_low": low.tolist(), "action_high": high.tolist()}
 
 
 def _pieces(fields: flat.Fields, rows: int, envs: int, stand_in: np.ndarray | None) -> Iterator[Piece]:
@@ -67,7 +82,10 @@ def read(path: Path, job: Job) -> Source:
 
     done = in_order(state["dones"].column(file))[:] != 0
     timeout = in_order(state["timeouts"].column(file))[:] != 0 if "timeouts" in state else np.zeros_like(done)
-    names = naming.resolve(arrays, job.rename, None)
+    names = naming.resolve(arrays, job, None)
+    job.route(flags := [name for name in ("dones", "timeouts") if name in state], EPISODES)
+    held = [name for name, value in state.items() if isinstance(value, pickles.Array)]
+    job.leave_out([name for name in held if name not in (*arrays, *flags)], "the buffer's own bookkeeping")
     fields = {field: in_order(arrays[key]) for field, key in names.fields.items()}
     fields |= {TERMINATED: done & ~timeout, TRUNCATED: done & timeout}
     flat.check_twins(fields)
@@ -82,4 +100,6 @@ def read(path: Path, job: Job) -> Source:
                 "optimize_memory_usage keeps no final observations: next_obs repeats obs at "
                 + counted(int(stand_in.sum()), "terminal step")
             )
-    return Source(done.size, _pieces(fields, len(done), envs, stand_in), capacity=size * envs)
+    return Source(
+        done.size, _pieces(fields, len(done), envs, stand_in), _bounds(state, file, job), capacity=size * envs
+    )

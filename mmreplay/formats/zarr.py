@@ -3,15 +3,15 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from mmreplay.formats.common import flat, record, zarr_groups
+from mmreplay.formats.common import flat, record, values, zarr_groups
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import Job, Source
 
 
 def read(path: Path, job: Job) -> Source:
     group = zarr_groups.open_group(path, job.cleanup)
-    arrays, meta = flat.split(zarr_groups.arrays(path, group), job)
-    return flat.read(arrays, job, zarr_groups.record_of(group), flat.as_meta({**group.attrs, **meta}))
+    arrays, meta = values.split(zarr_groups.arrays(path, group), job, zarr_groups.attributes(path))
+    return flat.read(arrays, job, zarr_groups.record_of(group), meta)
 
 
 def record_of(path: Path) -> record.Record | None:

@@ -3,6 +3,7 @@
 import gzip
 import pickle
 import shutil
+import sys
 
 import h5py
 import numcodecs
@@ -51,6 +52,21 @@ def test_dreamer_episodes_have_several_observations(source, path):
     mmreplay.import_from(source, path)
     expected = flat()
     assert_holds(path, expected | {k: {"image": expected[k], "state": -expected[k]} for k in ("obs", "next_obs")})
+
+
+def test_what_dreamer_logs_is_not_observed(source, path):
+    arrays = with_dummy_row(episodes()[0])
+    logs = {"log_reward": np.arange(6.0), "logprob": -np.arange(6.0)}
+    np.savez(source / "a-5.npz", image=arrays.pop("observation"), **arrays, **logs)
+    mmreplay.import_from(source, path)
+    assert_holds(path, stack(episodes()[0]) | {key: value[1:] for key, value in logs.items()}, [5])
+
+
+def test_a_first_row_with_an_action_is_never_taken_for_a_dummy(source, path):
+    arrays = with_dummy_row(episodes()[0])
+    np.savez(source / "a.npz", **arrays | {"action": arrays["action"] + 1})
+    with pytest.raises(ArgumentError, match=r"not a dummy row.*--format dreamerv3"):
+        mmreplay.import_from(source, path, format="episode-npz")
 
 
 def test_one_episode_file_with_a_fractional_discount(source, path):
@@ -103,6 +119,33 @@ def test_robomimic_episodes_are_its_groups(source, path, has_next):
     assert mmreplay.inspect(path)["meta"] == {"env_args": '{"env_name": "Lift"}'}
 
 
+def test_a_demonstrations_attributes_become_its_labels(source, path):
+    with h5py.File(source / "demo.hdf5", "w") as file:
+        for number in range(2):
+            demo = file.create_group(f"data/demo_{number}")
+            demo.update({"obs/x": np.ones(3), "actions": np.ones(3), "seed": number})
+            demo.attrs.update(
+                success=number == 1, ep_meta='{"lang": "lift"}', num_samples=3 + number, model_file="<x/>"
+            )
+            demo.attrs["huge"] = "x" * 70_000
+    notes = " ".join(mmreplay.import_from(source / "demo.hdf5", path).notes)
+    with mmreplay.open(path) as buffer:
+        expected = [{"success": n == 1, "ep_meta": '{"lang": "lift"}', "seed": n} for n in range(2)]
+        assert [episode.labels for episode in buffer.episodes()] == expected
+    assert "'model_file'" in notes and "'huge'" in notes and "demo_1 has 3 actions, and num_samples is 4" in notes
+
+
+def test_padded_demonstrations_need_their_mask_named(source, path):
+    with h5py.File(source / "demo.hdf5", "w") as file:
+        for number, used in enumerate((2, 0, 4)):
+            file.create_group(f"data/demo_{number}").update(obs=np.arange(4.0) + number, valid=np.arange(4) < used)
+    with pytest.raises(ArgumentError, match="--map valid=used"):
+        mmreplay.import_from(source / "demo.hdf5", path)
+    assert "6 unused rows" in " ".join(mmreplay.import_from(source / "demo.hdf5", path, rename={"valid": "used"}).notes)
+    flags = {"terminated": np.zeros(6, bool), "truncated": np.isin(np.arange(6), [1, 5])}
+    assert_holds(path, {"obs": np.array([0.0, 1, 2, 3, 4, 5]), **flags}, (2, 4))
+
+
 def save_diffusion_policy(folder, ends, **options):
     steps, group = flat(KINDS["image"]), zarr.create_group(folder, zarr_format=2)
     arrays = {"img": steps["obs"], "state": steps["reward"], "action": steps["action"]}
@@ -127,6 +170,23 @@ def test_episode_ends_that_do_not_fit(source, path, ends):
     save_diffusion_policy(source, ends)
     with pytest.raises(ArgumentError, match="episode_ends must rise to the number of rows, 19"):
         mmreplay.import_from(source, path)
+
+
+@pytest.mark.parametrize("codec", ["Jpegxl", "Jpeg2k"])
+def test_chunks_in_an_image_codec(source, path, codec, monkeypatch):
+    library = pytest.importorskip("imagecodecs.numcodecs")
+    expected, group = save_diffusion_policy(source, [5, 8, 15, 19]), zarr.open_group(source, zarr_format=2)
+    images = expected["obs"]["img"] = np.random.default_rng(0).integers(0, 256, (19, 16, 16, 3), np.uint8)
+    compressor = getattr(library, codec)(**({"lossless": True} if codec == "Jpegxl" else {"reversible": True}))
+    library.register_codecs(verbose=False)
+    group.create_array("data/img", data=images, chunks=(1, 16, 16, 3), compressors=compressor, overwrite=True)
+    mmreplay.import_from(source, path)
+    assert_holds(path, expected)
+    monkeypatch.setitem(sys.modules, "imagecodecs.numcodecs", None)
+    with pytest.raises(mmreplay.MissingExtraError, match=r"\[imagecodecs\].*--map img="):
+        mmreplay.import_from(source, path, force=True)
+    mmreplay.import_from(source, path, force=True, rename={"img": None})
+    assert_holds(path, expected | {"obs": expected["obs"]["state"]})
 
 
 def test_a_zarr_array_is_never_unpickled(source, path):
@@ -197,6 +257,15 @@ def test_dopamine_at_every_cursor(source, path, options, monkeypatch):
         assert mmreplay.import_from(source, path, force=True).format == "dopamine"
         with mmreplay.open(path) as buffer:
             np.testing.assert_equal(dict(buffer.get(buffer.ids)), stack(list(ring.steps(max(0, added - 14), added))))
+
+
+@pytest.mark.parametrize("capacity", [24, 60])
+def test_dopamine_timeouts_are_found_by_their_zeros(source, path, capacity):
+    ring = dopamine_run(capacity)
+    ring.save(source, 0, 36)
+    (source / "episode_end_indices_ckpt.0.gz").unlink()
+    assert "Found 1 such ends" in mmreplay.import_from(source, path).notes[0]
+    np.testing.assert_equal(contents(path)[0], stack(list(ring.steps(max(0, 36 - capacity), 36))))
 
 
 def test_dopamine_checkpoints_join_by_number_with_no_step_twice(source, path):

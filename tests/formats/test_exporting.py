@@ -63,6 +63,17 @@ def test_episode_npz(store, tmp_path):
     assert (episode["observation"][1:] == STEPS["next_obs"][:5]).all()
 
 
+def test_dreamerv2(path, tmp_path):
+    build(path, KINDS["dict"], steps := flat(KINDS["dict"]))
+    mmreplay.export(path, tmp_path / "a", format="dreamerv2")
+    names = sorted((tmp_path / "a").glob("*.npz"))
+    assert tuple(int(name.stem.split("-")[-1]) for name in names) == LENGTHS
+    episode = np.load(names[0])
+    assert episode["reward"].tolist() == [0, *steps["reward"][:5]]
+    assert [episode[key].nonzero()[0].tolist() for key in ("is_first", "is_last", "is_terminal")] == [[0], [5], [5]]
+    assert all((episode[key][1:] == value[:5]).all() for key, value in steps["next_obs"].items())
+
+
 def test_diffusion_policy_has_flat_keys(path, tmp_path):
     steps = flat(KINDS["dict"])
     build(path, KINDS["dict"], steps)

@@ -108,7 +108,7 @@ def test_a_source_that_is_something_else(tmp_path, path, format, kind):
     elif kind == "empty folder":
         source.mkdir()
     elif kind != "missing":
-        source.write_text("obs,action\n1,2\n" * (kind == "text"))
+        source.write_text("Dear reader,\nthese are no steps.\n" * (kind == "text"))
     with pytest.raises(mmreplay.MMReplayError):
         mmreplay.import_from(source, path, format=format)
     assert not [entry for entry in tmp_path.iterdir() if entry != source]
@@ -121,9 +121,11 @@ def test_a_source_that_is_cut_short(source, path, tmp_path, format):
     largest = out if out.is_file() else max(files(out), key=lambda file: ("json" not in file.name, file.stat().st_size))
     largest = next(out.glob("**/obs/[c0].*"), next(out.glob("obs/c/0/0/0/0"), largest)) if out.is_dir() else largest
     largest.write_bytes(largest.read_bytes()[: largest.stat().st_size // 2])
-    with pytest.raises(ArgumentError, match="cannot read"):
+    with pytest.raises(
+        mmreplay.MMReplayError, match="line [0-9]+: .* needs a value" if format == "csv" else "cannot read"
+    ):
         mmreplay.import_from(out, tmp_path / "back")
-    assert len(list(tmp_path.iterdir())) == 3
+    assert len(list(tmp_path.iterdir())) == 3 + (format == "csv")
 
 
 def test_a_flipped_bit_in_an_npz_is_noticed(source, path):
@@ -153,5 +155,6 @@ def test_one_long_episode_is_never_in_memory_whole(tmp_path, path, format, monke
 
 
 def test_importing_the_package_imports_no_heavy_library():
-    code = "import sys, mmreplay; print(*{'zarr', 'h5py', 'PIL', 'rich', 'torch', 'gymnasium'} & set(sys.modules))"
+    heavy = {"zarr", "h5py", "PIL", "pyarrow", "av", "imagecodecs", "rich", "torch", "gymnasium"}
+    code = f"import sys, mmreplay; print(*{heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"

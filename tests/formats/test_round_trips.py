@@ -11,14 +11,15 @@ from mmreplay.formats.common import columns
 from tests.formats.samples import assert_holds, contents
 from tests.model import KINDS, ListBuffer, World, play
 
-FORMATS = [name for name in catalog.WRITERS if name in catalog.READERS]
+FORMATS = [name for name in catalog.WRITERS if name in catalog.READERS and name != "lerobot"] + ["dreamerv2"]
 each_format = pytest.mark.parametrize("format", FORMATS)
 
 
 def round_trip(path, format, name="out", **options):
     exported = mmreplay.export(path, path.with_name(name), format=format, **options)
     imported = mmreplay.import_from(path.with_name(name), path.with_name("back"))
-    assert (imported.format, imported.steps, imported.episodes) == (format, exported.steps, exported.episodes)
+    read_as = "episode-npz" if format == "dreamerv2" else format
+    assert (imported.format, imported.steps, imported.episodes) == (read_as, exported.steps, exported.episodes)
     return path.with_name("back"), exported
 
 
@@ -49,12 +50,13 @@ def test_a_store_with_nothing_but_observations_and_returns(path, format):
 @each_format
 def test_every_dtype_and_awkward_names(path, format):
     names = ["a/b", "..", ".", "", "Mu", "mu", "é\x1b[0m", "done", "is_first", "observations", "discount", "zarr.json"]
-    names += ["scaller", "state", "timeouts", "infos", "x" * 256, "__x"]
-    dtypes = ["bool", "int8", "uint16", "uint64", "float16", "complex64"]
+    names += ["scaller", "state", "timeouts", "infos", "x" * 256, "__x", "episode_index", "used", "-x", "mu_0"]
+    is_table = format in ("csv", "parquet")
+    dtypes = ["bool", "int8", "uint16", "uint64", "float16", "float32" if is_table else "complex64"]
     rng = np.random.default_rng(0)
     with mmreplay.ReplayBuffer(path, 20, dtypes={"reward": "int16"}) as buffer:
         extras = {name: rng.uniform(0, 9, (6, 1)).astype(dtypes[i % 6]) for i, name in enumerate(names)}
-        extras |= {"empty": np.zeros((6, 0, 2)), "odd": np.array([np.nan, -0.0, np.inf, 1, 2, 3])}
+        extras |= {"empty": np.zeros((6, int(is_table), 2)), "odd": np.array([np.nan, -0.0, np.inf, 1, 2, 3])}
         obs = {"action": np.arange(7), "a/b": {"A": np.arange(7.0), "a": np.ones((7, 1), bool)}}
         parts = [mmreplay.trees.apply(lambda v, rows=rows: v[rows], obs) for rows in (slice(6), slice(1, 7))]
         buffer.extend(parts[0], np.ones((6, 1), np.int32), np.arange(6), parts[1], np.arange(6) == 3, extras=extras)

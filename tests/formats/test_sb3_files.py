@@ -124,3 +124,14 @@ def test_a_pickle_that_is_cut_short(tmp_path, path):
         (tmp_path / "cut.pkl").write_bytes(data[:size])
         with pytest.raises(ArgumentError, match=r"cannot read .*cut\.pkl as sb3"):
             mmreplay.import_from(tmp_path / "cut.pkl", path)
+
+
+@pytest.mark.parametrize("bound", [1, 2])
+def test_scaled_actions_get_a_note_and_their_bounds(tmp_path, bound):
+    buffer = sb3.common.buffers.ReplayBuffer(9, spaces.Box(0, 9, (1,)), spaces.Box(-bound, bound, (1,)), "cpu")
+    buffer.add(np.ones((1, 1)), np.ones((1, 1)), np.full((1, 1), 0.5), np.ones(1), np.ones(1), [{}])
+    found, _, notes = imported(tmp_path, buffer)
+    assert found["action"] == 0.5 and ["scaled to [-1, 1]" in note for note in notes] == [True] * (bound == 2)
+    assert mmreplay.inspect(tmp_path / "store")["meta"] == (
+        {"action_low": [-2], "action_high": [2]} if bound == 2 else {}
+    )

@@ -93,6 +93,10 @@ class Codec(ABC):
         """Whether it is worth using for such rows, when it is named for a whole store."""
         return self.fits(dtype, shape)
 
+    def adopt(self, spec: Spec, file: bytes) -> bytes | None:
+        """The stored chunk that is this file of one row, or None if the codec does not read such a file."""
+        return None
+
     def most_bytes(self, spec: Spec) -> int:
         """A stored chunk is never larger."""
         return spec.chunk_bytes + 64

@@ -58,6 +58,13 @@ class Jpeg(Codec):
         files = (self._file(spec, frame) for frame in chunks)
         return Encoded.of(with_checksum(_FRAMING.pack(1, len(file)) + file) for file in files)
 
+    def adopt(self, spec: Spec, file: bytes) -> bytes | None:
+        try:
+            self.decompress(spec, data := _FRAMING.pack(1, len(file)) + file, None)
+        except CorruptChunk:
+            return None
+        return with_checksum(data) if len(data) + 4 <= self.most_bytes(spec) else None
+
     def _described(self, data: bytes) -> tuple[int, int, int]:
         if data[: _FRAMING.size] != _FRAMING.pack(1, max(0, len(data) - _FRAMING.size)):
             raise CorruptChunk("has a header with the wrong sizes")

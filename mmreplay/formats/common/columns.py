@@ -1,9 +1,12 @@
 """Arrays with a row for each step, of which only a few rows are ever in memory."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import accumulate
+from typing import NoReturn, Protocol
 
 import numpy as np
 
@@ -82,28 +85,89 @@ def buffered(column: Column, chunk_rows: int = 1) -> Column:
     size = max(1, min(chunk_rows * max(1, _BLOCK_BYTES // (width * chunk_rows)), _LARGEST_BLOCK_BYTES // width))
     held: dict[int, np.ndarray] = {}
 
-    def part(at: int, start: int, stop: int) -> np.ndarray:
+    def block(at: int, start: int, stop: int) -> np.ndarray:
         if at not in held:
             held.clear()
             held[at] = column[at : at + size]
         return held[at][max(start - at, 0) : stop - at]
 
     def read(start: int, stop: int) -> np.ndarray:
-        return _join([part(at, start, stop) for at in range(start - start % size, stop, size)])
+        return _join([block(at, start, stop) for at in range(start - start % size, stop, size)])
 
     return Lazy(column.shape, column.dtype, read)
 
 
-def joined(parts: Sequence[tuple[Column, int, int]]) -> Column:
-    """The rows [start, stop) of each (column, start, stop), one after another."""
-    edges = np.cumsum([0, *(stop - start for _, start, stop in parts)]).tolist()
+def _across(edges: list[int], read_part: Callable[[int, int, int], np.ndarray]) -> Callable[[int, int], np.ndarray]:
+    """Reads rows of the parts that lie between these edges, with ``read_part(number, start, stop)``."""
 
     def read(start: int, stop: int) -> np.ndarray:
-        spans = zip(parts, edges, edges[1:], strict=False)
-        cuts = [(column, first - low, max(start, low), min(stop, high)) for (column, first, _), low, high in spans]
-        return _join([column[shift + low : shift + high] for column, shift, low, high in cuts if low < high])
+        numbers = range(bisect_right(edges, start) - 1, bisect_right(edges, stop - 1))
+        cuts = ((n, max(start, edges[n]) - edges[n], min(stop, edges[n + 1]) - edges[n]) for n in numbers)
+        return _join([read_part(number, low, high) for number, low, high in cuts if low < high])
 
+    return read
+
+
+def joined(parts: Sequence[tuple[Column, int, int]]) -> Column:
+    """The rows [start, stop) of each (column, start, stop), one after another."""
+    edges = [0, *accumulate(stop - start for _, start, stop in parts)]
+    read = _across(edges, lambda n, low, high: parts[n][0][parts[n][1] + low : parts[n][1] + high])
     return Lazy((edges[-1], *parts[0][0].shape[1:]), parts[0][0].dtype, read)
+
+
+def part(column: Column, start: int, stop: int) -> Column:
+    return Lazy((stop - start, *column.shape[1:]), column.dtype, lambda low, high: column[start + low : start + high])
+
+
+def chained(
+    lengths: Sequence[int], like: Column, open_part: Callable[[int, ExitStack], Column], cleanup: ExitStack
+) -> Column:
+    """The first rows of many columns, one after another. Only one of them is open at a time."""
+    held: dict[int, Column] = {}
+    files, edges = cleanup.enter_context(ExitStack()), [0, *accumulate(lengths)]
+
+    def read_part(number: int, start: int, stop: int) -> np.ndarray:
+        if number not in held:
+            held.clear()
+            files.close()
+            held[number] = open_part(number, files)
+        return held[number][start:stop]
+
+    return Lazy((edges[-1], *like.shape[1:]), like.dtype, _across(edges, read_part))
+
+
+def sequential(shape: tuple[int, ...], dtype: np.dtype, blocks: Callable[[], Iterator[np.ndarray]]) -> Column:
+    """For rows that come only in order, in blocks of any size. To go back past the last read, it starts over."""
+    stream, held, at = iter(list[np.ndarray]()), list[np.ndarray](), shape[0]  # ``held`` starts with the row ``at``
+
+    def read(start: int, stop: int) -> np.ndarray:
+        nonlocal stream, held, at
+        if start < at:
+            stream, held, at = blocks(), [], 0
+        end = at + sum(map(len, held))
+        while end < stop or at + len(held[0]) <= start:
+            if held and at + len(held[0]) <= start:
+                at += len(held.pop(0))
+            elif (block := next(stream, None)) is None:
+                raise EOFError(f"an array ends after {end:,} of its {shape[0]:,} rows")
+            else:
+                held, end = [*held, block], end + len(block)
+        if end == shape[0]:
+            stream = iter(())  # This lets go of the reader's buffers.
+        held = [_join(held)[start - at :]]
+        at = start
+        return held[0][: stop - start]
+
+    return Lazy(shape, dtype, read)
+
+
+def failing(shape: Sequence[int], error: Exception, dtype: np.dtype | type = np.float64) -> Column:
+    """An array that cannot be read, which is no obstacle if the caller leaves it out."""
+
+    def read(start: int, stop: int) -> NoReturn:
+        raise error
+
+    return Lazy(tuple(shape), np.dtype(dtype), read)
 
 
 def unrolled(column: Column, oldest: int, size: int) -> Column:

@@ -1,46 +1,29 @@
 """Reading the flat layout: one array for each field, with a row for each step."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from mmreplay import checks, trees
+from mmreplay import trees
 from mmreplay.errors import ArgumentError, FieldError
-from mmreplay.formats.common import columns, naming, rings
+from mmreplay.formats.common import boundaries, columns, naming, rings
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.record import Record
-from mmreplay.formats.common.source import TERMINATED, TRUNCATED, Job, Piece, Source, counted, listed, twin
+from mmreplay.formats.common.source import ACTION, TERMINATED, TRUNCATED, Job, Piece, Source, counted, twin
 
 Fields = dict[trees.Path, Column]
 
 
-def as_meta(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the values that a store's meta can hold."""
-    meta: dict[str, Any] = {}
-    for key, value in values.items():
-        value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-        with suppress(ArgumentError):
-            meta = checks.meta({**meta, key: value.decode(errors="replace") if isinstance(value, bytes) else value})
-    return meta
+def rows_of(names: naming.Names, arrays: Mapping[str, Column]) -> int:
+    return next(arrays[key].shape[0] for path, key in names.fields.items() if path[0] == "obs")
 
 
-def split(arrays: Mapping[str, Column], job: Job) -> tuple[dict[str, Column], dict[str, Any]]:
-    """The arrays that have rows, and the single values as meta. The caller's renaming may leave some out."""
-    values = {key: np.asarray(column) for key, column in arrays.items() if not column.shape}
-    single = {key: value for key, value in values.items() if job.rename.get(key, key) and value.dtype != object}
-    job.rename = {old: new for old, new in job.rename.items() if old not in values}
-    meta = as_meta(single)
-    if lost := [key for key, value in values.items() if value.dtype == object or (key in single and key not in meta)]:
-        job.notes.append(f"Left out {listed(lost)}: pickled, or not something that JSON holds")
-    return {key: column for key, column in arrays.items() if column.shape}, meta
-
-
-def fit(names: naming.Names, arrays: Mapping[str, Column], job: Job) -> int:
-    """The number of rows. Drops the extra arrays that do not have it or cannot be stored, and refuses other such."""
+def fit(names: naming.Names, arrays: Mapping[str, Column], job: Job) -> None:
+    """Drop the extra arrays that lack a row for each step or cannot be stored, and refuse other such."""
     obs = next(key for path, key in names.fields.items() if path[0] == "obs")
-    rows, unfit = arrays[obs].shape[0], []
+    rows, unfit = rows_of(names, arrays), []
     for key in [*names.fields.values(), *names.hints.values()]:
         column = arrays[key]
         if columns.is_storable(column) and column.shape[0] == rows:
@@ -56,10 +39,24 @@ def fit(names: naming.Names, arrays: Mapping[str, Column], job: Job) -> int:
             raise FieldError(
                 f"{key} has {counted(column.shape[0], 'row')}, but {obs} has {rows:,}. Expected one a step"
             )
-    if unfit:
-        job.notes.append(f"Left out {listed(unfit)}: not numbers or text with a row for each step")
-    names.fields = {path: key for path, key in names.fields.items() if key not in unfit}
-    return rows
+    job.leave_out(unfit, "not numbers or text with a row for each step")
+    names.remove(unfit)
+
+
+def _refuse_dummy_rows(names: naming.Names, arrays: Mapping[str, Column], job: Job) -> None:
+    """In Dreamer's and RLDS's layout, an episode's last row holds only its final observation."""
+    last, action = names.hints.get("done", ""), names.fields.get(ACTION, "")
+    if naming.plain(last) != "islast" or last in job.settled or names.has("next_obs") or not action:
+        return
+    ends, column = columns.flags(arrays[last], last), arrays[action]
+    if not columns.is_numeric(column) or column.shape[0] != len(ends) or not ends.any():
+        return
+    if not any(values[ends[start : start + len(values)]].any() for start, values in columns.pieces(column)):
+        raise ArgumentError(
+            f"the rows where {last} is set have no action, so they may hold only a final observation. If each "
+            f"reward came with its row's observation, as in DreamerV3's .npz files, pass --format dreamerv3. "
+            f"If every row is a whole step, pass --map {last}=done"
+        )
 
 
 def check_twins(fields: Fields) -> None:
@@ -72,21 +69,19 @@ def check_twins(fields: Fields) -> None:
         )
 
 
-def as_they_are(fields: Fields, rows: int, first: np.ndarray | None = None) -> Iterator[Piece]:
-    for start, stop in columns.spans(rows, fields.values()):
-        values = {path: column[start:stop] for path, column in fields.items()}
-        yield Piece(values, None if first is None else first[start:stop])
-
-
-def _with_breaks(fields: Fields, rows: int, terminated: np.ndarray) -> Iterator[Piece]:
-    """For a file that flags only terminations: a step is truncated if the next does not start where it ended."""
-    for start, stop in columns.spans(rows, fields.values()):
-        values = {path: column[start : stop + (path[0] == "obs")] for path, column in fields.items()}
-        broken = np.zeros(stop - start, bool)
-        for path in [path for path in values if path[0] == "obs"]:
-            following, values[path] = values[path][1:], values[path][: stop - start]
-            broken[: len(following)] |= columns.differ(following, values[twin(path)][: len(following)])
-        yield Piece({**values, TRUNCATED: broken & ~terminated[start:stop]})
+def _pieces(fields: Fields, found: boundaries.Boundaries, find_breaks: bool) -> Iterator[Piece]:
+    """With ``find_breaks``, a step is truncated if the next does not start where it ended."""
+    edges = [0, *(np.flatnonzero(found.cuts[1:]) + 1 if found.first is None else ()), len(found.cuts)]
+    for begin, end in pairwise(map(int, edges)):
+        for start, stop in ((begin + a, begin + b) for a, b in columns.spans(end - begin, fields.values())):
+            values = {path: c[start : stop + (find_breaks and path[0] == "obs")] for path, c in fields.items()}
+            for path in [path for path in values if path[0] == "obs"] if find_breaks else ():
+                following, values[path] = values[path][1:], values[path][: stop - start]
+                broken = np.zeros(stop - start, bool)
+                broken[: len(following)] = columns.differ(following, values[twin(path)][: len(following)])
+                values[TRUNCATED] = values[TRUNCATED] | (broken & ~values[TERMINATED])
+            first = np.array(True) if found.cuts[start] else None
+            yield Piece(values, first if found.first is None else found.first[start:stop])
 
 
 class Successors:
@@ -146,53 +141,49 @@ def read(
     meta: dict[str, Any],
     *,
     own: Collection[str] = (),
-    rest_is_obs: bool = False,
+    is_observed: Callable[[str], bool] | None = None,
     successors: bool = False,
-    ring: tuple[int, int] | None = None,
+    ring_list: Sequence[rings.Ring] | None = None,
     ends: np.ndarray | None = None,
 ) -> Source:
-    """``ring`` is the oldest row and the number in use, which otherwise follow from any counters in ``meta``.
+    """``ring_list`` says which rows are in use, which otherwise follows from any counters in ``meta``.
 
     ``ends`` has the row after each episode's last. With ``successors``, a file with no next observations takes
     them from the rows that follow.
     """
-    names = naming.resolve(arrays, job.rename, record, own=own, rest_is_obs=rest_is_obs)
-    rows = capacity = fit(names, arrays, job)
-    if ring is None and record is None and ends is None:
-        ring = rings.by_counters(meta, rows, job.notes)
-    if ring is not None:
-        if ring[1] > rows:
-            raise ArgumentError(f"the ring's size is given as {ring[1]:,}, but its arrays have {counted(rows, 'row')}")
-        arrays, rows = {key: columns.unrolled(column, *ring) for key, column in arrays.items()}, ring[1]
+    names = naming.resolve(arrays, job, record, own=own, is_observed=is_observed)
+    capacity = rows_of(names, arrays)
+    if record is None:
+        _refuse_dummy_rows(names, arrays, job)
+    lists = boundaries.take_lists(names, arrays, capacity) if record is None else {}
+    fit(names, arrays, job)
+    if ring_list is None and record is None and ends is None:
+        ring_list = rings.by_counters(meta, capacity, job)
+    ranges = [(0, capacity)] if ring_list is None else [part for ring in ring_list for part in ring.ranges(capacity)]
+    cuts = rings.starts(ring_list or (), sum(stop - start for start, stop in ranges))
+    if ends is not None and ((np.diff(ends, prepend=0) < 0).any() or (ends[-1] if len(ends) else 0) != capacity):
+        raise ArgumentError(f"episode_ends must rise to the number of rows, {capacity:,}, but ends with {ends[-3:]}")
+    arrays = {key: columns.joined([(column, *part) for part in ranges]) for key, column in arrays.items()}
+    arrays, found = boundaries.find(names, arrays, lists, cuts, ends, meta, job, is_export=record is not None)
     fields = {path: naming.tidy(path, key, arrays[key], record) for path, key in names.fields.items()}
     check_twins(fields)
-    terminated, truncated = naming.endings(names, arrays)
+    terminated, truncated, rows = found.terminated, found.truncated, len(found.cuts)
     fields |= {path: flags for path, flags in ((TERMINATED, terminated), (TRUNCATED, truncated)) if flags is not None}
-    first = columns.flags(arrays[names.hints["first"]], names.hints["first"]) if "first" in names.hints else None
-    if ends is not None:
-        if (np.diff(ends, prepend=0) < 0).any() or (ends[-1] if len(ends) else 0) != rows:
-            raise ArgumentError(f"episode_ends must rise to the number of rows, {rows:,}, but ends with {ends[-3:]}")
-        first = np.zeros(rows, bool)
-        first[ends[ends < rows]] = True
-    if first is not None:
-        first[:1] = True  # Or it would continue the last episode of a store that it is appended to.
-    source = Source(rows, as_they_are(fields, rows, first), meta, record, capacity if ring else 0)
+    source = Source(rows, _pieces(fields, found, False), meta, record, capacity if ring_list else 0)
+    source.episodes = None if found.first is None else int(found.first.sum())
     if record is not None:
         return source
     nothing = np.zeros(rows, bool)
-    before_first = nothing if first is None else np.append(first, False)[1:]
+    before_first = np.append(found.cuts if found.first is None else found.first, False)[1:]
     if successors and not names.has("next_obs"):
         derived = Successors()
         cut = before_first if truncated is None else before_first | truncated
         derived.add(fields, nothing if terminated is None else terminated, cut)
         job.notes += derived.notes()
-        source.steps, source.pieces = derived.steps, derived.pieces()
+        source.steps, source.pieces, source.episodes = derived.steps, derived.pieces(), None
     elif terminated is not None and truncated is None:
         fields[TRUNCATED] = before_first & ~terminated
-        if first is None and names.has("next_obs"):
-            source.pieces = _with_breaks(fields, rows, terminated)
+        source.pieces = _pieces(fields, found, found.first is None and names.has("next_obs"))
     elif terminated is None and truncated is not None:
         fields[TERMINATED] = nothing
-    if ring is None and ends is None:
-        source.pieces = rings.watching_for_unused(source.pieces, job.notes)
     return source

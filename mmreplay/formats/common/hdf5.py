@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay import checks
-from mmreplay.formats.common import columns
+from mmreplay.formats.common import columns, pictures, record
 from mmreplay.formats.common.columns import Column
 
 _CHUNK_BYTES = 1 << 20
@@ -21,23 +21,55 @@ def open_file(path: Path) -> Any:
 
 
 def datasets(group: Any) -> dict[str, Any]:
-    """Every dataset below a group, by key. Links to other files are not followed."""
-    found: dict[str, Any] = {}
-    group.visititems(found.__setitem__)
-    return {key: item for key, item in found.items() if getattr(item, "shape", None) is not None}
+    """Everything below a group that is not a group, by key. A link to another file, or to nothing, gives None."""
+    h5py, found = checks.require("h5py", "hdf5"), dict[str, Any]()
+
+    def visit(parent: Any, prefix: str, above: tuple[Any, ...]) -> None:
+        for name in parent:
+            item = None if isinstance(parent.get(name, getlink=True), h5py.ExternalLink) else parent.get(name)
+            if not isinstance(item, h5py.Group):
+                found[prefix + name] = item if getattr(item, "shape", None) is not None else None
+            elif item not in above:
+                visit(item, f"{prefix}{name}/", (*above, item))
+
+    visit(group, "", (group,))
+    return dict(sorted(found.items()))
+
+
+def attributes(group: Any) -> dict[str, Any]:
+    """Those of a group, and of everything below it under that item's key."""
+    found = dict(group.attrs)
+    group.visititems(lambda key, item: found.update({f"{key}/{name}": value for name, value in item.attrs.items()}))
+    return {name: value for name, value in found.items() if name != record.KEY}
 
 
 def column(dataset: Any) -> Column:
+    if dataset is None:
+        return columns.unread(())
     if not dataset.shape:
-        return np.asarray(dataset[()])
+        return np.asarray(dataset.asstr(errors="replace")[()] if columns.is_text(dataset) else dataset[()])
     source = dataset
     if columns.is_text(dataset):  # h5py would give bytes.
         source = columns.Lazy(dataset.shape, columns.TEXT, lambda start, stop: dataset.asstr()[start:stop])
     return columns.buffered(source, dataset.chunks[0] if dataset.chunks else 1)
 
 
-def arrays(group: Any) -> dict[str, Column]:
-    return {key: column(dataset) for key, dataset in datasets(group).items()}
+def _pictures_or_column(dataset: Any) -> Column:
+    """Minari and ALOHA keep an image as a row with the bytes of a JPEG file, which zeros may pad."""
+    shape: Any = getattr(dataset, "shape", ())
+    ragged = len(shape) == 1 and (dataset.dtype.metadata or {}).get("vlen") == np.uint8
+    holds_bytes = ragged or (len(shape) == 2 and dataset.dtype == np.uint8)
+    if not holds_bytes or not shape[0] or not pictures.is_jpeg(first := dataset[0].tobytes()):
+        return column(dataset)
+
+    def files(start: int, stop: int) -> list[bytes]:
+        return [row.tobytes().rstrip(b"\0") for row in dataset[start:stop]]
+
+    return pictures.decoded(shape[0], files, f"{dataset.name} of {Path(dataset.file.filename).name}", first)
+
+
+def arrays(group: Any, *, jpeg: bool = False) -> dict[str, Column]:
+    return {key: (_pictures_or_column if jpeg else column)(dataset) for key, dataset in datasets(group).items()}
 
 
 class _Sink(io.FileIO):
@@ -84,9 +116,9 @@ def write(path: Path, groups: Iterable[tuple[str, Mapping[str, Any], Mapping[str
 
     def fill() -> None:
         with h5py.File(sink, "w") as file:
-            for name, attributes, contents in groups:
+            for name, described, contents in groups:
                 group = file.require_group(name)
-                group.attrs.update(attributes)
+                group.attrs.update(described)
                 _write_group(group, contents, sink)
 
     # On a thread of its own, because to HDF5 a Ctrl-C that landed in the sink would be a failed write too.

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +12,7 @@ from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.record import Record
-from mmreplay.formats.common.source import ACTION, REWARD, TERMINATED, TRUNCATED, listed
+from mmreplay.formats.common.source import ACTION, EPISODES, LEFT_OUT, REWARD, TERMINATED, TRUNCATED, Job, listed
 from mmreplay.schema import STANDARD
 
 HINTS = ("done", "not_done", "first")  # These say where episodes end, and are not stored as they are.
@@ -29,20 +29,20 @@ _ALIASES = {
     "terminated": ["terminated", "terminateds", "terminal", "terminals", "termination", "terminations", "isterminal",
                    "dead", "dw", "donewin"],
     "truncated": ["truncated", "truncateds", "truncation", "truncations", "timeout", "timeouts"],
-    "done": ["d", "done", "dones", "islast", "episodeend"],
+    "done": ["d", "done", "dones", "islast", "episodeend", "episodeterminal", "episodeterminals"],
     "not_done": ["notdone", "notdones"],
     "first": ["first", "isfirst", "episodestart", "episodestarts"],
 }  # fmt: skip
 _ROLES = {alias: role for role, aliases in _ALIASES.items() for alias in aliases}
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     name = re.sub(r"(?<=[a-z])['_]$", "next", name.strip().lower())  # s' and state_
     return re.sub(r"[\W_]+", "", re.sub(r"_(buf|buffer|memory)$", "", name))
 
 
 def role_of(key: str) -> str | None:
-    return _ROLES.get(_plain(key.split("/")[0]))
+    return _ROLES.get(plain(key.split("/")[0]))
 
 
 @dataclass
@@ -61,12 +61,20 @@ class Names:
 
     def assign(self, path: trees.Path, key: str) -> None:
         if len(path) == 1 and path[0] in HINTS:
-            self.hints[path[0]] = key
+            if (other := self.hints.setdefault(path[0], key)) != key:
+                raise ArgumentError(f"{other!r} and {key!r} would both be {path[0]}. Leave one out with --map {key}=")
         else:
             self.put(path, key)
 
     def has(self, role: str) -> bool:
         return role in self.hints or any(path[0] == role for path in self.fields)
+
+    def extras(self) -> dict[trees.Path, str]:
+        return {path: key for path, key in self.fields.items() if path[0] not in STANDARD}
+
+    def remove(self, keys: Collection[str]) -> None:
+        self.fields = {path: key for path, key in self.fields.items() if key not in keys}
+        self.hints = {hint: key for hint, key in self.hints.items() if key not in keys}
 
     def is_needed(self, key: str) -> bool:
         return key in self.hints.values() or any(key == k and path[0] in STANDARD for path, k in self.fields.items())
@@ -89,7 +97,7 @@ def _guess(names: Names, free: list[str], own: Collection[str], rest_is_obs: boo
     candidates: dict[str, list[str]] = {}
     for head in dict.fromkeys(key.split("/")[0] for key in free):
         role = role_of(head)
-        if role and not names.has(role) and not (rest_is_obs and _plain(head) in _STATE):
+        if role and not names.has(role) and not (rest_is_obs and plain(head) in _STATE):
             candidates.setdefault(role, []).append(head)
     roles = {}
     for role, heads in candidates.items():
@@ -108,18 +116,19 @@ def _guess(names: Names, free: list[str], own: Collection[str], rest_is_obs: boo
 
 def resolve(
     keys: Collection[str],
-    rename: Mapping[str, str | None],
+    job: Job,
     record: Record | None,
     *,
     own: Collection[str] = (),
-    rest_is_obs: bool = False,
-    unguessed: Collection[str] = (),
+    places: Mapping[str, trees.Path] | None = None,
+    is_observed: Callable[[str], bool] | None = None,
 ) -> Names:
-    """By the caller's word, then an export's record, then the usual names, among which a format's ``own`` win.
+    """By the caller's word, an export's record, the format's ``places``, and the usual names, where its ``own`` win.
 
-    Other keys become extra fields; or, with ``rest_is_obs``, the observation if there is none, bar the ``unguessed``.
+    Other keys become extra fields. If there is no observation then, those that pass ``is_observed`` make one up.
     """
-    names, renamed, free = Names(), _renamed(keys, rename), []
+    names, renamed, free = Names(), _renamed(keys, job.rename), []
+    job.settled |= renamed.keys()
     for key in keys:
         if key in renamed:
             if (path := renamed[key]) is not None:
@@ -128,20 +137,30 @@ def resolve(
             names.put(tuple(record.fields[key]["path"]), key)
         elif record is not None and key == record.first:
             names.hints["first"] = key
+        elif record is None and places is not None and key in places:
+            names.assign(places[key], key)
         elif record is None or key not in record.fillers:
             free.append(key)
     if record is None:
-        free = _guess(names, free, own, rest_is_obs)
-    observed = [key for key in free if key not in unguessed] if rest_is_obs and not names.has("obs") else []
+        free = _guess(names, free, own, is_observed is not None)
+    observed = list(filter(is_observed, free)) if is_observed and not names.has("obs") else []
     for key in free:
         path = tuple(key.split("/"))
         names.put(path if key not in observed else ("obs", *path) if len(observed) > 1 else ("obs",), key)
+    job.route(keys, LEFT_OUT)
+    job.route(names.hints.values(), EPISODES)
+    job.routes |= {key: "/".join(path) for path, key in names.fields.items()}
     if not names.has("obs"):
         raise ArgumentError(
             f"none of the arrays ({listed(keys, 24) or 'there are none'}) is named like an observation. "
             "Say which it is with --map NAME=obs"
         )
     return names
+
+
+def is_not_logged(key: str) -> bool:
+    """For Dreamer's files, where every array is observed unless its name says that the run kept it for itself."""
+    return not re.fullmatch(r"log[_/].*|logprob|discount|reset|id|stepid|consec|(enc|dyn|dec)/.*|deter|stoch", key)
 
 
 def tidy(path: trees.Path, key: str, column: Column, record: Record | None, *, actions: bool = True) -> Column:

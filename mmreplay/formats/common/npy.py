@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from mmreplay.formats.common import columns
+from mmreplay.formats.common import columns, record
 from mmreplay.formats.common.columns import Column, Lazy
 
 
@@ -84,6 +84,12 @@ def members(archive: zipfile.ZipFile, cleanup: ExitStack) -> dict[str, Column]:
     """The arrays of an ``.npz`` file."""
     names = [name for name in archive.namelist() if name.endswith(".npy") and not name.startswith("__MACOSX/")]
     return {name.removesuffix(".npy"): read(archive.open(name), cleanup, packed=True) for name in names}
+
+
+def others(archive: zipfile.ZipFile) -> list[str]:
+    """The files of an archive that are not arrays."""
+    names = (name for name in archive.namelist() if not name.startswith("__MACOSX/") and name != record.SIDECAR)
+    return [name for name in names if not name.endswith((".npy", "/"))]
 
 
 def write(file: IO[bytes], column: Column) -> None:

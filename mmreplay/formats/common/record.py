@@ -18,12 +18,12 @@ _UNLISTED = {SIDECAR, ".zattrs", "zarr.json", "metadata.json", ".DS_Store"}  # M
 
 @dataclass
 class Record:
-    fields: dict[str, dict[str, Any]] = field(default_factory=dict)  # by key: the path, shape, stack and axis
+    fields: dict[str, dict[str, Any]] = field(default_factory=dict)  # by key: the path, shape, dtype, stack and axis
     fillers: list[str] = field(default_factory=list)  # keys that the format demands, and the store did not have
     first: str | None = None  # the key that marks the first step of each episode
     has_next_obs: bool = False
     meta: dict[str, Any] = field(default_factory=dict)
-    listing: int | None = None  # of a folder's files
+    listing: int | None = None  # a checksum of the names of a folder's files, or of a companion's file
     labels: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # each with its episode's last row
 
     def text(self) -> str:
@@ -45,6 +45,19 @@ def parse(text: Any) -> Record | None:
 
 def read_sidecar(folder: Path) -> Record | None:
     return parse((folder / SIDECAR).read_bytes()) if (folder / SIDECAR).is_file() else None
+
+
+def companion(file: Path) -> Path:
+    """Where the record goes for a file that has no place for it."""
+    return file.with_name(f"{file.name}.{SIDECAR}")
+
+
+def checksum(file: Path) -> int:
+    value = 0
+    with file.open("rb") as opened:
+        while block := opened.read(1 << 20):
+            value = zlib.crc32(block, value)
+    return value
 
 
 def listing(folder: Path) -> int:

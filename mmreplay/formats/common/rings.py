@@ -1,52 +1,75 @@
 """Arrays that were saved from a ring buffer, whose rows may be unused or out of order."""
 
-from collections.abc import Iterator
-from typing import Any
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common.source import Piece
+from mmreplay.formats.common import naming
+from mmreplay.formats.common.source import Job, counted
 
 _CURSORS = ("ptr", "pos", "idx", "cursor", "pointer")
-_FEWEST_SUSPECT = 4  # rows
+COUNTERS = (*_CURSORS, "size", "full")
+_LIKE_A_COUNTER = re.compile(
+    r"(cur|curr|current|num|n|total|real|valid|mem|next|write|insert|insertion)?"
+    r"(size|count|cntr|counter|len|length|top|head|filled|stored|valid|used|entries|transitions|index|idx|position)"
+)
 
 
-def by_counters(values: dict[str, Any], rows: int, notes: list[str]) -> tuple[int, int] | None:
-    """The oldest row and the number in use, if the arrays were saved from a ring with its counters."""
+class Ring(NamedTuple):
+    """``size`` rows that are in use, from the row ``offset`` on. ``oldest`` counts from there."""
+
+    oldest: int
+    size: int
+    offset: int = 0
+
+    def ranges(self, rows: int) -> list[tuple[int, int]]:
+        """Its rows, oldest first, in arrays that have this many."""
+        if not 0 <= self.offset <= self.offset + self.size <= rows:
+            raise ArgumentError(
+                f"the ring's size is given as {self.size:,}, but its arrays have {counted(rows, 'row')}"
+            )
+        return [(self.offset + self.oldest, self.offset + self.size), (self.offset, self.offset + self.oldest)]
+
+
+def starts(ring_list: Sequence[Ring], rows: int) -> np.ndarray:
+    """Flags the rows that begin a later ring, once they are all in order."""
+    return np.isin(np.arange(rows), np.cumsum([ring.size for ring in ring_list[:-1]]))
+
+
+def _refuse_other_counters(values: dict[str, Any], rows: int, job: Job) -> None:
+    for key, value in values.items():
+        is_count = isinstance(value, int | float) and value is not True and value % 1 == 0 and 0 < value < rows
+        if is_count and _LIKE_A_COUNTER.fullmatch(naming.plain(key)) and key not in job.settled:
+            raise ArgumentError(
+                f"{key} is {value:,.0f}, and there are {rows:,} rows, so some may be unused. If only that many are in "
+                f"use, pass --map {key}=size; if it is where a full ring writes next, also save full=True and pass "
+                f"--map {key}=ptr; if it is about something else, --map {key}={key}"
+            )
+
+
+def by_counters(values: dict[str, Any], rows: int, job: Job) -> list[Ring] | None:
+    """The ring, if the arrays were saved from one with its counters."""
     numbers = {key.lower(): int(value) for key, value in values.items() if isinstance(value, int | float)}
     name = next((name for name in _CURSORS if name in numbers), None)
     cursor, size = numbers.get(name or "", 0), numbers.get("size")
+    if name is None and (size is None or size == rows):
+        _refuse_other_counters(values, rows, job)
     if name is None and size is None:
         return None
     if size is None:
         if "full" not in numbers and 0 < cursor < rows:
             raise ArgumentError(
                 f"{name} is {cursor:,} of {rows:,} rows, and no size or full says whether the rest are in use. "
-                f"Save one of those with it, or take all rows in order with --map {name}="
+                f"If they are not, pass --map {name}=size. If they are, save full=True beside it. "
+                f"If it is not a ring's cursor, --map {name}="
             )
         size = rows if numbers.get("full", not cursor) else min(cursor, rows)
     if min(cursor, size) < 0:
         raise ArgumentError(f"the ring's counters are negative: {cursor} and {size}")
     if size < rows:
         counter = "size" if "size" in numbers else name
-        notes.append(f"Took the first {size:,} of {rows:,} rows, as {counter} says. To take all: --map {counter}=")
-    return cursor % size if size else 0, size
-
-
-def watching_for_unused(pieces: Iterator[Piece], notes: list[str]) -> Iterator[Piece]:
-    """The same pieces. Without counters, rows of zeros at the end may be steps or not, so they are only reported."""
-    blank = 0
-    for piece in pieces:
-        values = [value != "" if value.dtype.kind in "OUT" else value for value in piece.values.values()]
-        if any(value[-1].any() for value in values):
-            blank = 0
-        else:
-            used = np.any([value.reshape(len(value), value[0].size).any(axis=1) for value in values], axis=0)
-            blank = int(used[::-1].argmax()) if used.any() else blank + len(used)
-        yield piece
-    if blank >= _FEWEST_SUSPECT:
-        notes.append(
-            f"The last {blank:,} steps are all zeros. If they are the unused rows of a ring, save the number in use "
-            "as size beside the arrays, and import again"
-        )
+        job.notes.append(f"Took the first {size:,} of {rows:,} rows, as {counter} says. To take all: --map {counter}=")
+    return [Ring(cursor % size if size else 0, size)]

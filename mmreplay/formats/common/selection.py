@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from mmreplay.store import Progress
 FIRST = "is_first"
 
 
-def _safe(name: str) -> str:
+def safe(name: str) -> str:
     return re.sub(r"^(\.|__)|[^A-Za-z0-9_.\-]|\.(?=(json|npy)$)", "_", name[:64]) or "_"
 
 
@@ -35,7 +36,7 @@ class Keys:
         if path not in self._keys:
             # A dict that is named like the group for extra fields is that group, and does not go inside it.
             parent = path[0] if len(path) == 2 and path[0] == self._keys[()] != "" else self[path[:-1]]
-            stem = f"{parent}/{_safe(path[-1])}".removeprefix("/")
+            stem = f"{parent}/{safe(path[-1])}".removeprefix("/")
             key = next(key for n in count(1) if (key := stem if n == 1 else f"{stem}_{n}").lower() not in self._used)
             self._used.add(key.lower())
             self._keys[path] = key
@@ -46,11 +47,12 @@ class Selection:
     """``episodes`` has the chosen ids of each episode; the rows of a flat export are those, one after another."""
 
     def __init__(
-        self, view: View, leaves: Iterable[Leaf], episodes: list[np.ndarray], name: str, progress: Progress | None
+        self, view: View, leaves: Iterable[Leaf], episodes: list[np.ndarray], target: Path, progress: Progress | None
     ) -> None:
         self._store, self._progress = store_of(view), progress
         self.leaves = {leaf.path: leaf for leaf in leaves}
-        self.episodes, self.name = episodes, name
+        self.episodes, self.target, self.name = episodes, target, target.name
+        self.fps: float | None = None
         self.ids = np.concatenate(episodes)
         self.ends = np.cumsum([len(ids) for ids in episodes])
         self.notes: list[str] = []
@@ -81,13 +83,15 @@ class Selection:
 
         return Lazy((len(chosen), *leaf.shape), columns.TEXT if leaf.dtype.hasobject else leaf.dtype, read)
 
+    def register(self, key: str, leaf: Leaf) -> None:
+        """Have the record say that this array is that leaf."""
+        described = {"path": leaf.path, "shape": leaf.shape, "stack": leaf.stack, "axis": leaf.axis}
+        self.record.fields[key] = {**described, "dtype": "text" if leaf.dtype.hasobject else leaf.dtype.name}
+
     def _register(self, keys: Keys, leaves: Iterable[Leaf]) -> dict[str, trees.Path]:
-        paths = {}
-        for leaf in leaves:
-            key = keys[leaf.path]
-            paths[key] = leaf.path
-            self.record.fields[key] = {"path": leaf.path, "shape": leaf.shape, "stack": leaf.stack, "axis": leaf.axis}
-        return paths
+        for leaf in (leaves := list(leaves)):
+            self.register(keys[leaf.path], leaf)
+        return {keys[leaf.path]: leaf.path for leaf in leaves}
 
     def fill(self, key: str, field: str, dtype: type = np.float32) -> Column:
         """An array of zeros that stands in for a field."""

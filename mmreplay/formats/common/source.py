@@ -1,27 +1,38 @@
 """What a format's reader is given, and what it gives back."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmreplay import trees
-from mmreplay.formats.common.record import Record
+from mmreplay.formats.common.record import SIDECAR, Record
 
 OBS, ACTION, REWARD, TERMINATED, TRUNCATED = ("obs",), ("action",), ("reward",), ("terminated",), ("truncated",)
+LEFT_OUT, EPISODES = "(left out)", "(episodes)"  # where an array goes that does not become a field
+_PIECE_COST = 4 << 10
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """What ``import_from`` or ``export`` did. ``notes`` says what was left out or filled in, in sentences."""
+    """What ``import_from`` or ``export`` did. ``notes`` says what was left out or filled in, in sentences.
+
+    For an import, ``arrays`` says where each of the source's arrays went, and ``disk_bytes`` is the size of the store.
+    For a dry run, that is an estimate of what the new steps will take.
+    """
 
     format: str
     steps: int
     episodes: int
     notes: list[str]
+    arrays: dict[str, str] = field(default_factory=dict, compare=False)
+    disk_bytes: int | None = field(default=None, compare=False)
 
 
 @dataclass
@@ -30,15 +41,37 @@ class Job:
 
     rename: Mapping[str, str | None]
     cleanup: ExitStack
+    episode_length: int | None = None  # A reader that applies it sets it to None.
     notes: list[str] = field(default_factory=list)
+    routes: dict[str, str] = field(default_factory=dict)  # where each array goes, by its key
+    settled: set[str] = field(default_factory=set)  # the keys that the caller has named, and so needs no asking about
+
+    def route(self, keys: Iterable[str], where: str) -> None:
+        self.routes |= dict.fromkeys(keys, where)
+
+    def leave_out(self, keys: Iterable[str], reason: str, most: int = 12) -> None:
+        """Note that these are not imported. The caller may have named them with --map, to say the same."""
+        self.route(keys := list(keys), LEFT_OUT)
+        self.rename = {old: new for old, new in self.rename.items() if new or old not in keys}
+        if keys:
+            self.notes.append(f"Left out {listed(keys, most)}: {reason}")
 
 
 class Piece(NamedTuple):
-    """Consecutive steps, with ``envs`` environments taking turns. Without ``first``, the store finds the episodes."""
+    """Consecutive steps, with ``envs`` environments taking turns.
+
+    ``first`` says for each step whether it begins an episode. One flag says so for the first step only. Where nothing
+    is said, the store finds the episodes. ``files`` has the image files that some leaves were decoded from.
+    """
 
     values: dict[trees.Path, np.ndarray]
     first: np.ndarray | None = None
     envs: int = 1
+    files: Mapping[trees.Path, list[bytes]] = {}
+
+    @property
+    def steps(self) -> int:
+        return len(next(iter(self.values.values())))
 
 
 @dataclass
@@ -49,6 +82,27 @@ class Source:
     record: Record | None = None
     capacity: int = 0  # of the ring that the steps come from
     labels: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # each with its episode's last row
+    episodes: int | None = None  # if the format keeps them apart
+
+
+def ahead(source: Source, most_bytes: int) -> list[Piece]:
+    """The first pieces, which the source will still give."""
+    held, size = list[Piece](), 0
+    while size < most_bytes and (piece := next(source.pieces, None)) is not None:
+        held.append(piece)
+        size += sum(value.nbytes for value in piece.values.values()) + _PIECE_COST
+    waiting = deque(held)
+    source.pieces = chain((waiting.popleft() for _ in range(len(held))), source.pieces)
+    return held
+
+
+def other_files(folder: Path, used: Iterable[Path]) -> list[str]:
+    """What a folder has beside these files and the folders that they are in."""
+    known = {folder / SIDECAR, *(path for file in used for path in (file, *file.parents))}
+    inside = (
+        entry for parent in known if parent.is_dir() and parent.is_relative_to(folder) for entry in parent.iterdir()
+    )
+    return sorted(e.relative_to(folder).as_posix() for e in inside if e not in known and not e.name.startswith("."))
 
 
 def twin(path: trees.Path) -> trees.Path:

@@ -10,11 +10,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from mmreplay import checks
+from mmreplay.errors import ArgumentError, MissingExtraError
 from mmreplay.formats.common import columns, record
 from mmreplay.formats.common.columns import Column
 
 MARKERS = (".zgroup", "zarr.json")
-_DESCRIPTIONS = {".zarray", "zarr.json"}
 _CHUNK_BYTES = 2 << 20
 
 
@@ -39,34 +40,51 @@ def record_of(group: Any) -> record.Record | None:
     return record.parse(json.dumps(dict(group.attrs)))
 
 
-def _descriptions(path: Path) -> Iterator[tuple[str, bytes]]:
-    """The key and the metadata of everything that may be an array."""
+def _descriptions(path: Path, names: set[str]) -> Iterator[tuple[str, bytes]]:
+    """The key and the contents of each metadata file that has one of these names."""
     if path.is_dir():
         for parent, _, files in os.walk(path):
-            for name in _DESCRIPTIONS.intersection(files):
+            for name in names.intersection(files):
                 yield Path(parent).relative_to(path).as_posix(), Path(parent, name).read_bytes()
         return
     with zipfile.ZipFile(path) as archive:
         top = top_of(archive.namelist()) or ""
         for file in map(PurePosixPath, archive.namelist()):
-            if file.name in _DESCRIPTIONS and file.is_relative_to(top):
+            if file.name in names and file.is_relative_to(top):
                 yield str(file.parent.relative_to(top)), archive.read(str(file))
+
+
+def attributes(path: Path) -> dict[str, Any]:
+    """Those of the group, and of everything below it under that item's key."""
+    found: dict[str, Any] = {}
+    for key, text in sorted(_descriptions(path, {".zattrs", "zarr.json"})):
+        content = json.loads(text)
+        content = content.get("attributes", {}) if "node_type" in content else content
+        found |= {f"{key}/{name}".removeprefix("./"): value for name, value in content.items() if name != record.KEY}
+    return found
+
+
+def _column(group: Any, key: str, description: dict[str, Any]) -> Column:
+    codecs = repr([description.get(name) for name in ("compressor", "filters", "codecs")])
+    objects = description.get("dtype") == "|O" and description.get("filters") != [{"id": "vlen-utf8"}]
+    if objects or "pickle" in codecs:  # Never read: decoding it could run code.
+        return columns.unread(description["shape"])
+    try:
+        if "imagecodecs_" in codecs:
+            checks.require("imagecodecs.numcodecs", "imagecodecs").register_codecs(verbose=False)
+        array = group[key]
+    except (MissingExtraError, ValueError, TypeError, LookupError) as error:
+        advice = f"Or leave it out with --map {key.removeprefix('data/')}="
+        kind = MissingExtraError if isinstance(error, MissingExtraError) else ArgumentError
+        failure = kind(f"{key} has a codec that cannot be read: {error}. {advice}")
+        return columns.failing(description["shape"], failure) if description["shape"] else columns.unread(())
+    return columns.buffered(array, array.chunks[0]) if array.shape else np.asarray(array[...])
 
 
 def arrays(path: Path, group: Any) -> dict[str, Column]:
     """Every array of the group at ``path``. Zarr's own listing would fail at the first that it cannot open."""
-    found: dict[str, Column] = {}
-    for key, text in sorted(_descriptions(path)):
-        if "shape" not in (description := json.loads(text)):
-            continue
-        codecs = [description.get(name) for name in ("compressor", "filters", "codecs")]
-        objects = description.get("dtype") == "|O" and description.get("filters") != [{"id": "vlen-utf8"}]
-        if objects or "pickle" in repr(codecs):  # Never read: decoding it could run code.
-            found[key] = columns.unread(description["shape"])
-        else:
-            array = group[key]
-            found[key] = columns.buffered(array, array.chunks[0]) if array.shape else np.asarray(array[...])
-    return found
+    described = ((key, json.loads(text)) for key, text in sorted(_descriptions(path, {".zarray", "zarr.json"})))
+    return {key: _column(group, key, description) for key, description in described if "shape" in description}
 
 
 @contextmanager

@@ -1,0 +1,178 @@
+"""Parquet and Arrow data as columns, and the other way round."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmreplay import checks
+from mmreplay.errors import FieldError
+from mmreplay.formats.common import columns, pictures
+from mmreplay.formats.common.columns import Column
+
+Batches = Callable[[str, int], Iterator[Any]]  # from a column's name and about how many rows, to its arrays in order
+_BATCH_BYTES, _BATCH_ROWS = 1 << 20, 1 << 16
+
+
+def library(module: str = "pyarrow") -> Any:
+    return checks.require(module, "parquet")
+
+
+def _is_list(kind: Any) -> bool:
+    types = library().types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def _storage(array: Any) -> Any:
+    array = getattr(array, "storage", array)
+    return array.dictionary_decode() if library().types.is_dictionary(array.type) else array
+
+
+def to_numpy(array: Any, key: str) -> np.ndarray:
+    """Nested lists become axes. Refuses missing values, and lists of different lengths."""
+    shape = [len(array)]
+    while not (array := _storage(array)).null_count and _is_list(array.type):
+        lengths = np.unique(library("pyarrow.compute").list_value_length(array).to_numpy())
+        if len(lengths) > 1:
+            raise FieldError(f"{key} has lists of {lengths[0]} and of {lengths[1]}. Pad them, or pass --map {key}=")
+        shape.append(int(lengths[0]) if len(lengths) else 0)
+        array = array.flatten()
+    if array.null_count:
+        raise FieldError(f"{key} has missing values. Fill them in, or leave it out with --map {key}=")
+    return np.asarray(array.to_numpy(zero_copy_only=False)).reshape(shape)
+
+
+def from_numpy(values: np.ndarray, *, fixed: bool = True) -> Any:
+    arrow = library()
+    array = arrow.array(np.ascontiguousarray(values).ravel(), arrow.string() if values.dtype.hasobject else None)
+    for size in reversed(values.shape[1:]):
+        if fixed:
+            array = arrow.FixedSizeListArray.from_arrays(array, size)
+        else:
+            array = arrow.ListArray.from_arrays(np.arange(0, len(array) + 1, size, dtype=np.int32), array)
+    return array
+
+
+def _leaves(field: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """The path and the field of everything that is not a struct. Of an image's struct, only its bytes count."""
+    path, is_struct = (*above, field.name), library().types.is_struct(field.type)
+    if is_struct and {child.name for child in field.type} == {"bytes", "path"}:
+        yield (*path, "bytes"), field.type["bytes"].with_name("")
+    elif is_struct:
+        for child in field.type:
+            yield from _leaves(child, path)
+    else:
+        yield path, field
+
+
+def _described(kind: Any) -> tuple[list[int | None], np.dtype | None]:
+    """The shape of a row, with None where its type does not say; and the dtype, or None if a store has none such."""
+    types, shape = library().types, []
+    while _is_list(kind := getattr(kind, "storage_type", kind)) or types.is_dictionary(kind):
+        shape += [getattr(kind, "list_size", None)] if _is_list(kind) else []
+        kind = kind.value_type
+    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
+        return shape, columns.TEXT
+    is_number = types.is_boolean(kind) or types.is_integer(kind) or types.is_floating(kind)
+    return shape, np.dtype(kind.to_pandas_dtype()) if is_number else None
+
+
+def _column(path: tuple[str, ...], field: Any, key: str, rows: int, batches: Batches) -> Column:
+    def blocks(size: int, shape: tuple[int, ...] | None = None) -> Iterator[np.ndarray]:
+        left = rows
+        for array in batches(path[0], size):
+            array, left = array[:left], max(0, left - len(array))
+            if not len(array):
+                continue
+            for name in path[1:]:
+                array = array.flatten()[array.type.get_field_index(name)]
+            values = to_numpy(array, key)
+            if shape is not None and values.shape[1:] != shape:
+                raise FieldError(f"{key} has rows of {shape} and of {values.shape[1:]}. Pad them, or pass --map {key}=")
+            yield values
+
+    (sizes, dtype), types = _described(field.type), library().types
+    try:
+        if rows and (types.is_binary(field.type) or types.is_large_binary(field.type)):
+            files = columns.sequential((rows,), np.dtype(object), partial(blocks, 8))
+            if pictures.is_picture(first := next(blocks(1))[0]):
+                return pictures.decoded(rows, lambda start, stop: files[start:stop].tolist(), key, first)
+        if dtype is None:
+            return columns.unread((rows,))
+        shape = next(blocks(1)).shape[1:] if rows and None in sizes else tuple(size or 0 for size in sizes)
+    except FieldError as error:
+        return columns.failing((rows,), error)
+    size = int(np.clip(_BATCH_BYTES // max(1, math.prod(shape) * dtype.itemsize), 1, _BATCH_ROWS))
+    column = columns.sequential((rows, *shape), dtype, partial(blocks, size, shape))
+    if (stated := (field.metadata or {}).get(b"shape")) is not None:  # Minari flattens its infos.
+        return columns.recast(column, [int(side) for side in stated.split(b",") if side])
+    return column
+
+
+def _columns(schema: Any, rows: int, batches: Batches, shorter: Mapping[str, int]) -> dict[str, Column]:
+    found = {}
+    for path, field in (leaf for top in schema for leaf in _leaves(top)):
+        if (key := "/".join(path if field.name else path[:-1])) in found:
+            raise FieldError(f"two columns are named {key!r}. Rename one")
+        found[key] = _column(path, field, key, min(rows, shorter.get(path[0], rows)), batches)
+    return found
+
+
+def open_parquet(path: Path) -> Any:
+    return library("pyarrow.parquet").ParquetFile(path, buffer_size=1 << 16, pre_buffer=False)
+
+
+def parquet_columns(file: Any, shorter: Mapping[str, int] | None = None) -> dict[str, Column]:
+    """``shorter`` has the number of rows of each column that ends with padding."""
+
+    def batches(name: str, size: int) -> Iterator[Any]:
+        for group in range(file.num_row_groups):  # Given them all at once, its memory grows with each.
+            yield from (batch.column(name) for batch in file.iter_batches(size, [group], [name], use_threads=False))
+
+    return _columns(file.schema_arrow, file.metadata.num_rows, batches, shorter or {})
+
+
+def ipc_columns(path: Path, shorter: Mapping[str, int] | None = None) -> dict[str, Column]:
+    """Of an Arrow file, which is mapped."""
+    table = library("pyarrow.ipc").open_file(library().memory_map(str(path))).read_all()
+
+    def batches(name: str, size: int) -> Iterator[Any]:
+        return (chunk.slice(at, size) for chunk in table[name].chunks for at in range(0, len(chunk), size))
+
+    return _columns(table.schema, table.num_rows, batches, shorter or {})
+
+
+class Writer:
+    """A Parquet file, whose schema is that of the first rows. Small batches are gathered into row groups."""
+
+    def __init__(self, path: Path, metadata: Mapping[str, str] | None = None) -> None:
+        self._path, self._metadata, self._file, self._held = path, metadata, None, list[Any]()
+        self.bytes = self._written = 0  # before compression
+
+    def write(self, arrays: Mapping[str, Any]) -> None:
+        self._held.append(table := library().table(arrays, metadata=self._metadata))
+        self.bytes += table.nbytes
+        if self.bytes - self._written >= columns.PIECE_BYTES or len(self._held) >= 1024:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._held:
+            table = library().concat_tables(self._held)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            file = self._file = self._file or library("pyarrow.parquet").ParquetWriter(self._path, table.schema)
+            file.write_table(table)
+            self._held, self._written = [], self.bytes
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, kind: type | None, *details: object) -> None:
+        try:
+            if kind is None:
+                self._flush()
+        finally:
+            if self._file is not None:
+                self._file.close()

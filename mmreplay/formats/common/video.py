@@ -1,0 +1,91 @@
+"""Frames to and from video files, through PyAV."""
+
+import os
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmreplay import checks
+from mmreplay.errors import ArgumentError
+
+CODEC, PIXELS = "av1", "yuv420p"
+_OPTIONS = {"g": "2", "crf": "30", "preset": "12", "svtav1-params": "lp=2"}  # LeRobot's, on few threads
+_SMALLEST_SIDE = 64
+_FAR_SECONDS = 5  # Seeking is quicker than decoding this much.
+
+
+def library() -> Any:
+    return checks.require("av", "lerobot")
+
+
+def can_encode(height: int, width: int) -> bool:
+    return min(height, width) >= _SMALLEST_SIDE and height % 2 == width % 2 == 0
+
+
+class Reader:
+    """Finds frames by their time. It keeps one file open, and is quickest when the times rise."""
+
+    def __init__(self, shape: tuple[int, ...], fps: float) -> None:
+        self._shape, self._tolerance = shape, 0.5 / fps
+        self._path: Path | None = None
+        self._file: Any = None
+        self._frame: Any = None
+        self._frames: Iterator[Any] = iter(())
+
+    def close(self) -> None:
+        self._frames, self._frame, self._path = iter(()), None, None
+        if self._file is not None:
+            self._file.close()
+
+    def _at(self, path: Path, time: float) -> np.ndarray:
+        if path != self._path:
+            self.close()
+            self._file = library().open(os.fspath(path), format="mp4")  # No other format, as a playlist names files.
+            self._file.streams.video[0].thread_count = 2
+            self._path = path
+        if self._frame is None or not -self._tolerance < time - self._frame.time < _FAR_SECONDS:
+            stream = self._file.streams.video[0]
+            self._file.seek(int(max(0, time - self._tolerance) / stream.time_base), stream=stream)
+            self._frames = self._file.decode(stream)
+            self._frame = next(self._frames, None)
+        while self._frame is not None and self._frame.time <= time - self._tolerance:
+            self._frame = next(self._frames, None)
+        if self._frame is None or self._frame.time >= time + self._tolerance:
+            raise ArgumentError(f"{path} has no frame at {time:.3f} s, where a step is. It may be cut short")
+        if (shape := (self._frame.height, self._frame.width, 3)) != self._shape:
+            raise ArgumentError(f"{path} has frames of the shape {shape}, but the dataset says {self._shape}")
+        return np.asarray(self._frame.to_ndarray(format="rgb24"))
+
+    def frames(self, path: Path, times: np.ndarray) -> np.ndarray:
+        return np.stack([self._at(path, time) for time in times.tolist()])
+
+
+class Writer:
+    def __init__(self, path: Path, shape: tuple[int, ...], fps: float) -> None:
+        os.environ.setdefault("SVT_LOG", "1")  # Errors only: the encoder prints a page about itself otherwise.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file, self.frames, self.bytes = library().open(os.fspath(path), "w", format="mp4"), 0, 0
+        self._stream = self._file.add_stream("libsvtav1", Fraction(fps).limit_denominator(1001), _OPTIONS)
+        self._stream.height, self._stream.width, self._stream.pix_fmt = shape[0], shape[1], PIXELS
+
+    def _encode(self, frame: Any) -> None:
+        for packet in self._stream.encode(frame):
+            self.bytes += packet.size
+            self._file.mux(packet)
+
+    def write(self, frames: np.ndarray) -> None:
+        for pixels in frames:
+            frame = library().VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            frame.pts, self.frames = self.frames, self.frames + 1
+            self._encode(frame)
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        with self._file:
+            self._encode(None)
+        self._stream = self._file = None

@@ -1,0 +1,105 @@
+"""Finding a CSV file's separator and header, and going through its rows."""
+
+import csv
+import gzip
+import re
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from mmreplay import limits
+from mmreplay.errors import ArgumentError
+from mmreplay.formats.common import naming
+
+Block = tuple[list[int], list[tuple[str, ...]]]  # the line of each row, and the cells of each column
+_SEPARATORS = ",;\t|"
+_HEAD_LINES = 60
+_BLOCK_CELLS, _BLOCK_CHARACTERS = 1 << 18, 8 << 20
+_DATA = re.compile(r"\s*[\[(]*[-+−]?[0-9.,]+([eE][-+]?[0-9]+)?\s*($|[\]), ].*)", re.DOTALL)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with path.open("rb") as plain:
+        opener = gzip.open if plain.read(2) == b"\x1f\x8b" else open
+    file: IO[str]
+    with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
+        try:
+            yield from file
+        except UnicodeDecodeError as error:
+            found = error.object[error.start : error.end]
+            raise ArgumentError(f'{path} is not UTF-8 text: it has {found!r}. Save it as "CSV UTF-8"') from None
+
+
+class Layout(NamedTuple):
+    path: Path
+    separator: str
+    header_line: int  # counted from 1
+    names: list[str]
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        csv.field_size_limit(max(csv.field_size_limit(), 16 * limits.TEXT_BYTES))
+        lines, width = islice(_lines(self.path), self.header_line, None), len(self.names)
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+        try:
+            for row in reader:
+                line = self.header_line + reader.line_num
+                if not any(map(str.strip, row)) or (len(row) < width and row[0].startswith("#")):
+                    continue
+                if any(map(str.strip, row[width:])):
+                    raise ArgumentError(
+                        f"{self.path.name}, line {line}: there are {len(row)} cells, but the header on line "
+                        f"{self.header_line} has {width}. A cell with {self.separator!r} in it needs quotes"
+                    )
+                yield line, row[:width] + [""] * (width - len(row))
+        except csv.Error as error:
+            where = f"{self.path.name}, line {self.header_line + reader.line_num}"
+            raise ArgumentError(f"{where}: {error}. A quote may be left open, or stand inside a cell") from None
+
+    def blocks(self) -> Iterator[Block]:
+        lines, rows, size = list[int](), list[list[str]](), 0
+        for line, row in self._rows():
+            lines.append(line)
+            rows.append(row)
+            size += sum(map(len, row))
+            if len(rows) * len(row) >= _BLOCK_CELLS or size >= _BLOCK_CHARACTERS:
+                yield lines, list(zip(*rows, strict=True))
+                lines, rows, size = [], [], 0
+        if rows:
+            yield lines, list(zip(*rows, strict=True))
+
+
+def _roles(names: list[str], named: Collection[str]) -> int:
+    stems = {re.sub(r"[\W_0-9]*([./].*)?$", "", name.lower(), count=1) for name in names}
+    return sum(naming.role_of(stem) is not None or stem in named for stem in stems)
+
+
+def find(path: Path, named: Collection[str]) -> Layout:
+    """The header is the line of names that has the most known ones, and then the most of all.
+
+    Whatever stands above it is a title. ``named`` has the names that the caller knows.
+    """
+    candidates = []
+    for number, line in enumerate(islice(_lines(path), _HEAD_LINES), 1):
+        if "\0" in line:
+            raise ArgumentError(f'{path} is not UTF-8 text: it has NUL bytes, as UTF-16 does. Save it as "CSV UTF-8"')
+        for separator in _SEPARATORS if len(line) < csv.field_size_limit() * 8 else ():
+            try:
+                names = [
+                    name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+                ]
+            except csv.Error:
+                continue
+            if any(names) and not any(map(_DATA.fullmatch, names)):
+                names[0] = names[0].removeprefix("#").strip()  # as numpy.savetxt writes it
+                candidates.append(((_roles(names, named), sum(map(bool, names)), -number), separator, names))
+    if not candidates:
+        raise ArgumentError(f"{path} has no header. Add a first line that names the columns, as in obs_0,obs_1,action")
+    (_, _, number), separator, names = max(candidates, key=lambda candidate: candidate[0])
+    return Layout(path, separator, -number, names)
+
+
+def title_of(layout: Layout) -> list[str]:
+    """The lines above the header that say something."""
+    lines = (line.strip(f'{layout.separator}" \r\n') for line in islice(_lines(layout.path), layout.header_line - 1))
+    return [line for line in lines if line and not line.lower().startswith("sep=")]

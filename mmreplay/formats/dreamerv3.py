@@ -1,0 +1,112 @@
+"""``dreamerv3``: the chunks of DreamerV3's replay, which cut across episodes and are linked by their names.
+
+A row's reward and flags came with its observation, and its action was chosen after that. So a step is made of one row
+and the next, and an episode's last row only ends the step before it.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mmreplay.errors import ArgumentError, FieldError
+from mmreplay.formats import episode_npz
+from mmreplay.formats.common import columns, naming
+from mmreplay.formats.common.columns import Column
+from mmreplay.formats.common.episodic import Episodes
+from mmreplay.formats.common.source import EPISODES, Job, Source, counted, other_files
+
+CHUNK = re.compile(r"[^-]+-(?P<own>[^-]+)-(?P<next>[^-]+)-(?P<rows>[0-9]+)\.npz")
+_FLAGS = ("is_first", "is_last", "is_terminal")
+
+
+class _Chunk(NamedTuple):
+    file: Path
+    successor: str | None
+    rows: int
+
+
+def is_chunk(file: Path) -> bool:
+    with ExitStack() as cleanup:
+        keys = episode_npz.arrays_of(file, cleanup).keys()
+    return "is_first" in keys and ("stepid" in keys or bool(CHUNK.fullmatch(file.name)))
+
+
+def _chunks(files: list[Path]) -> tuple[dict[str, _Chunk], dict[str, Column]]:
+    """By its id, each chunk; and what their arrays are like. Early versions save a chunk again as it fills."""
+    chunks, like = dict[str, _Chunk](), dict[str, Column]()
+    for file in files:
+        with ExitStack() as cleanup:
+            arrays, name = episode_npz.arrays_of(file, cleanup), CHUNK.fullmatch(file.name)
+        if not {"is_first", "is_last"} <= arrays.keys():
+            raise ArgumentError(f"{file.name} lacks is_first or is_last, which every chunk of DreamerV3's has")
+        rows, like = int(name["rows"]) if name else arrays["is_first"].shape[0], like or arrays
+        for key in arrays.keys() | like.keys():
+            shapes = [(c.shape[1:], c.dtype) if (c := found.get(key)) is not None else None for found in (arrays, like)]
+            if (
+                shapes[0] != shapes[1]
+                or arrays[key].shape[:1] != arrays["is_first"].shape[:1]
+                or arrays[key].shape[0] < rows
+            ):
+                raise FieldError(f"{file.name}: {key} is not as in {files[0].name}, or lacks some of its {rows:,} rows")
+        own = name["own"] if name else file.name
+        if own not in chunks or rows >= chunks[own].rows:
+            chunks[own] = _Chunk(file, name["next"] if name else None, rows)
+    return chunks, like
+
+
+def _streams(chunks: dict[str, _Chunk]) -> Iterator[list[_Chunk]]:
+    """The chunks that follow one another in each environment."""
+    successors, left = {chunk.successor for chunk in chunks.values()}, dict(chunks)
+    for own in sorted(chunks, key=lambda own: own in successors):
+        stream, at = [], own
+        while at in left:
+            stream.append(left.pop(at))
+            at = stream[-1].successor or ""
+        if stream:
+            yield stream
+
+
+def read(path: Path, job: Job) -> Source:
+    files = episode_npz.files_of(path) if path.is_dir() else [path]
+    job.leave_out(other_files(path, files) if path.is_dir() else [], "not chunks")
+    found, like = _chunks(files)
+    if not found:
+        return Source(0, iter(()))
+    streams = list(_streams(found))
+    chunks = [chunk for stream in streams for chunk in stream]
+
+    def open_part(key: str, number: int, cleanup: ExitStack) -> Column:
+        return episode_npz.arrays_of(chunks[number].file, cleanup)[key]
+
+    lengths = [chunk.rows for chunk in chunks]
+    arrays = {key: columns.chained(lengths, c, partial(open_part, key), job.cleanup) for key, c in like.items()}
+    flags = {key: columns.flags(arrays.pop(key), key) for key in _FLAGS if key in arrays}
+    first, last, terminal = (flags.get(key, np.zeros(sum(lengths), bool)) for key in _FLAGS)
+    edges = np.cumsum([sum(chunk.rows for chunk in stream) for stream in streams])
+    starts = np.union1d(np.flatnonzero(first | np.append(True, last | terminal)[:-1]), edges)
+    episodes = {f"row {a}": (a, b) for a, b in pairwise(starts.tolist())}
+
+    def opener(name: str, _: object) -> dict[str, Column]:
+        start, stop = episodes[name]
+        parts = {key: columns.part(column, start, stop) for key, column in arrays.items()}
+        for key, column in arrays.items():
+            role = naming.role_of(job.rename.get(key) or key)
+            if role == "reward" or key == "discount" or key.startswith(("log_", "log/")):
+                parts[key] = columns.part(column, start + 1, stop)
+            elif role == "action" or (role != "obs" and key not in job.rename and not naming.is_not_logged(key)):
+                parts[key] = columns.part(column, start, stop - 1)
+        return parts | {"is_terminal": terminal[start + 1 : stop], "is_last": last[start + 1 : stop]}
+
+    if unfinished := int((~(last | terminal)[starts[1:] - 1]).sum()):
+        job.notes.append(
+            f"Dropped the last action of {counted(unfinished, 'unfinished episode')}: no chunk has its outcome"
+        )
+    job.route(["is_first"], EPISODES)
+    reader = Episodes(list(episodes), opener, job, None, "final obs", is_observed=naming.is_not_logged, before=("",))
+    return reader.source({})

@@ -1,0 +1,40 @@
+"""``parquet``: a table with a row for each step. Vectors are lists, or numbered columns."""
+
+from pathlib import Path
+from typing import Any
+
+from mmreplay.formats.common import arrow, columns, flat, record, tables, values
+from mmreplay.formats.common.selection import Selection
+from mmreplay.formats.common.source import Job, Source
+
+_ABOUT_COLUMNS = ("pandas", "huggingface", "ARROW:schema", record.KEY)
+
+
+def _metadata(file: Any) -> dict[str, bytes]:
+    return {key.decode(errors="replace"): value for key, value in (file.schema_arrow.metadata or {}).items()}
+
+
+def read(path: Path, job: Job) -> Source:
+    file = job.cleanup.enter_context(arrow.open_parquet(path))
+    arrays, metadata = arrow.parquet_columns(file), _metadata(file)
+    about = record.parse(metadata.get(record.KEY))
+    if about is not None and about.listing != file.metadata.num_rows:
+        about = None
+        job.notes.append("This export has had rows added or removed, so its labels and meta are left out")
+    if about is None:
+        arrays = tables.gathered(arrays, job, tables.Spool(job.cleanup))
+    meta = values.as_meta({key: value for key, value in metadata.items() if key not in _ABOUT_COLUMNS}, job)
+    return flat.read(arrays, job, about, meta)
+
+
+def record_of(path: Path) -> record.Record | None:
+    with arrow.open_parquet(path) as file:
+        return record.parse(_metadata(file).get(record.KEY))
+
+
+def write(path: Path, selection: Selection) -> None:
+    arrays = tables.of_selection(selection, "Parquet")
+    selection.record.listing = len(selection.ids)
+    with arrow.Writer(path, {record.KEY: selection.record.text()}) as file:
+        for start, stop in columns.spans(len(selection.ids), arrays.values()):
+            file.write({key: arrow.from_numpy(column[start:stop]) for key, column in arrays.items()})

@@ -1,0 +1,180 @@
+"""LeRobot datasets. With LEROBOT_PYTHON naming a Python that has LeRobot, ``make soak`` also checks against that."""
+
+import io
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import av
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+import mmreplay
+from mmreplay import ArgumentError
+from mmreplay.formats.lerobot import writing
+from tests.formats.samples import assert_holds, contents
+from tests.model import KINDS, ListBuffer, World, assert_same, play
+
+LENGTHS, CAMERA = (12, 3, 9), "observation.images.top"
+EPISODE, T = np.repeat([0, 1, 2], LENGTHS), np.concatenate([np.arange(length) for length in LENGTHS])
+LAST = np.append(T[1:] == 0, True)
+FRAMES = np.broadcast_to(np.stack([T * 20, EPISODE * 90, T * 0 + 200], 1)[:, None, None], (24, 64, 96, 3)).astype("u1")
+EXPECTED = {
+    "action": np.stack([T, EPISODE], 1).astype(np.float32),
+    "reward": (T / 2).astype(np.float32),
+    "terminated": LAST & (EPISODE != 1),
+    "truncated": LAST & (EPISODE == 1),
+    "task": np.array(["pick", "place"], object)[EPISODE % 2],
+    "timestamp": (T / 10).astype(np.float32),
+}
+
+
+def save_video(file, frames):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(file), "w") as video:
+        stream = video.add_stream("libx264", 10, {"crf": "10", "g": "5"}, width=96, height=64)
+        for frame in [*(av.VideoFrame.from_ndarray(pixels, "rgb24") for pixels in frames), None]:
+            video.mux(stream.encode(frame))
+
+
+def png(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return {"bytes": file.getvalue(), "path": "frame.png"}
+
+
+def save(root, version, kind):
+    """In version 3 the episodes share their files, and lie in the video in another order."""
+    rows = {"observation.state": list(-EXPECTED["action"]), "action": list(EXPECTED["action"])}
+    rows |= {"next.reward": EXPECTED["reward"], "next.done": EXPECTED["terminated"], "timestamp": EXPECTED["timestamp"]}
+    rows |= {"frame_index": T, "episode_index": EPISODE, "index": np.arange(24), "task_index": 1 - EPISODE % 2}
+    features = {key: {"dtype": "float32", "shape": [1], "names": None} for key in rows}
+    features["action"]["names"], features[CAMERA] = ["t", "e"], {"dtype": kind, "shape": [64, 96, 3], "names": None}
+    table = pa.table(rows | ({CAMERA: list(map(png, FRAMES))} if kind == "image" else {}))
+    listed = [{"episode_index": n, "tasks": [], "length": length, "ok": n > 0} for n, length in enumerate(LENGTHS)]
+    for folder in ("meta/episodes/chunk-000", "data/chunk-000"):
+        (root / folder).mkdir(parents=True)
+    if version == "v3.0":
+        video_path = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+        pq.write_table(table, root / "data/chunk-000/file-000.parquet", row_group_size=5)
+        save_video(root / f"videos/{CAMERA}/chunk-000/file-000.mp4", np.roll(FRAMES, 9, 0))
+        for episode, start in zip(listed, (0.9, 2.1, 0.0), strict=True):
+            place = {"chunk_index": 0, "file_index": 0, "from_timestamp": start}
+            episode |= {f"videos/{CAMERA}/{name}": value for name, value in place.items()}
+        pq.write_table(pa.Table.from_pylist(listed), root / "meta/episodes/chunk-000/file-000.parquet")
+        pd.DataFrame({"task_index": [0, 1]}, index=["place", "pick"]).to_parquet(root / "meta/tasks.parquet")
+    else:
+        video_path = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
+        for n in range(3):
+            pq.write_table(table.filter(n == EPISODE), root / f"data/chunk-000/episode_{n:06}.parquet")
+            save_video(root / f"videos/chunk-000/{CAMERA}/episode_{n:06}.mp4", FRAMES[n == EPISODE])
+        tasks = [{"task_index": 0, "task": "place"}, {"task_index": 1, "task": "pick"}]
+        for name, records in (("episodes", listed), ("tasks", tasks)):
+            (root / f"meta/{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    info = {"codebase_version": version, "fps": 10, "chunks_size": 1000, "video_path": video_path, "features": features}
+    (root / "meta/info.json").write_text(json.dumps(info))
+    return root
+
+
+def check(path, most_error):
+    steps, lengths = contents(path)
+    obs = steps.pop("obs")
+    assert_same(steps, EXPECTED)
+    assert lengths == LENGTHS and (obs["state"] == -EXPECTED["action"]).all()
+    assert abs(obs["top"] - 1.0 * FRAMES[:, : obs["top"].shape[1], : obs["top"].shape[2]]).max() <= most_error
+    return obs["top"].shape[1:]
+
+
+@pytest.mark.parametrize("kind", ["video", "image"])
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_importing(tmp_path, path, version, kind):
+    assert mmreplay.import_from(save(tmp_path / "set", version, kind), path).format == "lerobot"
+    assert check(path, 6 * (kind == "video")) == (64, 96, 3)
+    summary = mmreplay.inspect(path, episodes=True)
+    assert summary["meta"] == {"fps": 10, "names": {"action": ["t", "e"]}}
+    assert [episode["labels"] for episode in summary["episode_list"]] == [{"ok": n > 0} for n in range(3)]
+
+
+def test_resizing_and_jpeg_apply_on_the_way_in(tmp_path, path):
+    mmreplay.import_from(save(tmp_path / "set", "v3.0", "video"), path, codec="jpeg", resize=(32, 48))
+    assert check(path, 8) == (32, 48, 3) and mmreplay.inspect(path)["codec"] == "jpeg"
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda video, rows: save_video(video, FRAMES[:2]), "no frame at 0.200 s"),
+        (lambda video, rows: video.unlink(), "episode_000001.mp4"),
+        (lambda video, rows: video.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
+        (lambda video, rows: rows.unlink(), "0 rows of episode 1"),
+    ],
+)
+def test_a_missing_part_is_named(tmp_path, path, harm, message):
+    root = save(tmp_path / "set", "v2.1", "video")
+    harm(*(next(root.rglob(f"episode_000001.{suffix}")) for suffix in ("mp4", "parquet")))
+    with pytest.raises(mmreplay.MMReplayError, match=message):
+        mmreplay.import_from(root, path)
+    if "rows" not in message:
+        assert mmreplay.import_from(root, path, rename={CAMERA: None}).steps == 24
+
+
+def test_an_export_has_lerobots_layout_and_comes_back(tmp_path, path, monkeypatch):
+    monkeypatch.setattr(writing, "_VIDEO_SECONDS", 1.6)
+    monkeypatch.setattr(writing, "_DATA_MB", 0)
+    mmreplay.import_from(save(tmp_path / "set", "v2.1", "image"), path)
+    out = tmp_path / "out"
+    assert "lossy" in mmreplay.export(path, out, format="lerobot").notes[0]
+    info, stats = (json.loads((out / f"meta/{name}.json").read_text()) for name in ("info", "stats"))
+    assert (info["codebase_version"], info["fps"], info["features"]["action"]["names"]) == ("v3.0", 10, ["t", "e"])
+    assert pd.read_parquet(out / "meta/tasks.parquet").index.tolist() == ["pick", "place"]
+    listed = pd.read_parquet(out / "meta/episodes")
+    assert listed[f"videos/{CAMERA}/file_index"].tolist() == [0, 0, 1] and listed["data/file_index"].tolist() == [
+        0,
+        1,
+        2,
+    ]
+    assert listed["stats/action/max"][1].tolist() == [2, 1]
+    for name, figure in {"mean": np.mean, "std": np.std, "q50": np.median, "max": np.max}.items():
+        assert stats["action"][name] == pytest.approx(figure(EXPECTED["action"], axis=0))
+        assert np.ravel(stats[CAMERA][name]) == pytest.approx(figure(FRAMES / 255, axis=(0, 1, 2)), abs=1e-6)
+    mmreplay.import_from(out, tmp_path / "back")
+    check(tmp_path / "back", 8)
+    assert mmreplay.inspect(tmp_path / "back", episodes=True)["episode_list"][1]["labels"] == {"ok": True}
+
+
+@pytest.mark.parametrize("kind", ["vector", "image", "rgb-first", "dict"])
+def test_all_but_next_obs_and_video_comes_back_exactly(tmp_path, path, kind):
+    with mmreplay.ReplayBuffer(path, 40, **KINDS[kind].settings) as buffer:
+        play(buffer, ListBuffer(40), World(KINDS[kind], wide=True, text=True), 50, envs=2)
+    notes = " ".join(mmreplay.export(path, tmp_path / "out", format="lerobot").notes)
+    assert "next_obs" in notes and "--fps" in notes
+    mmreplay.import_from(tmp_path / "out", tmp_path / "back")
+    steps, lengths = contents(path)
+    assert_holds(tmp_path / "back", {key: value for key, value in steps.items() if key != "next_obs"}, lengths)
+
+
+def test_channels_first_and_an_fps(tmp_path, path):
+    with mmreplay.ReplayBuffer(path, 40) as buffer:
+        buffer.extend({"big": FRAMES.transpose(0, 3, 1, 2), "small": FRAMES[:, :9, :11].transpose(0, 3, 1, 2)})
+    with pytest.raises(ArgumentError, match="--fps is for"):
+        mmreplay.export(path, tmp_path / "a.npz", fps=5)
+    mmreplay.export(path, tmp_path / "out", format="lerobot", fps=12.5)
+    mmreplay.import_from(tmp_path / "out", tmp_path / "back")
+    before, after = contents(path)[0]["obs"], contents(tmp_path / "back")[0]["obs"]
+    assert (before["small"] == after["small"]).all() and abs(before["big"] - 1.0 * after["big"]).max() <= 8
+
+
+@pytest.mark.soak
+@pytest.mark.skipif("LEROBOT_PYTHON" not in os.environ, reason="needs LEROBOT_PYTHON")
+@pytest.mark.parametrize("size", [(64, 96), (32, 48)], ids=["video", "image"])
+def test_lerobot_loads_an_export_and_writes_what_is_imported(tmp_path, path, size):
+    mmreplay.import_from(save(tmp_path / "set", "v3.0", "image"), path, resize=size)
+    mmreplay.export(path, tmp_path / "ours", format="lerobot")
+    command = [os.environ["LEROBOT_PYTHON"], Path(__file__).with_name("lerobot_copy.py"), "ours", "theirs"]
+    subprocess.run(command, cwd=tmp_path, env={**os.environ, "HF_HUB_OFFLINE": "1"}, check=True)
+    mmreplay.import_from(tmp_path / "theirs", tmp_path / "back")
+    assert check(tmp_path / "back", 12) == (*size, 3)
