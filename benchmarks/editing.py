@@ -180,13 +180,13 @@ def relabelling(scratch: Path) -> Iterator[Figure]:
     _filled(MS_PACMAN, path := scratch / "store", MILLION).close()
     rng, times = np.random.default_rng(0), []
     for _ in range(5):
-        frames = {file: file.stat().st_ino for file in path.glob("*/frames_obs/c.*")}
+        frames = {file: file.stat().st_ino for file in path.glob("*/frames_obs/*")}
         with mmreplay.open(path, "r+") as buffer:
             rewards, start = rng.random(MILLION).astype(np.float32), time.perf_counter()
             buffer.update(buffer.ids, {"reward": rewards})
             buffer.commit()
             times.append(time.perf_counter() - start)
-        assert frames == {file: file.stat().st_ino for file in path.glob("*/frames_obs/*") if file.name[0] != "z"}
+        assert frames and frames == {file: file.stat().st_ino for file in path.glob("*/frames_obs/*")}
     yield Figure("Editing: relabelling the rewards of 1M MsPacman steps, and the commit", median(times), "s", 1)
 
 

@@ -60,12 +60,24 @@ def _figures(figures: list[Figure]) -> str:
     return _table(["Measure", "Result"], rows)
 
 
+def _formats(figures: list[Figure]) -> str:
+    rows: dict[str, dict[str, str]] = {}
+    for figure in figures:
+        _, way, format = figure.title.split(" ", 2)
+        rows.setdefault(format, {})[way] = _number(figure.value)
+    cells = [[format, ways.get("export", ""), ways["import"]] for format, ways in rows.items()]
+    return _table(["Format", "Export, MB", "Import, MB"], cells)
+
+
 def tables(results: list[Race | Figure]) -> dict[str, str]:
     races, figures = [r for r in results if isinstance(r, Race)], [r for r in results if isinstance(r, Figure)]
+    formats = [figure for figure in figures if figure.title.startswith("Formats: ")]
+    figures = [figure for figure in figures if figure not in formats]
     topics = {name: [f for f in figures if name in f.title.lower()] for name in ("cameras", "editing")}
     figures = [figure for figure in figures if not any(figure in listed for listed in topics.values())]
     return {
         **{name: _figures(listed) for name, listed in topics.items() if listed},
+        **({"formats": _formats(formats)} if formats else {}),
         **({"ratios": _ratios(races), "everyone": _everyone(races)} if races else {}),
         **({"figures": _figures(figures)} if figures else {}),
     }

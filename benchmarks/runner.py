@@ -16,6 +16,7 @@ MODULES = {
     **dict.fromkeys(["footprint", "10m-atari", "10m-vector", "envs"], "scale"),
     **dict.fromkeys(["cameras", "recording"], "cameras"),
     **dict.fromkeys(["commits", "latents", "relabelling", "unedited"], "editing"),
+    "formats": "formats",
 }
 
 

@@ -60,12 +60,14 @@ def _read_archive(path: Path, job: Job) -> Source:
 def _read_folder(path: Path, job: Job) -> Source:
     """It has a row for each episode, whose cells are lists."""
     files = (path / Path(entry["filename"]).name for entry in json.loads((path / STATE).read_bytes())["_data_files"])
-    library = arrow.library()
-    table = library.concat_tables(library.ipc.open_stream(library.memory_map(str(file))).read_all() for file in files)
+    library, maps = arrow.library(), list(map(arrow.mapped, files))
+    table = library.concat_tables(library.ipc.open_stream(buffer).read_all() for buffer, _ in maps)
     keys = [key for key in ("obs", "acts", "rews") if key in table.column_names]
     job.leave_out(sorted(set(table.column_names) - {*keys, "terminal"}), "pickled, or not part of a rollout")
 
     def rows(cell: Any, key: str, start: int, stop: int) -> np.ndarray:
+        for _, forget in maps:
+            forget()
         return arrow.to_numpy(cell.slice(start, stop - start), key)
 
     def opener(name: str, _: object) -> dict[str, Column]:

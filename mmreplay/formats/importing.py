@@ -207,7 +207,7 @@ def import_from(
     if (exists := manifest.is_store(root)) and not (append or force):
         raise StoreExistsError(f"{root} already holds a store. Add to it with --append, or replace it with --force")
     with ExitStack() as cleanup:
-        job, layout = Job(_checked_rename(rename), cleanup, length), (frame_stack, stack_axis, codec)
+        job, layout = Job(_checked_rename(rename), cleanup, length, progress), (frame_stack, stack_axis, codec)
         found, format = _open(origin, format, job)
         if resize is not None:
             found.pieces = pictures.resizing(found.pieces, resize, job.notes)
@@ -221,14 +221,14 @@ def import_from(
         if dry_run:
             size, commit = filling.trial(found, asked)
             episodes = found.episodes if steps == found.steps else None
-            _read_through(found, review, episodes is not None, progress)
+            _read_through(found, review, episodes is not None, job.progress)
         else:
             if exists and append:
-                _append(root, asked, found, progress)
+                _append(root, asked, found, job.progress)
             else:
                 meta = checks.meta(found.record.meta if found.record else found.meta)
                 with placing.destination(root, [origin], force) as partial:
-                    filling.fill(partial, asked, found, meta, progress)
+                    filling.fill(partial, asked, found, meta, job.progress)
             size, commit = filling.disk_bytes(root), manifest.read(root)
     notes = [*job.notes, *_lossy_notes(commit), *review.notes()]
     return Transfer(format, steps, episodes or review.episodes(steps), notes, job.routes, size)

@@ -103,6 +103,9 @@ class Uniform:
         return ids, None
 
 
+_UNIFORM = Uniform()
+
+
 class Prioritized(NamedTuple):
     """Draws in proportion to priority ** alpha, or uniformly if that is zero for every eligible step."""
 
@@ -113,7 +116,7 @@ class Prioritized(NamedTuple):
     def draw(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> Drawn:
         ids = self._choose(rng, pool, count, replace) if (total := self.priorities.total(pool.stride)) else None
         if ids is None:
-            return Uniform().draw(rng, pool, count, replace)
+            return _UNIFORM.draw(rng, pool, count, replace)
         mass = self.priorities.mass(ids, pool.stride)
         least = float(mass.min())
         log_largest = self.beta * (self._log_mean_mass(pool, total, mass) - math.log(least))
@@ -154,4 +157,4 @@ class Prioritized(NamedTuple):
 
 def sampler_for(contents: Contents, beta: Any, in_mix: bool) -> Sampler:
     beta = checks.real("beta", beta, 0, 1)
-    return Uniform() if contents.priorities is None else Prioritized(contents.priorities, beta, in_mix)
+    return _UNIFORM if contents.priorities is None else Prioritized(contents.priorities, beta, in_mix)

@@ -38,10 +38,11 @@ class Transitions:
         wanted = [leaf for leaf in self._leaves if leaf.path[0] not in ("reward", "terminated")]
         self._firsts = tuple(leaf for leaf in wanted if leaf.path[0] not in _FROM_LAST_STEP)
         self._lasts = tuple(leaf for leaf in wanted if leaf.path[0] in _FROM_LAST_STEP)
+        test = partial(past.is_stored, contents.steps, self._history.k) if self._history else None
+        self._pool = Pool(contents.steps, None, 1, test, "steps whose history is stored" if test else "steps")
 
     def pool(self, members: np.ndarray | None) -> Pool:
-        test = partial(past.is_stored, self.contents.steps, self._history.k) if self._history else None
-        return Pool(self.contents.steps, members, 1, test, "steps whose history is stored" if test else "steps")
+        return self._pool if members is None else self._pool._replace(members=members)
 
     def refusal(self, step: int) -> Exception:
         return EvictedError(f"ids: part of the history of step {step} has been evicted")

@@ -27,6 +27,7 @@ class Committer:
         self.lineage = contents.commit.lineage.continued(contents.steps.stop, opening)
         self._turns, self._first_id = count(), contents.steps.stop
         self._versions: dict[Holder, Hashable] = {}
+        self._patchers: set[Holder] = set()  # those whose arrays may have patches
         self._last: Task | None = None
         self.failure_reported = self._cleared = False
         self.worker = Worker()
@@ -36,6 +37,7 @@ class Committer:
         """The holders are as the last commit has them."""
         saved = (h for h in contents.holders if h is not contents.priorities or "priorities" in contents.commit.arrays)
         self._versions = {holder: holder.version() for holder in saved}
+        self._patchers = set(contents.holders if contents.commit.has_patches() else ())
 
     def is_inherited(self) -> bool:
         """Whether this is a forked child, which has no worker."""
@@ -92,8 +94,9 @@ class Committer:
         if steps.stop > self._first_id:
             state = replace(state, lineage=self.lineage)
         busy = self._last is not None and not self._last.finished
-        everything = nested or (whole and (busy or self._durable.has_patches()))
-        changed = [holder for holder in versions if everything or self._versions.get(holder, ()) != versions[holder]]
+        folded = self._patchers if whole and (busy or self._durable.has_patches()) else ()
+        changed = [h for h in versions if nested or h in folded or self._versions.get(h, ()) != versions[h]]
+        self._patchers.update(changed)
         parts = [part for holder in changed for part in holder.checkpoint(whole)]
         task = self.worker.submit(partial(self._write, turn, state, parts, then), sum(part.size for part in parts))
         self._last = task

@@ -87,3 +87,14 @@ def test_a_process_short_of_maps_keeps_those_of_patches(path, tmp_path, both_pat
     assert not list(path.glob("*/*/p.*"))
     script.now.check(script.buffer)
     seen.check(reader)
+
+
+def test_relabelling_and_closing_rewrite_no_frame(path):
+    with mmreplay.ReplayBuffer(path, 10_000) as buffer:
+        buffer.extend(np.zeros((900, 40, 40), np.uint8), reward=np.zeros(900))
+    before = {file: file.stat().st_ino for file in path.glob("*/frames_obs/*")}
+    with mmreplay.open(path, "r+") as buffer:
+        buffer.update(buffer.ids, {"reward": np.ones(900)})
+        buffer.commit()
+    assert before and before == {file: file.stat().st_ino for file in path.glob("*/frames_obs/*")}
+    assert not list(path.glob("*/*/p.*"))

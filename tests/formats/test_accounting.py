@@ -45,7 +45,7 @@ def test_d3rlpy_1_ends_episodes_that_do_not_terminate(load, path):
 MARKS = {
     "episode_index": EPISODE,
     "Episode ID": EPISODE * 7.0,
-    "traj_idx": EPISODE[::-1][::-1, None] + 3,
+    "traj_idx": EPISODE[:, None] + 3,
     "episode": np.array(["b", "a", "c"])[EPISODE],
     "frame_index": T,
     "episode_ends": np.cumsum(LENGTHS),
@@ -90,6 +90,9 @@ def test_numbers_that_come_back(load, path):
         ("cont", ~LAST, "not_done"),
         ("dones_float", LAST * 1.0, "done"),
         ("game", EPISODE, "episode_index"),
+        ("episode_seed", np.array([9, 2, 5])[EPISODE], "episode_index"),
+        ("traj_name", np.array(["b", "a", "c"])[EPISODE], "episode_index"),
+        ("env_id", EPISODE % 2, "episode_index"),
         ("clock", T * 0.02, "step_index"),
         ("splits", np.array([4, 10, 15]), "episode_ends"),
         ("n", np.array(LENGTHS), "episode_lengths"),
@@ -144,9 +147,8 @@ def test_a_gap_of_unused_rows_ends_an_episode(load, path):
 @pytest.mark.parametrize("name", ["mem_cntr", "_size", "num_valid", "top"])
 def test_a_single_value_that_may_count_the_rows_in_use(load, name):
     arrays = {**BARE, "done": LAST, name: 10}
-    if name != "_size":
-        with pytest.raises(ArgumentError, match=f"--map {name}=size"):
-            load(arrays)
+    with pytest.raises(ArgumentError, match=f"--map {name}=size"):
+        load(arrays)
     assert load(arrays, rename={name: "size"}).steps == 10
     assert load(arrays, rename={name: name}).steps == 15
 

@@ -81,8 +81,10 @@ def test_every_way_of_saving_gives_the_same_store(load, path, name):
     assert_holds(path, EXPECTED, (2, 2))
 
 
-def test_compressed(load, path):
-    load(gzip.compress(CLEAN.encode()))
+def test_compressed_and_with_progress_through_both_passes(load, path):
+    calls, size = [], len(data := gzip.compress(CLEAN.encode()))
+    load(data, progress=lambda *call: calls.append(call))
+    assert calls == [(size * part, size * 3) for part in (1, 2, 3)]
     assert_holds(path, EXPECTED, (2, 2))
 
 
@@ -95,6 +97,7 @@ def test_compressed(load, path):
         (HEADER, "no steps"),
         (CLEAN.replace("3.125", ""), "line 4: obs_0 is '', but every step needs a value"),
         (CLEAN.replace("3.125", "N/A"), "line 4: obs_0 is 'N/A', but the column has numbers"),
+        (CLEAN.replace("3.125", "(3.125)"), r"line 4: obs_0 is '\(3.125\)', but the column has numbers"),
         (CLEAN.replace("3.125", "3,125"), "line 4: there are 7 cells"),
         (CLEAN + "Total,,,3,,\n", "line 6: obs_0 is 'Total'"),
         (CLEAN.replace("stop", '"stop'), "quote may be left open"),

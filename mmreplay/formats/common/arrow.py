@@ -1,6 +1,7 @@
 """Parquet and Arrow data as columns, and the other way round."""
 
 import math
+import mmap
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -135,12 +136,22 @@ def parquet_columns(file: Any, shorter: Mapping[str, int] | None = None) -> dict
     return _columns(file.schema_arrow, file.metadata.num_rows, batches, shorter or {})
 
 
+def mapped(path: Path) -> tuple[Any, Callable[[], None]]:
+    """A file as a buffer, and a function that takes the pages read so far out of the process's resident set."""
+    with path.open("rb") as file:
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return library().py_buffer(pages), partial(pages.madvise, mmap.MADV_DONTNEED)
+
+
 def ipc_columns(path: Path, shorter: Mapping[str, int] | None = None) -> dict[str, Column]:
-    """Of an Arrow file, which is mapped."""
-    table = library("pyarrow.ipc").open_file(library().memory_map(str(path))).read_all()
+    buffer, forget = mapped(path)
+    table = library("pyarrow.ipc").open_file(buffer).read_all()
 
     def batches(name: str, size: int) -> Iterator[Any]:
-        return (chunk.slice(at, size) for chunk in table[name].chunks for at in range(0, len(chunk), size))
+        for chunk in table[name].chunks:
+            for at in range(0, len(chunk), size):
+                forget()
+                yield chunk.slice(at, size)
 
     return _columns(table.schema, table.num_rows, batches, shorter or {})
 

@@ -47,10 +47,6 @@ class Boundaries:
         self.first[:1] = True  # Or it would continue the last episode of a store that it is appended to.
 
 
-def speaks_of_episodes(key: str) -> bool:
-    return bool(re.search(r"episode|traj|rollout|^ep(end|start|len)", naming.plain(key)))
-
-
 def take_lists(names: naming.Names, arrays: Mapping[str, Column], rows: int) -> Lists:
     """Take the short arrays of whole numbers out of ``names``. Each may have a number for each episode."""
     found: Lists = {}
@@ -59,9 +55,7 @@ def take_lists(names: naming.Names, arrays: Mapping[str, Column], rows: int) -> 
         column = arrays[key]
         if columns.is_numeric(column) and math.prod(column.shape[1:]) == 1 and 0 < column.shape[0] < rows:
             numbers = column[:].ravel()
-            is_whole = numbers.dtype.kind in "iu" or (
-                numbers.dtype.kind == "f" and (np.floor(numbers) == numbers).all()
-            )
+            is_whole = numbers.dtype.kind in "iuf" and (numbers.round() == numbers).all()
             if is_whole and (key in candidates or (_LIST.fullmatch(naming.plain(key)) and numbers.max() > 1)):
                 found[key] = name, np.clip(numbers, -1, 2 * rows).astype(np.int64)
     names.remove(found)
@@ -69,13 +63,12 @@ def take_lists(names: naming.Names, arrays: Mapping[str, Column], rows: int) -> 
 
 
 def _listed_starts(key: str, kind: str, numbers: np.ndarray, rows: int) -> np.ndarray:
-    edges = {"end": np.append(0, numbers), "start": np.append(numbers, rows), "len": np.append(0, numbers.cumsum())}[
-        kind
-    ]
+    edges, rule = {
+        "end": (np.append(0, numbers), f"rise to {rows:,}"),
+        "start": (np.append(numbers, rows), f"rise from 0 to below {rows:,}"),
+        "len": (np.append(0, numbers.cumsum()), f"add up to {rows:,}"),
+    }[kind]
     if edges[0] != 0 or edges[-1] != rows or (np.diff(edges) < 0).any():
-        rule = {"end": f"rise to {rows:,}", "start": f"rise from 0 to below {rows:,}", "len": f"add up to {rows:,}"}[
-            kind
-        ]
         raise ArgumentError(
             f"{key} does not fit the {counted(rows, 'row')}: it has {numbers[:3]} ... {numbers[-3:]}, and must {rule}. "
             f"Correct it, or if it is not about these rows, leave it out with --map {key}="
@@ -143,11 +136,9 @@ def _cut_at_length(found: Boundaries, length: int) -> None:
     rows = np.arange(len(found.cuts))
     starts = found.starts() if found.first is None else found.first
     last = (rows - np.maximum.accumulate(np.where(starts, rows, 0)) + 1) % length == 0
-    found.terminated = np.zeros_like(last) if found.terminated is None else found.terminated
-    before = np.append(starts, False)[1:] if found.truncated is None else found.truncated
-    found.truncated = (
-        (before | last) & ~found.terminated if found.truncated is None else before | (last & ~found.terminated)
-    )
+    terminated = found.terminated = np.zeros_like(last) if found.terminated is None else found.terminated
+    known = np.append(starts, False)[1:] & ~terminated if found.truncated is None else found.truncated
+    found.truncated = known | (last & ~terminated)
     if found.first is not None:
         found.begin_at(np.append(False, last)[:-1])
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
@@ -42,6 +42,7 @@ class Job:
     rename: Mapping[str, str | None]
     cleanup: ExitStack
     episode_length: int | None = None  # A reader that applies it sets it to None.
+    progress: Callable[[int, int], None] | None = None  # A reader with work of its own to report wraps it.
     notes: list[str] = field(default_factory=list)
     routes: dict[str, str] = field(default_factory=dict)  # where each array goes, by its key
     settled: set[str] = field(default_factory=set)  # the keys that the caller has named, and so needs no asking about

@@ -18,12 +18,17 @@ _ABOUT_EPISODES = re.compile(
     r".*(episode|traj|rollout|reset|boundar|terminal|terminat|truncat|timeout|timelimit|done|gameover).*"
     r"|(is|new)?(ep|start|begin|end|last|final|first)s?(flag|step)?"
 )
+_ABOUT_ENVS = re.compile(r"(env|environment|worker|actor)(id|idx|index|number|num)?s?")
 _ABOUT_ROWS = re.compile(r"(is)?(in)?(valid|mask|pad|padding|padded|filled|occupied|empty)s?(mask|rows?|steps?)?")
 _ABOUT_SPLITS = re.compile(r".*(ends|starts|lens|lengths|splits|offsets|indices|idxs|ptr)")
 
 
 def _name(key: str) -> str:
     return naming.plain(key.rpartition("/")[2])
+
+
+def speaks_of_episodes(key: str) -> bool:
+    return bool(re.search(r"episode|traj|rollout|^ep(end|start|len)", naming.plain(key)))
 
 
 def restarts(values: np.ndarray) -> np.ndarray | None:
@@ -86,6 +91,7 @@ class Known(NamedTuple):
         if key in job.settled:
             return
         check_mask(key, column, self.lasts, job)
+        self._check_owner(key, column)
         if (values := _values(column)) is None:
             return
         is_named, keep = bool(_ABOUT_EPISODES.fullmatch(_name(key))), f"To keep it as a plain field, --map {key}={key}"
@@ -111,6 +117,21 @@ class Known(NamedTuple):
                     return
                 what = "number the episodes" if role == "episode_index" else "count each episode's steps"
                 raise ArgumentError(f"{key} may {what}. If it does, pass --map {key}={role}. {keep}")
+
+    def _check_owner(self, key: str, column: Column) -> None:
+        """For values of any kind that may tell whose a row is, such as an episode's seed or an environment's number."""
+        is_env = bool(_ABOUT_ENVS.fullmatch(_name(key)))
+        if self.has_next or math.prod(column.shape[1:]) != 1 or not (is_env or speaks_of_episodes(key)):
+            return
+        values = column[:].ravel()
+        changes = np.append(False, columns.differ(values[1:], values[:-1]))
+        is_flag = values.dtype.kind in "biuf" and _as_flags(values) is not None
+        if not self.starts[changes].all() and (is_env or (changes.mean() <= 1 / 2 and not is_flag)):
+            raise ArgumentError(
+                f"{key} changes within an episode, so a step could lead to a row that is not its successor. If rows "
+                f"take turns, sort them by {key} and time. If every change begins an episode, pass "
+                f"--map {key}=episode_index. To keep it as a plain field, --map {key}={key}"
+            )
 
     def check_list(self, key: str, numbers: np.ndarray, job: Job) -> None:
         """For an array of whole numbers with fewer rows than the steps have."""

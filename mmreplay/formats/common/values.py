@@ -9,7 +9,7 @@ import numpy as np
 
 from mmreplay import checks, limits
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import boundaries, rings
+from mmreplay.formats.common import rings, suspects
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.source import LEFT_OUT, Job
 
@@ -60,7 +60,7 @@ def split(
         key = f"{key} (attribute)" if key in arrays else key
         numbers = _plain(value)
         is_list = isinstance(numbers, list) and len(numbers) > 1 and all(type(number) is int for number in numbers)
-        if is_list and boundaries.speaks_of_episodes(key):
+        if is_list and suspects.speaks_of_episodes(key):
             rows[key] = np.array(numbers)
         else:
             single[key] = value

@@ -80,7 +80,7 @@ class Survey:
             values = _as_list(cell)
         except (ValueError, RecursionError):
             return "cut list" if "..." in cell else "bad list" if re.fullmatch(r"[-+\d\s.,;e\[\]()]*", cell) else "text"
-        if values.dtype.kind not in "bif":
+        if values.dtype.kind not in "bif" or (cell[0] == "(" and "," not in cell):  # An accountant's (1.5) is -1.5.
             return "text"
         if self.counts["list"] and values.shape != self.shape:
             return "other list"

@@ -13,7 +13,7 @@ from mmreplay.formats.common import columns, record, tables
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.selection import FIRST, Selection
 from mmreplay.formats.common.source import Job
-from mmreplay.formats.csv.layout import Layout
+from mmreplay.formats.csv.layout import Layout, passes
 
 _MOST_COLUMNS = 16_384  # as many as a spreadsheet has
 _BLOCK_CELLS = 1 << 18
@@ -41,7 +41,8 @@ def columns_of(path: Path, about: record.Record, job: Job) -> dict[str, Column]:
     kinds = {tables.EPISODE: ((), "int64"), **kinds, FIRST: ((), "bool")}
     dtypes = {key: columns.TEXT if name == "text" else np.dtype(name) for key, (_, name) in kinds.items()}
     spool, places, rows = tables.Spool(job.cleanup), {key: list[int]() for key in kinds}, 0
-    for lines, block in Layout(path, ",", 1, [""] * sum(math.prod(shape) for shape, _ in kinds.values())).blocks():
+    width = sum(math.prod(shape) for shape, _ in kinds.values())
+    for lines, block in Layout(path, ",", 1, [""] * width).blocks(*passes(path, 1, job)):
         remaining, rows = iter(block), rows + len(lines)
         for key, (shape, _) in kinds.items():
             parts = [_parsed(next(remaining), dtypes[key]) for _ in range(math.prod(shape))]

@@ -2,15 +2,18 @@
 
 import csv
 import gzip
+import io
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import Any, NamedTuple
 
 from mmreplay import limits
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import naming
+from mmreplay.formats.common.source import Job
 
 Block = tuple[list[int], list[tuple[str, ...]]]  # the line of each row, and the cells of each column
 _SEPARATORS = ",;\t|"
@@ -19,13 +22,16 @@ _BLOCK_CELLS, _BLOCK_CHARACTERS = 1 << 18, 8 << 20
 _DATA = re.compile(r"\s*[\[(]*[-+−]?[0-9.,]+([eE][-+]?[0-9]+)?\s*($|[\]), ].*)", re.DOTALL)
 
 
-def _lines(path: Path) -> Iterator[str]:
-    with path.open("rb") as plain:
-        opener = gzip.open if plain.read(2) == b"\x1f\x8b" else open
-    file: IO[str]
-    with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
+def _lines(path: Path, report: Callable[[int], None] | None = None) -> Iterator[str]:
+    """``report`` is told now and then how many of the file's bytes have been read."""
+    with path.open("rb") as stored:
+        plain: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
+        file = io.TextIOWrapper(plain, "utf-8-sig", newline="")
         try:
-            yield from file
+            while lines := file.readlines(1 << 20):
+                yield from lines
+                if report is not None:
+                    report(stored.tell())
         except UnicodeDecodeError as error:
             found = error.object[error.start : error.end]
             raise ArgumentError(f'{path} is not UTF-8 text: it has {found!r}. Save it as "CSV UTF-8"') from None
@@ -37,9 +43,9 @@ class Layout(NamedTuple):
     header_line: int  # counted from 1
     names: list[str]
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+    def _rows(self, report: Callable[[int], None]) -> Iterator[tuple[int, list[str]]]:
         csv.field_size_limit(max(csv.field_size_limit(), 16 * limits.TEXT_BYTES))
-        lines, width = islice(_lines(self.path), self.header_line, None), len(self.names)
+        lines, width = islice(_lines(self.path, report), self.header_line, None), len(self.names)
         reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
         try:
             for row in reader:
@@ -56,9 +62,9 @@ class Layout(NamedTuple):
             where = f"{self.path.name}, line {self.header_line + reader.line_num}"
             raise ArgumentError(f"{where}: {error}. A quote may be left open, or stand inside a cell") from None
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self, report: Callable[[int], None]) -> Iterator[Block]:
         lines, rows, size = list[int](), list[list[str]](), 0
-        for line, row in self._rows():
+        for line, row in self._rows(report):
             lines.append(line)
             rows.append(row)
             size += sum(map(len, row))
@@ -67,6 +73,17 @@ class Layout(NamedTuple):
                 lines, rows, size = [], [], 0
         if rows:
             yield lines, list(zip(*rows, strict=True))
+
+
+def passes(path: Path, count: int, job: Job) -> list[Callable[[int], None]]:
+    """For each pass over the file, what to report its progress to. Adding the steps then counts as one more."""
+    size, progress = path.stat().st_size, job.progress or (lambda done, total: None)
+
+    def report(number: int, done: int) -> None:
+        progress(number * size + done, (count + 1) * size)
+
+    job.progress = lambda steps, total: report(count, size * steps // total)
+    return [partial(report, number) for number in range(count)]
 
 
 def _roles(names: list[str], named: Collection[str]) -> int:

@@ -1,6 +1,7 @@
 """Reading a CSV file, as people and spreadsheets save one."""
 
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 from mmreplay.errors import ArgumentError, FieldError
@@ -11,10 +12,10 @@ from mmreplay.formats.csv import cells, exports, layout
 from mmreplay.schema import STANDARD
 
 
-def _surveyed(found: layout.Layout) -> tuple[dict[int, cells.Survey], int]:
+def _surveyed(found: layout.Layout, report: Callable[[int], None]) -> tuple[dict[int, cells.Survey], int]:
     """By its place, each column that has a name or a value; and the number of rows."""
     surveys, rows = [cells.Survey(name.lower(), found.path.name) for name in found.names], 0
-    for lines, block in found.blocks():
+    for lines, block in found.blocks(report):
         rows += len(lines)
         for survey, column in zip(surveys, block, strict=True):
             survey.see(lines, column)
@@ -26,7 +27,8 @@ def _surveyed(found: layout.Layout) -> tuple[dict[int, cells.Survey], int]:
 
 
 def _columns(found: layout.Layout, job: Job) -> dict[str, Column]:
-    (surveys, rows), table = _surveyed(found), dict[str, Column]()
+    first_pass, second_pass = layout.passes(found.path, 2, job)
+    (surveys, rows), table = _surveyed(found, first_pass), dict[str, Column]()
     if not rows:
         return table
     stems = {
@@ -52,7 +54,7 @@ def _columns(found: layout.Layout, job: Job) -> dict[str, Column]:
             job.notes.append(f"{survey.name} has {counted(survey.counts['empty'], 'empty cell')}, taken as NaN")
     cells.check_decimal_marks([survey for survey in surveys.values() if survey.dtype != object], found.separator)
     spool, places = tables.Spool(job.cleanup), {place: list[int]() for place in surveys}
-    for _, block in found.blocks():
+    for _, block in found.blocks(second_pass):
         for place, survey in surveys.items():
             places[place].append(spool.put(survey.convert(block[place])))
     return {s.name: spool.column((rows, *s.shape), s.dtype, places[place]) for place, s in surveys.items()} | table

@@ -169,6 +169,7 @@ def read(path: Path, job: Job) -> Source:
     ]
     job.leave_out([name for name in other_files(root, used) if name != "images"], "not part of the steps")
     job.route(INDEXES, EPISODES)
+    job.route(["task_index"], "(the number of each step's task)")
     job.route([name for name in _STATS if (root / name).exists()], "(follows from the steps)")
     reader = Episodes(list(episodes), opener, job, about, "steps", labels=labels, places=_places(features))
     return reader.source(meta)
