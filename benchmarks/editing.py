@@ -172,7 +172,7 @@ def latents(scratch: Path) -> Iterator[Figure]:
     yield Figure(f"{title}, every 50 ms, over TorchRL's memmap storage", means["ours"] / means["TorchRL"], "×", 1.0)
     times = in_turns({name: repeated(update, 1.0) for name, update in updates.items()}, 7)
     yield Figure(f"{title}, with no pause", times["ours"]["wall"] / 1e3, "ms")
-    yield Figure(f"{title}, with no pause, over TorchRL's", times["ours"]["wall"] / times["TorchRL"]["wall"], "×")
+    yield Figure(f"{title}, with no pause, over TorchRL's", times["ours"]["wall"] / times["TorchRL"]["wall"], "×", 1.0)
     buffer.close()
 
 

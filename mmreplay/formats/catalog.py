@@ -141,12 +141,11 @@ def detect(path: Path) -> str:
     return name
 
 
-def refuse_pointers(path: Path) -> None:
-    """For a source that could not be read: say so if Git LFS left a pointer in place of one of its files."""
-    below = (
-        Path(parent, name) for parent, _, names in os.walk(path) if ".git" not in Path(parent).parts for name in names
-    )
-    for file in below if path.is_dir() else [path]:
+def pointer_in(path: Path) -> Path | None:
+    """A file at or below this path in whose place Git LFS has left a pointer."""
+    folders = ((parent, names) for parent, _, names in os.walk(path) if ".git" not in Path(parent).parts)
+    for file in (Path(parent, name) for parent, names in folders for name in names) if path.is_dir() else [path]:
         with suppress(OSError):
             if file.is_file() and file.stat().st_size < _POINTER_BYTES and file.read_bytes().startswith(_POINTER):
-                raise ArgumentError(f"{file} is a Git LFS pointer, and not the data. Fetch that with: git lfs pull")
+                return file
+    return None

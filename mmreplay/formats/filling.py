@@ -16,7 +16,7 @@ from mmreplay.fields import choices
 from mmreplay.fields.mapped import Mapped
 from mmreplay.formats.common.source import Piece, Source, ahead
 from mmreplay.kernel.interface import EPISODE
-from mmreplay.schema import STANDARD
+from mmreplay.schema import STANDARD, Schema
 from mmreplay.store import Manifest, Progress, adding, editing, manifest, store
 
 _SAMPLE_BYTES = 32 << 20
@@ -54,12 +54,21 @@ def _add(target: store.Store, piece: Piece) -> None:
             adding.add_batch(target, *arguments(slice(at, at + piece.envs)), None, None, None, None)
 
 
-def fill(root: Path, asked: Manifest, source: Source, meta: dict[str, Any] | None, progress: Progress | None) -> None:
-    """Add every step in one commit, or none."""
+def fill(
+    root: Path,
+    asked: Manifest,
+    source: Source,
+    meta: dict[str, Any] | None,
+    progress: Progress | None,
+    like: Schema | None = None,
+) -> None:
+    """Add every step in one commit, or none. A new store can be given the fields of another, as ``like``."""
     target = store.writer(root, asked, None)
     try:
         target.adviser.mute("resets", "unshifted", "unstacked")  # The caller does not choose the arguments of add.
         before = target.contents.steps.stop
+        if like is not None:
+            target.define(like)
         for piece in source.pieces:
             _add(target, piece)
             if progress is not None:
@@ -89,7 +98,7 @@ def trial(source: Source, asked: Manifest) -> tuple[int, Manifest]:
         settings = replace(settings, codecs=kept or None)
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder, "store")
-        fill(root, Manifest(steps, settings, asked.generator), Source(steps, iter(pieces)), None, None)
+        fill(root, Manifest(steps, settings, asked.generator), Source(steps, iter(pieces)), None, None, asked.schema)
         return disk_bytes(root) * min(source.steps, asked.capacity) // steps, manifest.read(root)
 
 

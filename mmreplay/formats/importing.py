@@ -15,7 +15,7 @@ from mmreplay.formats.common.review import Review
 from mmreplay.formats.common.source import REWARD, Job, Piece, Source, Transfer, ahead, counted, listed
 from mmreplay.schema import Schema
 from mmreplay.settings import Settings
-from mmreplay.store import Manifest, Progress, StrPath, manifest, opening
+from mmreplay.store import Manifest, Progress, StrPath, folder, manifest, opening
 from mmreplay.tools import placing
 
 _DRY_RUN_BYTES = 256 << 20  # what a dry run reads of a source whose episodes it knows without reading
@@ -27,7 +27,10 @@ def _reading(path: Path, format: str | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        catalog.refuse_pointers(path)
+        if (pointer := catalog.pointer_in(path)) is not None:
+            more = f". Reading {path} stopped with: {error!s:.300}" if pointer != path else ""
+            advice = "Fetch that with git lfs pull"
+            raise ArgumentError(f"{pointer} is a Git LFS pointer, and not the data. {advice}{more}") from error
         if isinstance(error, MMReplayError):
             raise
         if isinstance(error, OSError) and error.errno and error.filename:
@@ -206,6 +209,8 @@ def import_from(
     placing.check_apart(root, origin)
     if (exists := manifest.is_store(root)) and not (append or force):
         raise StoreExistsError(f"{root} already holds a store. Add to it with --append, or replace it with --force")
+    if dry_run and not exists:
+        folder.check_vacant(root)
     with ExitStack() as cleanup:
         job, layout = Job(_checked_rename(rename), cleanup, length, progress), (frame_stack, stack_axis, codec)
         found, format = _open(origin, format, job)

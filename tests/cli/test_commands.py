@@ -35,6 +35,20 @@ def test_export_and_import(run):
     assert set(contents("back")[0]) == {"obs", "action", "terminated", "truncated", "score"}
 
 
+def test_a_dry_run_and_the_options_that_reshape(run):
+    np.savez("a.npz", img=np.ones((9, 16, 16), np.uint8), mean=np.ones(2))
+    line = "import a.npz back --map img=obs --episode-length 4 --resize 8x12"
+    code, out, _ = run(f"{line} --dry-run")
+    lines = [" ".join(line.split()) for line in out.splitlines()]
+    assert code == 0 and not Path("back").exists() and lines[2].startswith("On disk about")
+    assert {"Format npz", "Steps 9 steps in 3 episodes", "img obs", "mean (left out)"} <= set(lines)
+    assert "note: Resized 'obs' to 8×12" in lines
+    assert run(line).code == 0 and contents("back")[0]["obs"].shape == (9, 8, 12) and contents("back")[1] == (4, 4, 1)
+    assert run("import a.npz other --resize 224").code == 2
+    assert run("export back set --format lerobot --fps 15").code == 0
+    assert json.loads(Path("set/meta/info.json").read_text())["fps"] == 15
+
+
 @pytest.mark.parametrize(
     ("options", "ids"),
     [

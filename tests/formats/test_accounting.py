@@ -239,6 +239,19 @@ def test_a_dry_run_changes_nothing_and_expects_about_the_right_size(tmp_path, pa
     assert done.disk_bytes == mmreplay.inspect(path)["disk_bytes"] == pytest.approx(planned.disk_bytes, rel=0.1)
 
 
+def test_a_dry_run_refuses_what_the_import_would(load, tmp_path, path):
+    load({**BARE, "done": LAST})
+    with mmreplay.open(path, "r+") as buffer:
+        buffer.add_field("latent", np.zeros(100))
+    assert mmreplay.import_from(tmp_path / "source", path, append=True, dry_run=True).steps == 15
+    np.savez(tmp_path / "other.npz", **BARE, done=LAST, mu=T + 0.5)
+    with pytest.raises(mmreplay.FieldError, match="mu is not a field of this store"):
+        mmreplay.import_from(tmp_path / "other.npz", path, append=True, dry_run=True)
+    with pytest.raises(mmreplay.StoreExistsError):
+        mmreplay.import_from(tmp_path / "other.npz", tmp_path / "source", dry_run=True)
+    assert mmreplay.inspect(path)["steps"] == 15
+
+
 def test_an_import_that_cannot_fit_is_refused_before_it_starts(tmp_path, path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: namedtuple("Usage", "free")(500_000))
     noise = np.random.default_rng(0).integers(0, 256, (100, 64, 64, 3), np.uint8)

@@ -99,6 +99,24 @@ def _channels_first(column: Column) -> Column:
     return Lazy(shape, column.dtype, lambda start, stop: column[start:stop].transpose(0, 3, 1, 2))
 
 
+def _video_of(root: Path, info: dict[str, Any], episode: dict[str, Any], key: str) -> tuple[Path, float]:
+    """The file with a camera's frames of an episode, and the time at which they begin in it."""
+    number = episode["episode_index"]
+    place = {name.rpartition("/")[2]: value for name, value in episode.items() if name.startswith(f"videos/{key}/")}
+    place |= {"video_key": key, "episode_index": number, "episode_chunk": number // info["chunks_size"]}
+    name = re.sub(r"\{(\w+)(?::(0\dd))?\}", lambda part: format(place[part[1]], part[2] or ""), info["video_path"])
+    if ".." in Path(name).parts or Path(name).is_absolute():
+        raise ArgumentError(f"{root / INFO} names the video {name}, which is outside the dataset")
+    return root / name, place.get("from_timestamp", 0)
+
+
+def _tasks(numbers: Column, texts: dict[int, str]) -> Column:
+    def read(start: int, stop: int) -> np.ndarray:
+        return np.array([texts[number] for number in numbers[start:stop].tolist()], object)
+
+    return Lazy(numbers.shape, columns.TEXT, read)
+
+
 def read(path: Path, job: Job) -> Source:
     root = path.parent.parent if path.is_file() else path
     info, about = json.loads((root / INFO).read_bytes()), record.read_sidecar(root)
@@ -107,10 +125,9 @@ def read(path: Path, job: Job) -> Source:
     if about is not None and about.listing != record.listing(root):
         about = None
         job.notes.append("This export has had files added or removed, so its labels and meta are left out")
-    features, (tasks, task_files), (described, episode_files) = (
-        info["features"],
-        *(_records(root, n) for n in ("tasks", "episodes")),
-    )
+    features = info["features"]
+    tasks, task_files = _records(root, "tasks")
+    described, episode_files = _records(root, "episodes")
     texts = {task["task_index"]: task.get("task", task.get("__index_level_0__")) for task in tasks}
     listed = {episode["episode_index"]: episode for episode in described}
     files = sorted(root.glob("data/**/*.parquet"), key=lambda file: by_number(file.as_posix()))
@@ -125,14 +142,10 @@ def read(path: Path, job: Job) -> Source:
         return arrow.parquet_columns(arrow.open_parquet(file))
 
     def film(key: str, number: int, times: Column) -> Column:
-        place = {name.rpartition("/")[2]: v for name, v in listed[number].items() if name.startswith(f"videos/{key}/")}
-        place |= {"video_key": key, "episode_index": number, "episode_chunk": number // info["chunks_size"]}
-        name = re.sub(r"\{(\w+)(?::(0\dd))?\}", lambda part: format(place[part[1]], part[2] or ""), info["video_path"])
-        if ".." in Path(name).parts or Path(name).is_absolute():
-            raise ArgumentError(f"{root / INFO} names the video {name}, which is outside the dataset")
+        file, offset = _video_of(root, info, listed[number], key)
 
         def frames(start: int, stop: int) -> np.ndarray:
-            return cameras[key].frames(root / name, times[start:stop].astype(float) + place.get("from_timestamp", 0))
+            return cameras[key].frames(file, times[start:stop].astype(float) + offset)
 
         return Lazy((times.shape[0], *shapes[key]), np.dtype(np.uint8), frames)
 
@@ -142,10 +155,7 @@ def read(path: Path, job: Job) -> Source:
             key: columns.part(c, rows.start, rows.stop) for key, c in table_of(rows.file).items() if key not in filmed
         }
         arrays = {key: film(key, rows.number, arrays["timestamp"]) for key in cameras} | arrays
-        numbers = arrays.pop("task_index")
-        arrays["task"] = Lazy(
-            numbers.shape, columns.TEXT, lambda a, b: np.array([texts[n] for n in numbers[a:b].tolist()], object)
-        )
+        arrays["task"] = _tasks(arrays.pop("task_index"), texts)
         for key, column in arrays.items():
             if about is not None and key in about.fields and list(column.shape[1:]) != about.fields[key]["shape"]:
                 arrays[key] = _channels_first(column) if len(column.shape) == 4 else column
@@ -159,14 +169,8 @@ def read(path: Path, job: Job) -> Source:
     names = {key: f["names"] for key, f in features.items() if f.get("names") and f["dtype"] not in ("video", "image")}
     meta = {key: value for key, value in info.items() if not _LAYOUT.fullmatch(key) and value is not None}
     meta = values.as_meta(meta | ({"names": names} if names else {}), job)
-    used = [
-        root / INFO,
-        *task_files,
-        *episode_files,
-        *files,
-        *root.glob("videos/**/*.mp4"),
-        *(root / n for n in _STATS),
-    ]
+    used = [*(root / name for name in (INFO, *_STATS)), *task_files, *episode_files, *files]
+    used += root.glob("videos/**/*.mp4")
     job.leave_out([name for name in other_files(root, used) if name != "images"], "not part of the steps")
     job.route(INDEXES, EPISODES)
     job.route(["task_index"], "(the number of each step's task)")
