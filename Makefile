@@ -10,7 +10,7 @@ demo: .venv/.atari
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/.test
 	$(BIN)/ruff check .

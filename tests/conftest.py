@@ -1,3 +1,6 @@
+import gc
+import zlib
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -10,6 +13,22 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the cases of a test that is marked ``one_in(n)``, a fixed share runs by default, and the rest in the soak."""
+    cases = {}
+    for item in items:
+        if (mark := item.get_closest_marker("one_in")) and not item.get_closest_marker("soak"):
+            cases.setdefault((item.function, *mark.args), []).append(item)
+    for (_, n), listed in cases.items():
+        for item in sorted(listed, key=lambda item: zlib.crc32(item.name.encode()))[-(-len(listed) // n) :]:
+            item.add_marker(pytest.mark.soak)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk through all that the frameworks have imported.
 
 
 @pytest.fixture(params=["kernel", "numpy"])

@@ -33,7 +33,7 @@ READERS = {name: module for name, module in _FORMATS.items() if hasattr(module, 
 WRITERS = {name: module for name, module in _FORMATS.items() if hasattr(module, "write")}
 _SUFFIXES = {".npz": "npz", ".zarr": "zarr", ".hdf5": "d4rl", ".h5": "d4rl", ".gif": "gif", ".zip": "diffusion-policy"}
 _SUFFIXES |= {".csv": "csv", ".parquet": "parquet"}
-_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz")
+_TEXT_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 _GROUPS = {
     "episode_[0-9]+": "minari",
     maniskill.GROUP.pattern: "maniskill",

@@ -99,7 +99,7 @@ def test_verify_and_repair(run):
         ("inspect", 2, "Missing argument"),
         ("inspekt", 2, "No such command"),
         ("export pong - --format npz", 2, "stdout"),
-        ("export pong a.csv", 1, "--format"),
+        ("export pong a.xyz", 1, "--format"),
         ("export pong a.npz --episodes 4", 1, "no episode 4"),
         ("export pong a.npz --episodes 1-3", 2, "0:10"),
         ("export pong a.npz --steps 50:", 1, "no steps are chosen"),

@@ -116,6 +116,7 @@ def trap_for(run, place, handler):
 
 
 @pytest.mark.parametrize("handler", ["interrupt", "commit"])
+@pytest.mark.one_in(2)
 def test_the_first_add(handler, both_paths, tmp_path, depth):
     survey, run = Trap(), Run(tmp_path / "store")
     run.add(survey.run)
@@ -136,6 +137,7 @@ def test_the_first_add(handler, both_paths, tmp_path, depth):
 
 @pytest.mark.parametrize("many", [False, True], ids=["add", "add_batch"])
 @pytest.mark.parametrize("handler", ["interrupt", "commit"])
+@pytest.mark.one_in(4)
 def test_later_adds(handler, many, both_paths, tmp_path, depth):
     """One store takes many interrupts, through every hand-over of a block and a shard, and through eviction."""
     survey, run = Trap(), Run(tmp_path / "store")
@@ -192,6 +194,7 @@ def during_refresh(script, trap):
 
 
 @pytest.mark.parametrize("call", [during_commit, during_close, during_refresh])
+@pytest.mark.one_in(2)
 def test_other_calls(call, tmp_path, depth, monkeypatch):
     monkeypatch.setattr("mmreplay.index.ring._SMALLEST", 4)
 

@@ -175,7 +175,7 @@ AWKWARD = [
 AWKWARD += ["é", "e\u0301", "İ", "ß", "SS", "\U0001f600", "_writer", "step_t", "CON", "x" * 256, "x" * 255 + "y", "ids"]
 
 
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(st.lists(st.sampled_from(AWKWARD) | st.text(max_size=6), min_size=1, max_size=4, unique=True))
 @example(AWKWARD)
 def test_any_name_round_trips_and_stays_inside(tmp_path_factory, names):

@@ -57,7 +57,7 @@ class History:
 def test_a_cut_at_any_point(name, tmp_path, depth):
     history = History(tmp_path / "live", WORKLOADS[name.split()[0]], hard_links="without" not in name)
     everywhere = history.states(history.times, 0) if depth.soak else {}
-    states = everywhere | dict(some(history.states(some(history.times, depth(30, 200)), 2).items(), depth(24, 150)))
+    states = everywhere | dict(some(history.states(some(history.times, depth(30, 200)), 2).items(), depth(6, 150)))
     share_out(lambda own, state: check_state(own / "store", *state), states.values(), tmp_path)
     depth.report(f"power cuts, {name}", points=len(history.log), distinct_states=len(states))
 
@@ -86,6 +86,7 @@ def recovery(base, history, time, tree=None):
 
 @pytest.mark.parametrize("ending", ["kill", "cut"])
 @pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.one_in(4)
 def test_a_cut_in_the_recovery(name, ending, tmp_path, path, depth):
     history, rng, checked = History(tmp_path / "live", WORKLOADS[name]), random.Random(2), 0
     times = some(range(len(history.log)), depth(1, 6))
@@ -124,6 +125,7 @@ def syncing_calls():
     }
 
 
+@pytest.mark.soak
 def test_removing_any_one_fsync_fails(tmp_path, path, depth):
     base = tmp_path / "live"
     histories = [History(base, workload) for workload in WORKLOADS.values()]

@@ -193,5 +193,5 @@ def test_an_npz_holds_any_number_of_labels_and_no_pickle(path, tmp_path):
 def test_a_store_without_text_still_takes_a_file_with_some(path, tmp_path):
     np.savez(tmp_path / "log.npz", obs=np.arange(3), note=["a", "b", "c"])
     mmreplay.import_from(tmp_path / "log.npz", path, rename={"note": None})
-    assert "Left out 'note'" in mmreplay.import_from(tmp_path / "log.npz", path, append=True).notes[0]
+    assert "Left out 'note'" in mmreplay.import_from(tmp_path / "log.npz", path, append=True).notes[-1]
     assert len(mmreplay.open(path)) == 6

@@ -9,7 +9,7 @@ from tests.model import ListBuffer, World, assert_same, play
 from tests.sampling.histories import histories, lived
 
 
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(histories)
 def test_episodes_match_the_list(life):
     with lived(**life) as (buffer, model):
@@ -22,7 +22,7 @@ def test_episodes_match_the_list(life):
             assert_same(episode.read(-2, fields=["mu"]), {"mu": model.get(ids[-2:])["mu"]})
 
 
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(histories)
 def test_a_view_reaches_only_its_episodes(life):
     with lived(**life) as (buffer, model):

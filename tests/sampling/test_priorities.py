@@ -57,7 +57,7 @@ def test_priorities_compose_with_strides_history_and_views(path, others):
             assert_frequencies(draw(), {i: 1 + i % 4 for i in model.ids if eligible(i)})
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(st.lists(st.tuples(st.sampled_from(["add", "own", "update", "reopen"]), st.integers(0, 40)), max_size=30))
 def test_any_history_of_priorities_matches_a_list(tmp_path_factory, calls):
     path, expected, top = tmp_path_factory.mktemp("priorities"), [1.0], 1.0

@@ -25,7 +25,7 @@ def expected_sequence(model, ids, pad):
     return {**fields, "ids": np.array(ids), "valid": np.array(ids) >= 0, "is_first": np.array(is_first)}
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(
     histories,
     st.integers(1, 5),

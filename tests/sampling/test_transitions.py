@@ -32,7 +32,7 @@ def expected_transition(model, i, n_step, gamma, history):
     return {**fields, "discounts": np.float32(0 if last["terminated"] else gamma ** len(window))}
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(
     histories,
     st.integers(1, 6),

@@ -71,6 +71,7 @@ def test_opening_reads_no_frames_and_a_batch_only_its_chunks(path, monkeypatch):
 
 
 @pytest.mark.parametrize("most_maps", [mapping.MOST_MAPS, 50])
+@pytest.mark.one_in(4)
 def test_thousands_of_shards_with_few_descriptors(path, both_paths, tiny_chunks, no_fsync, monkeypatch, most_maps):
     monkeypatch.setattr(mapping, "MOST_MAPS", most_maps)
     values = np.arange(2501 * 16, dtype=np.float32).reshape(-1, 16)

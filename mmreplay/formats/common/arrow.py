@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -160,7 +161,8 @@ class Writer:
     """A Parquet file, whose schema is that of the first rows. Small batches are gathered into row groups."""
 
     def __init__(self, path: Path, metadata: Mapping[str, str] | None = None) -> None:
-        self._path, self._metadata, self._file, self._held = path, metadata, None, list[Any]()
+        self._path, self._metadata, self._held, self._cleanup = path, metadata, list[Any](), ExitStack()
+        self._file: Any = None
         self.bytes = self._written = 0  # before compression
 
     def write(self, arrays: Mapping[str, Any]) -> None:
@@ -172,18 +174,17 @@ class Writer:
     def _flush(self) -> None:
         if self._held:
             table = library().concat_tables(self._held)
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            file = self._file = self._file or library("pyarrow.parquet").ParquetWriter(self._path, table.schema)
-            file.write_table(table)
+            if self._file is None:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                sink = self._cleanup.enter_context(self._path.open("xb"))  # Its errors are plainer than Arrow's own.
+                self._file = self._cleanup.enter_context(library("pyarrow.parquet").ParquetWriter(sink, table.schema))
+            self._file.write_table(table)
             self._held, self._written = [], self.bytes
 
     def __enter__(self) -> "Writer":
         return self
 
     def __exit__(self, kind: type | None, *details: object) -> None:
-        try:
+        with self._cleanup:
             if kind is None:
                 self._flush()
-        finally:
-            if self._file is not None:
-                self._file.close()

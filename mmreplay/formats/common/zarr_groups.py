@@ -87,14 +87,26 @@ def arrays(path: Path, group: Any) -> dict[str, Column]:
     return {key: _column(group, key, description) for key, description in described if "shape" in description}
 
 
+async def _other_writes() -> None:
+    """Zarr writes several files at once, and goes on after one has failed. Those would outlive the cleaning up."""
+    import asyncio
+
+    if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(tasks, timeout=5)
+
+
 @contextmanager
 def creating(path: Path, version: Literal[2, 3], zipped: bool, about: record.Record) -> Iterator[Any]:
     """A new group, which is given the record once the block has filled it."""
     import zarr
+    from zarr.core.sync import sync
 
     folder = path.with_name(f"{path.name}.unzipped") if zipped else path
-    group = zarr.create_group(zarr.storage.LocalStore(folder), zarr_format=version)
-    yield group
+    try:
+        yield (group := zarr.create_group(zarr.storage.LocalStore(folder), zarr_format=version))
+    except BaseException:
+        sync(_other_writes())
+        raise
     about.listing = None if zipped else record.listing(folder)
     group.update_attributes(json.loads(about.text()))
     if zipped:

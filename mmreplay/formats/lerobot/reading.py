@@ -110,7 +110,7 @@ def _video_of(root: Path, info: dict[str, Any], episode: dict[str, Any], key: st
     return root / name, place.get("from_timestamp", 0)
 
 
-def _tasks(numbers: Column, texts: dict[int, str]) -> Column:
+def _tasks(numbers: Column, texts: dict[int, Any]) -> Column:
     def read(start: int, stop: int) -> np.ndarray:
         return np.array([texts[number] for number in numbers[start:stop].tolist()], object)
 
