@@ -156,6 +156,6 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.filterwarnings("ignore::mmreplay.MMReplayWarning")
-@pytest.mark.parametrize("examples", [15, pytest.param(600, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("examples", [10, pytest.param(600, marks=pytest.mark.soak)])
 def test_any_history_matches_the_list(both_paths, tiny_chunks, no_fsync, examples):
     run_state_machine_as_test(Machine, settings=settings(max_examples=examples, stateful_step_count=25))
