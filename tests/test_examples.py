@@ -98,6 +98,7 @@ def test_offline_beats_its_dataset(run, tmp_path):
     assert learned > 1.5 * dataset
 
 
+@pytest.mark.soak
 def test_the_arm_is_recorded_as_jpeg(run, tmp_path):
     assert "touches the ball" in run("arm_cameras.py", tmp_path, "--episodes", 5, "--updates", 3)
     summary = mmreplay.inspect(tmp_path)

@@ -78,6 +78,7 @@ def test_the_decoder_under_address_sanitizer(compiler, tmp_path, depth):
     depth.report("decoder fuzzed under AddressSanitizer", decoded=decoded, refused=refused)
 
 
+@pytest.mark.soak
 def test_whole_stores_under_address_sanitizer(compiler, tmp_path, depth):
     runtime, headers = run("gcc", "-print-file-name=libasan.so").strip(), Path(sysconfig.get_path("include"))
     if not os.path.isabs(runtime) or not (headers / "Python.h").exists():
