@@ -103,7 +103,9 @@ def commits(scratch: Path) -> Iterator[Figure]:
 
 
 def _disk(path: Path) -> int:
-    total = 0
+    """With the files that have no name any more, and last because they are mapped."""
+    deleted = rf"(\w+)-(\w+) .* {re.escape(os.fspath(path))}/.* \(deleted\)"
+    total = sum(int(b, 16) - int(a, 16) for a, b in re.findall(deleted, Path("/proc/self/maps").read_text()))
     for folder, _, names in os.walk(path):
         for name in names:
             with suppress(FileNotFoundError):
@@ -126,7 +128,7 @@ def latents(scratch: Path) -> Iterator[Figure]:
     from torchrl.data import LazyMemmapStorage
 
     steps, rng, fresh = 250_000, np.random.default_rng(0), np.random.default_rng(1).random((16, 64, 512), np.float32)
-    buffer = mmreplay.ReplayBuffer(scratch / "ours", steps)
+    buffer = mmreplay.ReplayBuffer(scratch / "ours", steps, commit_interval=None)
     storage = LazyMemmapStorage(steps, scratch_dir=scratch / "rl")
     for start in range(0, steps, 10_000):
         values = rng.random((10_000, 512), np.float32)
@@ -150,10 +152,10 @@ def latents(scratch: Path) -> Iterator[Figure]:
 
     before = 1024 * _counter("status", "RssAnon")
     (watcher := threading.Thread(target=watch)).start()
-    for turn in range(2500):  # ten times the field
+    for turn in range(10_000):  # forty times the field
         updates["ours"]()
-        if turn % 800 == 0:  # So seldom that all of it is written again in between.
-            buffer.commit()
+        if turn % 2000 == 0:  # So seldom that all of it is written again in between. Updates go on meanwhile.
+            threading.Thread(target=buffer.commit).start()
     done.set()
     watcher.join()
     title = "Editing: latents that are updated without end"
@@ -164,15 +166,31 @@ def latents(scratch: Path) -> Iterator[Figure]:
         f"{title}: memory in the second half, over the first", max(memory[half:]) / max(memory[:half]), "×", 1.1
     )
 
+    buffer.close()
+    buffer = mmreplay.open(scratch / "ours", "r+")
     waits: dict[str, list[float]] = {name: [] for name in updates}
     in_turns({name: partial(_paced, update, 0.05, waits[name]) for name, update in updates.items()}, 9)
     means = {name: median(np.reshape(times, (-1, 40))[1:].mean(axis=1)) for name, times in waits.items()}
     title = "Editing: `update` of 16 × 64 latents of 512 floats"
     yield Figure(f"{title}, every 50 ms", 1e3 * means["ours"], "ms")
     yield Figure(f"{title}, every 50 ms, over TorchRL's memmap storage", means["ours"] / means["TorchRL"], "×", 1.0)
-    times = in_turns({name: repeated(update, 1.0) for name, update in updates.items()}, 7)
-    yield Figure(f"{title}, with no pause", times["ours"]["wall"] / 1e3, "ms")
-    yield Figure(f"{title}, with no pause, over TorchRL's", times["ours"]["wall"] / times["TorchRL"]["wall"], "×", 1.0)
+    buffer.close()
+    buffer = mmreplay.open(scratch / "ours", "r+", commit_interval=None)
+
+    def until_committed() -> int:
+        """The default interval between commits, and the commit."""
+        count = repeated(updates["ours"], 30.0)()
+        buffer.commit()
+        return count
+
+    repeated(updates["ours"], 5.0)()  # After a commit, each step's first update is appended.
+    times = in_turns({name: repeated(update, 0.2) for name, update in updates.items()}, 45)
+    ours, theirs = (times[name]["wall"] for name in updates)
+    yield Figure(f"{title}, with no pause", ours / 1e3, "ms")
+    yield Figure(f"{title}, with no pause, over TorchRL's", ours / theirs, "×", 1.0)
+    times = in_turns({"ours": until_committed, "TorchRL": repeated(updates["TorchRL"], 30.0)}, 1)
+    ours, theirs = (times[name]["wall"] for name in updates)
+    yield Figure(f"{title}, with no pause and a commit every 30 s, over TorchRL's with none", ours / theirs, "×")
     buffer.close()
 
 

@@ -33,6 +33,7 @@ opening_lock = threading.RLock()  # held while a writer's file lock is taken, an
 _watched: dict[weakref.ref[Any], Callable[[Any], None]] = {}
 _locks: set[weakref.ref[Any]] = set()
 _taken: dict[int, list[Any]] = {}  # by forking thread
+forks = 0  # It changes at every fork, in the parent and in the child.
 
 
 def watch(item: Any, after_fork: Callable[[Any], None]) -> None:
@@ -78,14 +79,20 @@ def _before_fork() -> None:
             return
 
 
+def _after_fork() -> None:
+    global forks
+    forks += 1
+    _release_taken()
+
+
 def _in_child() -> None:
     global opening_lock
     opening_lock = threading.RLock()
-    _release_taken()
+    _after_fork()
     for reference, after_fork in _watched.copy().items():  # Not only the locked stores: the wait can be interrupted.
         if (item := reference()) is not None:
             after_fork(item)
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_release_taken, after_in_child=_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
 os.register_at_fork(after_in_child=_in_child)  # Once more, in case a signal handler raised during the first.

@@ -153,9 +153,10 @@ class Schema:
 
     def named(self, path: trees.Path) -> list[Leaf]:
         """The leaves under a path, in which a slash parts keys, unless a key has that very name."""
+        if found := self.under(*path):
+            return found
         text = "/".join(path)
-        spelled = (x for x in self.leaves if any("/".join(x.path[:n]) == text for n in range(1, len(x.path) + 1)))
-        return self.under(*path) or list(spelled)
+        return [x for x in self.leaves if any("/".join(x.path[:n]) == text for n in range(1, len(x.path) + 1))]
 
     def flatten(self, fields: Mapping[str, Any]) -> list[Any]:
         """The values of a step's fields, one for each leaf, unconverted."""

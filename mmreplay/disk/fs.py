@@ -67,6 +67,17 @@ def write_new(path: Path, parts: Iterable[Any], *, sync: bool = True) -> None:
             _sync(descriptor)
 
 
+@contextmanager
+def scratch_file(path: Path, content: Any) -> Iterator[int]:
+    """A descriptor of a new file that is never synced. It lasts for as long as it is mapped."""
+    try:
+        with reporting("write", path), _opened(path, os.O_RDWR | os.O_CREAT | os.O_EXCL) as descriptor:
+            _write_all(descriptor, [content])
+            yield descriptor
+    finally:
+        remove(path)
+
+
 def replace(path: Path, parts: Iterable[Any], scratch: Path, *, sync: bool = True) -> None:
     """Put a whole file in place at once, by way of the folder ``scratch``. Durable only after ``sync_dir``."""
     temporary = scratch / f"{TEMPORARY}{secrets.token_hex(8)}"

@@ -1,4 +1,4 @@
-"""Read-only memory maps that hold no file descriptor, unlike those of Python's ``mmap``."""
+"""Memory maps that hold no file descriptor, unlike those of Python's ``mmap``."""
 
 import ctypes
 import errno
@@ -7,6 +7,8 @@ import os
 import sys
 import weakref
 from pathlib import Path
+
+import numpy as np
 
 from mmreplay.disk import fs
 from mmreplay.errors import DamageError
@@ -33,6 +35,22 @@ def _unmap(address: int, size: int) -> None:
     _libc.munmap(address, size)
 
 
+def _map(descriptor: int, size: int, protection: int, flags: int) -> int:
+    if (address := _libc.mmap(None, size, protection, flags, descriptor, 0)) == _FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _addresses.add(address)
+    return address
+
+
+def scratch_copy(path: Path, data: np.ndarray) -> np.ndarray:
+    """A copy of an array of bytes that the system can page out, to a file that has this name only for a moment."""
+    with fs.scratch_file(path, data.reshape(-1)) as descriptor:
+        address = _map(descriptor, data.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
+        memory = (ctypes.c_uint8 * data.size).from_address(address)
+        weakref.finalize(memory, _unmap, address, data.size).atexit = False
+    return np.frombuffer(memory, np.uint8).reshape(data.shape)
+
+
 class MappedFile:
     """A whole file, which stays readable after it is replaced or deleted."""
 
@@ -41,11 +59,8 @@ class MappedFile:
             if not status.st_size:
                 raise DamageError(path, "the file is empty")
             # For a file that is only read, a private map is the same as a shared one, which some FUSE mounts refuse.
-            address = _libc.mmap(None, status.st_size, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor, 0)
-            if address == _FAILED:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            address = _map(descriptor, status.st_size, mmap.PROT_READ, mmap.MAP_PRIVATE)
         self.path, self.address, self.size, self._inode = path, address, status.st_size, status.st_ino
-        _addresses.add(address)
         weakref.finalize(self, _unmap, address, self.size).atexit = False
         _libc.madvise(address, self.size, mmap.MADV_RANDOM)  # A batch wants its chunks, not their neighbours.
 

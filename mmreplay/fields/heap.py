@@ -75,12 +75,15 @@ class Heap:
         """Have these staged rows of a lossy codec stored exactly as the ``originals`` that they were decoded from."""
         for row, original in dict(zip(rows.ravel().tolist(), originals.ravel().tolist(), strict=True)).items():
             if row >= self.staging.queued and original >= 0:
-                self.staging.blocks.at(row).rows[row % self.staging.block_rows].stored = source.stored(original)
+                self._keep(row, source.stored(original))
 
     def keep_file(self, row: int, file: bytes) -> None:
         """Have a staged row of a lossy codec stored as the file that it was decoded from, if the codec reads that."""
         if row >= self.staging.queued and (stored := self.spec.codec.adopt(self.spec, file)) is not None:
-            self.staging.blocks.at(row).rows[row % self.staging.block_rows].stored = stored
+            self._keep(row, stored)
+
+    def _keep(self, row: int, stored: bytes) -> None:
+        self.staging.blocks.at(row).rows[row % self.staging.block_rows].stored = stored
 
     def stored(self, row: int) -> bytes:
         """For a lossy codec: a row as it is stored."""
@@ -114,20 +117,20 @@ class Heap:
 
     def start_writing(self, output: Output, stored: StoredArray) -> None:
         self.spec.codec.library()
-        self._output, self._writer = output, ShardWriter(self._group, output, stored, self.staging.block_rows)
+        self.output, self._writer = output, ShardWriter(self._group, output, stored, self.staging.block_rows)
         self.staging.queued = self.staging.stop = start = self._writer.final
         if stored.shards and start < self.head:
             stored_rows = list(map(self.stored, range(start, self.head))) if self.spec.codec.lossy else []
             self.staging.add_block(blank=True, rows=self.decode(start, self.head))
-            for number, encoded in enumerate(stored_rows):
-                self.staging.blocks.at(start).rows[number].stored = encoded
+            for row, encoded in enumerate(stored_rows, start):
+                self._keep(row, encoded)
 
     def flush(self, final: int, live_start: int) -> None:
         """The rows below ``final`` will not change any more, and no step needs those below ``live_start``."""
-        worker, floor = self._output.worker, layout.round_down(live_start, self.spec.shard_rows)
+        worker, floor = self.output.worker, layout.round_down(live_start, self.spec.shard_rows)
         for number in self.staging.written_shards(worker):
             if number * self.spec.shard_rows >= self.floor:
-                full = StoredArray(self.spec, 0, self.head, {number: Stamp(self._output.opening, FULL)})
+                full = StoredArray(self.spec, 0, self.head, {number: Stamp(self.output.opening, FULL)})
                 self.maps.use(self.maps.open(full, [number]), self.floor)
         self.staging.hand_over(final, self._writer, worker)
         if floor > self.floor:
@@ -136,8 +139,18 @@ class Heap:
             self.staging.evict(floor)
             worker.submit(partial(self._writer.delete_before, floor))
 
-    def checkpoint(self, start: int, stop: int, whole: bool) -> Checkpoint:
-        return self._writer.checkpoint(self.staging.tail(stop), start, stop, self.floor, whole)
+    def checkpoint(self, start: int, stop: int, whole: bool, final: int = 0) -> Checkpoint:
+        """Any blocks below the row ``final`` that the worker has not been given are written from where they are."""
+        staging, writer = self.staging, self._writer
+        blocks = {row: staging.blocks.at(row).rows for row in range(staging.queued, final, staging.block_rows)}
+        part = writer.checkpoint(staging.tail(max(staging.queued, final), stop), start, stop, self.floor, whole)
+
+        def write() -> StoredArray | None:
+            for row, rows in blocks.items():
+                writer.append(row, rows)
+            return part.write()
+
+        return part._replace(write=write)
 
     def release(self) -> None:
         self.maps, self.staging = Maps(self._group, self.spec.shard_rows), Staging(self.spec)

@@ -1,17 +1,21 @@
 """Wide fields whose values change. A new value is a new row at the head of the heap, and the step refers to that.
 
 So an update costs what it writes, and no row ever changes under a reader. The space of the old values is won back from
-the other end: the few rows near the floor that are still in use are moved to the head, and the floor rises.
+the other end: the few rows near the floor that are still in use are moved to the head, and the floor rises. Only the rows
+of its ``Backlog`` are overwritten, and a read copies those at once.
 """
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmreplay import kernel
 from mmreplay.casting import TEXT
 from mmreplay.disk import Checkpoint, Output
 from mmreplay.errors import DamageError
+from mmreplay.fields.backlog import Backlog
 from mmreplay.fields.base import Arrays, ArraySchema, Loading, Moves, Site
 from mmreplay.fields.heap import Heap
 from mmreplay.fields.mapped import Mapped
@@ -20,6 +24,13 @@ from mmreplay.kernel.interface import COLUMN, Slot
 from mmreplay.schema import Leaf
 
 _REFERENCE = np.dtype(np.int64)
+
+
+class Update(NamedTuple):
+    ids: np.ndarray  # of the steps that got new rows
+    refs: np.ndarray
+    is_possible: Callable[[], bool]  # A signal handler's commit can make it not so.
+    overwrite: Callable[[], None]
 
 
 class Revised(Mapped):
@@ -33,6 +44,7 @@ class Revised(Mapped):
         self.column, self._folder = f"ref_{leaf.name}", site.group.path
         self._oldest = 0 if heap is None else site.steps.start  # No live step refers to a row below this.
         self._settled = self.heap.head  # The rows from here on may still be given to ``keep_encoded``.
+        self.backlog = Backlog(self.heap)
         # The steps that referred to rows below ``_bound`` when last looked for, in the order of those rows.
         self._queue, self._bound = np.empty(0, np.int64), 0
 
@@ -51,8 +63,11 @@ class Revised(Mapped):
     def open_heap(self) -> None:  # type: ignore[override]
         return None
 
+    def _bytes(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(-1).view(np.uint8).reshape(-1, self.leaf.nbytes)
+
     def convert(self, values: np.ndarray, batched: bool) -> np.ndarray:
-        rows, default = values.reshape(-1).view(np.uint8).reshape(-1, self.leaf.nbytes), self.leaf.default
+        rows, default = self._bytes(values), self.leaf.default
         refs, new = np.zeros(len(rows), _REFERENCE), np.ones(len(rows), bool)
         if default is not None:
             usual = default.reshape(-1).view(np.uint8)
@@ -60,6 +75,20 @@ class Revised(Mapped):
             new[alike] = (rows[alike] != usual).any(axis=1)
         refs[new] = self._push(rows if new.all() else rows[new]) + 1
         return refs if batched else refs.reshape(())
+
+    def plan_update(self, ids: np.ndarray, values: np.ndarray, places: np.ndarray) -> Update:
+        """Step ``ids[i]`` is to get ``values[places[i]]``. Those whose rows cannot be overwritten are appended now."""
+        backlog, first, refs = self.backlog, self.backlog.first, self.steps.column(self.column, ids)
+        plain, rows, fresh, new = self._bytes(values), refs - 1, ids[:0], ids[:0]
+        if not (held := refs > first).all():
+            fresh = ids[~held]
+            new = self.convert(plain if len(fresh) == len(plain) else plain[places[~held]], True)
+            rows, places = rows[held], places[held]
+
+        def is_possible() -> bool:
+            return not len(rows) or (backlog.first == first and backlog.has_room(rows))
+
+        return Update(fresh, new, is_possible, partial(backlog.overwrite, rows, plain, places))
 
     def _push(self, rows: np.ndarray) -> np.ndarray:
         self.settle()
@@ -71,7 +100,13 @@ class Revised(Mapped):
         self.flush()
 
     def read(self, reading: Reading, leaf: Leaf, ids: np.ndarray, column: Any) -> np.ndarray:
-        out = reading.fill(self.heap, np.asarray(column - 1), reading.empty(ids.shape + leaf.shape, leaf.dtype))
+        rows, out = np.asarray(column - 1), reading.empty(ids.shape + leaf.shape, leaf.dtype)
+        if (held := rows >= self.backlog.first).any():
+            copy = reading.empty((int(held.sum()), *leaf.shape), leaf.dtype)
+            kernel.active.plan_read(self.heap, [(rows[held], copy)], 1, 1)()
+            reading.afterwards(partial(out.__setitem__, held, copy))
+            rows = np.where(held, -1, rows)
+        reading.fill(self.heap, rows, out)
         if leaf.default is not None and (unset := (column == 0) & (ids >= 0)).any():
             reading.afterwards(lambda: out.__setitem__(unset, leaf.default))
         return out
@@ -94,7 +129,7 @@ class Revised(Mapped):
             self.heap.push(np.zeros((1, self.leaf.nbytes), np.uint8))
 
     def flush(self) -> None:
-        self.heap.flush(self._settled, self._oldest)
+        self.heap.flush(max(self.backlog.advance(self._settled), self._oldest), self._oldest)
 
     def make_room(self, envs: int) -> None:
         pass
@@ -103,7 +138,8 @@ class Revised(Mapped):
         return self._oldest, self.heap.head
 
     def checkpoint(self, whole: bool) -> list[Checkpoint]:
-        return [self.heap.checkpoint(self._oldest, self.heap.head, whole)]
+        self.backlog.captured = head = self.heap.head
+        return [self.heap.checkpoint(self._oldest, head, whole, self.backlog.spilled)]
 
     def swelling(self) -> float:
         """The rows that are held, over those of one value for each step. Anything up to a block counts as nothing."""
@@ -126,13 +162,14 @@ class Revised(Mapped):
             self._queue = self._queue[block:]
         ids = self._queue[:block][left] if len(self._queue) else self._queue
         self._oldest = int(self.rows_of(ids[:1])[0]) if len(ids) else self._bound
+        self.backlog.fix(int(self.rows_of(ids).max(initial=self._oldest - 1)) + 1)  # They are read without the lock.
         self.settle()
         return ids
 
     def moved(self, ids: np.ndarray, rows: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Append ``values``, which were read from ``rows``. Returns the steps that still had those, and their refs."""
         same = (ids >= self.steps.start) & (self.rows_of(ids) == rows)
-        plain = values.reshape(-1).view(np.uint8).reshape(len(ids), -1)
+        plain = self._bytes(values)
         new = self._push(plain if same.all() else plain[same])
         if self.heap.spec.codec.lossy:
             self.heap.keep_encoded(new, self.heap, rows[same])

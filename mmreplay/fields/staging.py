@@ -18,7 +18,7 @@ _BLOCK_BYTES = 2 << 20
 
 
 class _PlainBlock:
-    """The kernel appends to ``data``. A row that is written never changes."""
+    """The kernel appends to ``data``. A row that is written never changes, unless a ``Backlog`` holds it."""
 
     def __init__(self, spec: layout.Spec, data: np.ndarray) -> None:
         self.data, self._spec = data, spec
@@ -81,6 +81,10 @@ class Staging:
         self.blocks = self.blocks.changed({self.stop // self.block_rows: block})
         self.stop += self.block_rows
 
+    def move_block(self, start: int, data: np.ndarray) -> None:
+        """Go over to a copy of a block that has not been handed over."""
+        self.blocks = self.blocks.changed({start // self.block_rows: _PlainBlock(self._spec, data)})
+
     def hand_over(self, final: int, writer: ShardWriter, worker: Worker) -> None:
         """Have the whole blocks below the row ``final`` encoded."""
         while (stop := self.queued + self.block_rows) <= final:
@@ -108,9 +112,9 @@ class Staging:
     def evict(self, floor: int) -> None:
         self.blocks = self.blocks.changed({}, floor)
 
-    def tail(self, stop: int) -> Rows:
-        """The rows [queued, stop), which later appends leave alone."""
-        parts = [self.blocks.at(row).rows[: stop - row] for row in range(self.queued, stop, self.block_rows)]
+    def tail(self, start: int, stop: int) -> Rows:
+        """Rows from the start of a block on, which later appends leave alone."""
+        parts = [self.blocks.at(row).rows[: stop - row] for row in range(start, stop, self.block_rows)]
         if self._spec.codec.lossy:
             return [row for part in parts for row in part]
         return np.concatenate([np.empty((0, self._spec.row_bytes), np.uint8), *parts])

@@ -56,5 +56,5 @@ class Ring:
     def put(self, rows: np.ndarray, values: np.ndarray, column: str) -> None:
         self.data[column][rows % len(self.data)] = values
 
-    def take(self, rows: np.ndarray, column: str | None = None) -> np.ndarray:
-        return (self.data if column is None else self.data[column])[rows % len(self.data)]
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return self.data[rows % len(self.data)]

@@ -49,7 +49,10 @@ class Steps:
 
     def column(self, name: str, ids: np.ndarray) -> np.ndarray:
         """A column's values. Those for -1 are arbitrary."""
-        return self.ring.take(ids, name)
+        dtype, offset = self.ring.data.dtype.fields[name][:2]  # type: ignore[index]
+        values = np.empty(ids.shape, dtype)
+        kernel.active.take(self.ring.data, np.ascontiguousarray(ids, np.int64), [offset], [values])
+        return values
 
     def spans(self, start: int) -> list[tuple[int, int]]:
         """The ids from ``start`` on, in ranges small enough to work on at once."""

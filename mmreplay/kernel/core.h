@@ -61,6 +61,7 @@ void stream(uint8_t *to, const uint8_t *from, size_t size); /* a copy that bypas
 void end_streams(void);
 
 /* pool.c: runs `work` on the caller and on up to threads - 1 helpers. `work` shares itself out. */
+#define BYTES_PER_THREAD (256 << 10) /* less output than this does not repay waking a thread */
 void pool_init(void);
 void pool_run(void (*work)(void *), void *argument, int threads);
 
@@ -109,6 +110,16 @@ typedef struct {
 enum { DONE, BAD_CHECKSUM, BAD_STREAM, BAD_MAP, NO_MEMORY };
 void gather_init(void);
 int gather(const Request *request, int64_t *row_at_fault);
+
+/* overwrite.c. Without `values`, it only tries whether the rows can be written. 0 if they cannot. */
+typedef struct {
+    const Numbers *heap;
+    const Directory *staged;
+    const int64_t *rows, *places;
+    const uint8_t *values;
+    int64_t count, threads;
+} Overwrite;
+int overwrite(const Overwrite *request);
 
 /* tree.c: a sum tree with eight children a node. `levels` has each level's start, leaves first. */
 void tree_set(double *nodes, const int64_t *levels, int64_t depth, const int64_t *slots, const double *values, int64_t n);

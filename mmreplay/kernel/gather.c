@@ -12,7 +12,6 @@
 #define READ_AHEAD_BYTES (128 << 10) /* Linux may cut a longer request short */
 #define MAX_SLOTS 16
 #define MAX_SLOT_BYTES (32 << 20)
-#define BYTES_PER_THREAD (256 << 10) /* less output than this does not repay waking a thread */
 
 typedef struct {
     const Request *request;

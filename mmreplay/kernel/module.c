@@ -79,6 +79,22 @@ static PyObject *call_gather(Loans *loans, PyObject *const *args) {
 }
 FUNCTION(gather, 6, 2 + MAX_TARGETS, call_gather)
 
+/* overwrite(numbers, staged, rows, values, places, threads) -> whether it could. Values and places may be empty. */
+static PyObject *call_overwrite(Loans *loans, PyObject *const *args) {
+    if (!borrow_all(loans, args, 5)) return NULL;
+    const Py_buffer *v = loans->views;
+    if (v[0].len != sizeof(Numbers) || (v[3].len && v[4].len != v[2].len)) return misuse("rows");
+    int64_t threads = PyLong_AsLongLong(args[5]);
+    Overwrite job = {v[0].buf, v[1].buf, v[2].buf, v[4].buf, v[3].len ? v[3].buf : NULL, v[2].len / 8, threads};
+    for (int64_t i = 0, most = v[3].len / job.heap->row_bytes; job.values && i < job.count; i++)
+        if (job.places[i] < 0 || job.places[i] >= most) return misuse("place");
+    guard_arm();
+    int done = overwrite(&job);
+    guard_disarm();
+    return PyBool_FromLong(done);
+}
+FUNCTION(overwrite, 6, 5, call_overwrite)
+
 /* From here on, reference.py explains the arguments. */
 static PyObject *call_take(Loans *loans, PyObject *const *args) {
     if (!borrow_all(loans, args, 2)) return NULL;
@@ -182,7 +198,8 @@ FUNCTION(tree_find, 4, 4, call_tree_find)
 static PyMethodDef methods[] = {
     METHOD("locate", py_locate), METHOD("gather", py_gather),     METHOD("add_checksums", py_add_checksums),
     METHOD("take", py_take),     METHOD("tree_set", py_tree_set), METHOD("tree_find", py_tree_find),
-    METHOD("walk", py_walk),     METHOD("append", append),        {NULL, NULL, 0, NULL},
+    METHOD("walk", py_walk),     METHOD("append", append),        METHOD("overwrite", py_overwrite),
+    {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
 

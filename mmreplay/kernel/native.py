@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 NAME = "kernel"
 take, walk, add_checksums = _native.take, _native.walk, _native.add_checksums
-tree_set, tree_find = _native.tree_set, _native.tree_find
+tree_set, tree_find, overwrite = _native.tree_set, _native.tree_find, _native.overwrite
 
 _PROBLEMS = "does not match its checksum", "does not decompress", "cannot be read: the file shrank, or the disk failed"
 

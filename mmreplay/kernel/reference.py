@@ -20,17 +20,18 @@ if TYPE_CHECKING:
 NAME = "numpy"
 FAN = 8  # the children of a sum tree's node: one cache line
 _SLICE_BYTES = 32 << 20
+overwrite = None  # Python cannot survive a failed write to a map, so without C no row is held in one.
 
 Parts = list[np.ndarray]  # one for each target
 
 
 def take(ring: np.ndarray, ids: np.ndarray, offsets: list[int], outs: list[np.ndarray]) -> None:
     """Fill each of ``outs`` with the column at its offset in the rows of ``ids``, and with zeros for an id of -1."""
-    rows = ring.view(np.uint8).reshape(len(ring), -1).take(ids.ravel() % len(ring), axis=0)
-    rows[ids.ravel() < 0] = 0
+    rows, slots = ring.view(np.uint8).reshape(len(ring), -1), ids.ravel() % len(ring)
     for offset, out in zip(offsets, outs, strict=True) if ids.size else ():
         values = out.reshape(ids.size, -1).view(np.uint8)
-        values[:] = rows[:, offset : offset + values.shape[1]]
+        values[:] = rows[slots, offset : offset + values.shape[1]]
+        values[ids.ravel() < 0] = 0
 
 
 def walk(ring: np.ndarray, start: int, paths: np.ndarray, backward: bool, cross_episodes: bool) -> None:

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 # A field's swelling past which the thread moves rows, and past which the caller must. The files of the last commit
 # stay until the next, so the disk holds up to twice that.
 _EARLY, _MOST = 1.15, 1.2
-_LARGE_BYTES = 32 << 20  # A smaller field is not worth a thread.
+_LARGE_BYTES = 32 << 20  # A smaller field is not worth a thread, or a backlog.
+_MOST_HELD_BYTES = 8 << 30  # The backlog of a larger one would take too many maps.
 
 
 def _move_rows(store: Store, field: Revised, swelling: float) -> None:
@@ -36,6 +37,19 @@ def _move_rows(store: Store, field: Revised, swelling: float) -> None:
             store.writable()
             ids, refs = field.moved(ids, rows, values)
             store.change(partial(store.contents.columns.edit, ids, {field.column: refs}), np.empty(0, np.int64))
+
+
+def clear_backlogs(store: Store) -> None:
+    """Before a commit: have the rows that were held back written, a few at a time, so that other calls can go on."""
+    for field in (field for field in store.contents.fields.values() if isinstance(field, Revised)):
+        with store.lock:
+            field.backlog.stop()
+        while field.backlog.lag:
+            with store.lock:
+                worker = store.writable().worker
+                field.flush()
+                written = worker.submit(lambda: None)
+            written.wait()
 
 
 class Cleaner:
@@ -56,6 +70,9 @@ class Cleaner:
                 if size >= _LARGE_BYTES and self._wanted.empty():
                     self._ask(store, holder)
                 if swelling > _MOST:
+                    if _LARGE_BYTES <= size <= _MOST_HELD_BYTES:
+                        with store.lock:
+                            holder.backlog.hold()
                     _move_rows(store, holder, _MOST)
 
     def _ask(self, store: Store, field: Revised) -> None:

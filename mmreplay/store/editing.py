@@ -1,6 +1,7 @@
 """The calls that change what is stored. Each checks its whole call first, and then makes the change all at once."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from mmreplay.fields import KINDS, arrays_of, choices, sizing
 from mmreplay.fields.base import Field
 from mmreplay.fields.mapped import Mapped
 from mmreplay.fields.revised import Revised
+from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import UNSEEN
 from mmreplay.schema import FIXED, Leaf, Schema, leaves_of
 from mmreplay.settings import with_fields
@@ -58,7 +60,7 @@ def conformed_to(schema: Schema | None, values: Any, shape: tuple[int, ...]) -> 
         raise ArgumentError(f"values: got {type(values).__name__}, expected a dict such as {{'reward': rewards}}")
     if schema is None:
         return {}
-    rows = int(np.prod(shape))
+    rows = math.prod(shape)
     return {leaf.path: leaf.conform(v, shape).reshape(rows, *leaf.shape) for leaf, v in _named(schema, values)}
 
 
@@ -68,20 +70,49 @@ def update(store: Store, ids: np.ndarray, values: Values) -> None:
     store.cleaner.make_way(store)
     with store.lock:
         store.writable()
-        contents = store.contents
-        last = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]  # the last place of each id
-        places = np.sort(last[contents.steps.are_live(ids[last])])
+        places = _last_places(ids, store.contents.steps)
         if not len(places) or not values:
             return
-        ids, columns = ids[places], {}
-        for path, rows in values.items():
-            field, rows = _editable(store, path), rows if len(places) == len(rows) else rows[places]
+        while not _try_update(store, ids[places], places, {_editable(store, p): rows for p, rows in values.items()}):
+            pass
+
+
+def _last_places(ids: np.ndarray, steps: Steps) -> np.ndarray:
+    """Where each live step comes for the last time, in order."""
+    ordered = np.sort(ids)
+    if len(ids) and ordered[0] >= steps.start and steps.dropped is None and (ordered[1:] != ordered[:-1]).all():
+        return np.arange(len(ids))
+    last = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
+    return np.sort(last[steps.are_live(ids[last])])
+
+
+def _try_update(store: Store, ids: np.ndarray, places: np.ndarray, values: dict[Field, np.ndarray]) -> bool:
+    """``places`` has the row of ``values`` for each id.
+
+    False, with no step changed, if rows that it meant to overwrite can no longer be.
+    """
+    columns, updates, verdicts, table = {}, {}, list[bool](), store.contents.columns
+    for field, rows in values.items():
+        if isinstance(field, Revised):
+            updates[field.column] = field.plan_update(ids, rows, places)
+        else:
             for column in (array.name for array in field.arrays(field.leaf) if array.is_column):
-                columns[column] = field.convert(rows, True) if field.convert else rows
-        store.change(partial(contents.columns.edit, ids, columns), ids)
-        for field in contents.fields.values():
-            if isinstance(field, Revised):
-                field.settle()
+                columns[column] = field.convert(rows[places], True) if field.convert else rows[places]
+
+    def edit() -> None:
+        verdicts.append(all(planned.is_possible() for planned in updates.values()))
+        if verdicts[0]:  # An edit that has begun is finished.
+            for column, planned in updates.items():
+                planned.overwrite()
+                if len(planned.ids):
+                    table.edit(planned.ids, {column: planned.refs})
+            table.edit(ids, columns)
+
+    store.change(edit, ids)
+    for field in values:
+        if isinstance(field, Revised) and len(updates[field.column].ids):
+            field.settle()
+    return verdicts[0]
 
 
 def _editable(store: Store, path: trees.Path) -> Field:

@@ -13,7 +13,7 @@ import numpy as np
 
 from mmreplay import checks, interruptions
 from mmreplay.disk import Task, WriterLock
-from mmreplay.errors import StateError
+from mmreplay.errors import MMReplayError, StateError
 from mmreplay.fields import choices, sizing
 from mmreplay.fields.marks import DROPS
 from mmreplay.interruptions import is_held, repeat_if_interrupted
@@ -22,7 +22,7 @@ from mmreplay.schema import Schema
 from mmreplay.store import folder, manifest, opening
 from mmreplay.store.advice import Adviser
 from mmreplay.store.appender import Appender
-from mmreplay.store.cleaner import Cleaner
+from mmreplay.store.cleaner import Cleaner, clear_backlogs
 from mmreplay.store.committer import Committer, Then
 from mmreplay.store.contents import Contents, Fills
 from mmreplay.store.lineage import Lineage
@@ -172,6 +172,7 @@ class Store:
             if self._unfinished is not None:
                 self._unfinished()
             if self.appender is not None and not nested:  # so that the commit frees all that it can
+                clear_backlogs(self)
                 self.appender.flush()
                 for holder in self.contents.holders if whole else ():
                     holder.prune(self.running_episodes())
@@ -179,11 +180,17 @@ class Store:
 
         return committer.worker.reserve.run(capture)
 
+    def _prepare_commit(self) -> None:
+        with suppress(MMReplayError, MemoryError):  # The commit meets the same error.
+            clear_backlogs(self)
+
     def commit(self, meta: dict[str, Any] | None = None, then: Then = None, *, whole: bool = False) -> None:
         """A ``whole`` commit leaves no patches, as that of ``close`` does."""
         nested = is_held(self.lock)
         if threading.current_thread().name in _WAITED_FOR:
             raise StateError("a finalizer that runs on a writer's own thread cannot wait for a commit")
+        if not nested:
+            self._prepare_commit()
         with self.lock:
             committer = self.writable()
             if meta is not None:
@@ -215,6 +222,7 @@ class Store:
         while True:
             with suppress(Empty):
                 return self._stop_timer.get(timeout=interval)
+            self._prepare_commit()
             with self.timer_lock, self.lock:
                 task = self._queue_unasked_commit(self._has_changes, whole=False)
             if task is not None:

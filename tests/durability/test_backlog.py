@@ -1,0 +1,183 @@
+"""Updates that outrun the disk overwrite rows that no commit has. Nobody can tell, but by the bytes that are written."""
+
+import errno
+import os
+import shutil
+import threading
+
+import numpy as np
+import pytest
+
+import mmreplay
+from mmreplay import kernel
+from mmreplay.disk import fs
+from mmreplay.disk.stored import FULL
+from mmreplay.store import cleaner
+from tests.durability.processes import Child, share_out
+from tests.durability.test_interrupts import Trap
+from tests.durability.workloads import some
+
+pytestmark = pytest.mark.skipif(kernel.active is kernel.reference, reason="the C kernel is not built")
+STEPS = 256
+
+
+@pytest.fixture(autouse=True)
+def _any_size(monkeypatch, tiny_chunks, no_fsync):
+    monkeypatch.setattr(cleaner, "_LARGE_BYTES", 0)
+
+
+class Run:
+    """A store in which every number of a step's latent, and its reward, is the turn that last set it."""
+
+    def __init__(self, path):
+        shutil.rmtree(path, ignore_errors=True)
+        self.buffer, self.turns = mmreplay.ReplayBuffer(path, STEPS, commit_interval=None), np.zeros(STEPS, np.float32)
+        self.buffer.extend(np.arange(STEPS), reward=self.turns, extras={"latent": np.zeros((STEPS, 64), np.float32)})
+        self.rng, self.turn = np.random.default_rng(0), 0
+        self.buffer.commit()
+
+    def update(self, turns=1, through=lambda call, *arguments: call(*arguments)):
+        for _ in range(turns):
+            ids, self.turn = self.rng.choice(self.buffer.ids, 48), self.turn + 1
+            self.turns = self.turns.copy()
+            self.turns[ids % STEPS] = self.turn
+            values = {"reward": np.full(48, self.turn), "latent": np.full((48, 64), self.turn)}
+            through(self.buffer.update, ids, values)
+
+    @property
+    def field(self):
+        return self.buffer._store.contents.fields["latent"]
+
+    def until_held(self):
+        self.update(30)
+        assert self.field.backlog.first < self.field.backlog.spilled
+        return self
+
+
+def turns_in(buffer):
+    batch = buffer.get(buffer.ids)
+    assert (batch["latent"] == batch.reward[:, None]).all()
+    return np.roll(batch.reward, buffer.ids.start).tolist()
+
+
+@pytest.fixture
+def run(path, monkeypatch):
+    monkeypatch.setattr(cleaner.Cleaner, "_ask", lambda *arguments: None)  # Its thread might keep up.
+    run = Run(path).until_held()
+    yield run
+    run.buffer.close()
+
+
+def test_rows_are_overwritten_until_a_commit_has_them(run, path, tmp_path):
+    head, reader = run.field.heap.head, mmreplay.open(path)
+    run.update(100)
+    assert run.field.heap.head - head < STEPS and turns_in(run.buffer) == run.turns.tolist()
+    assert turns_in(reader) == [0] * STEPS
+    run.buffer.snapshot(tmp_path / "snapshot")
+    saved = run.turns.tolist()
+    reader.refresh()
+    run.until_held()
+    assert turns_in(reader) == turns_in(mmreplay.open(tmp_path / "snapshot")) == saved
+    run.buffer.close()
+    assert turns_in(mmreplay.open(path)) == run.turns.tolist() and mmreplay.verify(path) == []
+
+
+def test_steps_come_and_go_meanwhile(run, path):
+    for _ in range(12):
+        for step in range(run.buffer.ids.stop, run.buffer.ids.stop + 50):
+            run.buffer.add(step, reward=-1, extras={"latent": np.full(64, -1)})
+            run.turns[step % STEPS] = -1
+        run.update(8)
+        assert turns_in(run.buffer) == run.turns.tolist()
+    run.buffer.commit()
+    assert turns_in(mmreplay.open(path)) == run.turns.tolist()
+
+
+def test_a_forked_child_keeps_its_values(run):
+    expected, (wait, go) = run.turns.tolist(), os.pipe()
+    with Child(lambda: os.read(wait, 1) and turns_in(run.buffer)) as child:
+        run.until_held()
+        os.write(go, b"x")
+        assert child.result() == expected
+    assert turns_in(run.buffer) == run.turns.tolist()
+
+
+def test_no_read_or_commit_sees_half_of_an_update(path):
+    run, done, seen = Run(path), threading.Event(), []
+
+    def look(once):
+        while not done.is_set():
+            seen.append(once())
+
+    def commit():
+        run.buffer.commit()
+        done.wait(0.05)
+        return turns_in(mmreplay.open(path))
+
+    threads = [threading.Thread(target=look, args=[once]) for once in (commit, lambda: turns_in(run.buffer))]
+    for thread in threads:
+        thread.start()
+    run.update(150)
+    done.set()
+    for thread in threads:
+        thread.join()
+    run.buffer.close()
+    assert len(seen) > 2 and turns_in(mmreplay.open(path)) == run.turns.tolist()
+
+
+@pytest.mark.parametrize("fault", ["spilling", "overwriting"])
+def test_with_no_room_for_scratch_files_rows_are_appended(run, path, monkeypatch, fault):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    if fault == "spilling":
+        monkeypatch.setattr(fs, "scratch_file", refuse)
+        run.buffer.commit()
+    else:
+        monkeypatch.setattr(kernel.active, "overwrite", lambda *arguments: False)
+    run.update(30)
+    assert run.field.backlog.first == FULL
+    run.buffer.commit()
+    assert turns_in(mmreplay.open(path)) == run.turns.tolist()
+
+
+def test_a_page_that_cannot_be_written_is_no_crash(path, monkeypatch):
+    monkeypatch.setattr(cleaner.Cleaner, "_ask", lambda *arguments: None)
+    monkeypatch.setattr(fs, "remove", lambda file: None)
+    run = Run(path).until_held()
+    for file in path.glob("_writer/tmp-*/tmp-*"):
+        os.truncate(file, 0)
+    rows = run.field.rows_of(np.arange(STEPS))
+    assert not run.field.backlog.has_room(rows[rows >= run.field.backlog.first])
+    run.buffer._store.close(commit=False)
+
+
+@pytest.mark.parametrize("how", ["interrupt", "commit"])
+@pytest.mark.parametrize("turns", [6, 30])
+def test_at_each_line(how, turns, path, tmp_path, monkeypatch, depth):
+    monkeypatch.setattr(cleaner.Cleaner, "_ask", lambda *arguments: None)
+
+    def play(root, trap_for):
+        (run := Run(root)).update(turns)
+        before = run.turns.tolist()
+
+        def commit():
+            run.buffer.commit()
+            assert turns_in(mmreplay.open(root)) in (before, run.turns.tolist())
+
+        run.update(through=(trap := trap_for(commit)).run)
+        assert (now := turns_in(run.buffer)) in (
+            [run.turns.tolist()] if how == "commit" else [before, run.turns.tolist()]
+        )
+        run.turns = np.array(now, np.float32)
+        run.update(3)
+        run.buffer.close()
+        assert turns_in(mmreplay.open(root)) == run.turns.tolist()
+        return trap
+
+    places = play(path, lambda commit: Trap()).places(depth(1, 3))
+
+    def check(folder, place):
+        play(folder / "store", lambda commit: Trap(*place) if how == "interrupt" else Trap(*place, commit))
+
+    share_out(check, some(places, depth(4, None)), tmp_path)
