@@ -4,13 +4,23 @@ KERNEL := $(wildcard mmreplay/kernel/*.[ch])
 # The release that the tests run against. `make test TORCH=torch` takes any.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint soak bench
+# The oldest supported Python that is present, and the tests that need no framework.
+OLDEST ?= $(shell for n in 10 11 12; do for p in python3.$$n ~/.pyenv/versions/3.$$n.*/bin/python; do \
+	$$p -c "" 2>/dev/null && echo $$p && exit; done; done)
+CORE := --ignore tests/store/test_stock_readers.py tests/store tests/sampling tests/editing tests/cli tests/durability/test_format1.py tests/test_compact.py \
+	tests/test_merge.py tests/test_mix.py tests/formats/test_flat_files.py tests/formats/test_exporting.py
+PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test test-oldest lint soak bench
 
 demo: .venv/.atari
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/$(PYTEST)
+
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/$(PYTEST) $(CORE)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -22,6 +32,13 @@ soak: .venv/.test
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Each "NAME>=VERSION" among the dependencies, and those of three extras, becomes "NAME==VERSION".
+.venv-oldest/.ready: pyproject.toml setup.py $(KERNEL)
+	$(or $(OLDEST),$(error no Python from 3.10 to 3.12 was found. Name one with OLDEST=)) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --editable . pytest pytest-xdist hypothesis pandas pyarrow simplejpeg \
+		$$(sed -nE '/^dependencies/,/^]/p; /^(hdf5|images|bfloat16) =/p' pyproject.toml | grep -oE '[a-z0-9_-]+>=[0-9.]+' | sed 's/>/=/')
+	@touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

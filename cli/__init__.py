@@ -41,11 +41,11 @@ def _stop(number: int, frame: FrameType | None) -> None:
 
 
 def _run(arguments: Sequence[str] | None) -> int:
+    if not (sys.argv[1:] if arguments is None else arguments):  # Versions of click differ on this.
+        click.echo(click.Context(command, info_name="mmreplay", **command.context_settings).get_help(), err=True)
+        return 2
     try:
         return command.main(arguments, "mmreplay", standalone_mode=False) or 0
-    except click.exceptions.NoArgsIsHelpError as error:
-        error.show()
-        return error.exit_code
     except click.UsageError as error:
         where = error.ctx.command_path if error.ctx else "mmreplay"
         message = error.format_message()

@@ -4,23 +4,35 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from operator import itemgetter
+from functools import reduce
+from operator import getitem, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay import checks, trees
+from mmreplay import bfloat16, checks, trees
 from mmreplay.errors import AbsentError, ArgumentError, NoFieldError
 
 _NUMPY = (np.ndarray, np.generic)
 _OF_SEQUENCES = ("valid", "is_first", "anchors")
+_FACTS = ("ids", "weights", "discounts", *_OF_SEQUENCES)
 
 
 def is_text(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, np.ndarray) and value.dtype.hasobject)
 
 
+def as_tensor(array: np.ndarray) -> Any:
+    """With the same memory. PyTorch must have been imported."""
+    torch = sys.modules["torch"]
+    if bfloat16.is_it(array.dtype):
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
 def _describe(value: Any) -> str:
+    if not hasattr(value, "dtype") and not is_text(value):  # JAX can put anything in a leaf's place.
+        return repr(value)
     return f"str {np.shape(value)}" if is_text(value) else f"{value.dtype} {tuple(value.shape)}"
 
 
@@ -79,9 +91,16 @@ class Batch(Mapping[str, Any]):
         self._weight_scale = 0.0  # The log of the largest weight, before it was scaled to 1.
 
     def __getitem__(self, name: str) -> Any:
-        if not isinstance(name, str) or name not in self._fields:
-            raise NoFieldError(self._no_field(name))
-        return self._fields[name]
+        if isinstance(name, str) and name in self._fields:
+            return self._fields[name]
+        if isinstance(name, str) and "/" in name:
+            for path in trees.named(self._paths(), (name,)):
+                depth = next(n for n in range(len(path) + 1) if "/".join(path[:n]) == name)
+                return reduce(getitem, path[:depth], self._fields)
+        raise NoFieldError(self._no_field(name))
+
+    def _paths(self) -> list[trees.Path]:
+        return [path for path, _ in trees.walk(self._fields)]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
@@ -98,8 +117,17 @@ class Batch(Mapping[str, Any]):
 
     def unpack(self, *names: str) -> tuple[Any, ...]:
         """The fields with these ``names``, or facts such as ``"weights"``, as a tuple. With none, every field."""
-        facts = ("ids", "weights", "discounts", *_OF_SEQUENCES)
-        return tuple(getattr(self, n) if n in facts and n not in self._fields else self[n] for n in names or self)
+        return tuple(getattr(self, n) if n in _FACTS and n not in self._fields else self[n] for n in names or self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """A plain dict of the fields, and of the facts such as ``"weights"``. A field with a fact's name hides it."""
+        facts = [name for name in _FACTS if name not in self._fields and (name in self._facts or name == "weights")]
+        return trees.apply(lambda value: value, self._fields) | {name: getattr(self, name) for name in facts}
+
+    def _by_field(self, dtypes: Mapping[str, Any]) -> dict[str, Any]:
+        paths = self._paths()
+        paths += [] if "obs" in self._fields else [("obs", *path[1:]) for path in paths if path[0] == "next_obs"]
+        return dict(trees.spelled_out(dtypes, paths))
 
     def to_torch(self, device: Any = "cpu", *, dtypes: Mapping[str, Any] | None = None, float64: bool = False) -> Batch:
         """A batch of tensors, which on the CPU share this batch's memory. Text stays as it is.
@@ -123,7 +151,7 @@ class Batch(Mapping[str, Any]):
             if is_text(value):
                 return value
             is_numpy = isinstance(value, _NUMPY)
-            tensor = torch.from_numpy(np.asarray(value)) if is_numpy else value
+            tensor = as_tensor(np.asarray(value)) if is_numpy else value
             if dtype is None and not float64 and tensor.dtype is torch.float64:
                 tensor = tensor.float()  # Before the transfer: some devices have no float64.
             if moves or not is_numpy:
@@ -136,7 +164,7 @@ class Batch(Mapping[str, Any]):
 
         if not isinstance(dtypes, Mapping | None):
             raise ArgumentError(f"dtypes: got {dtypes!r}, expected a dict such as {{'obs': torch.float32}}")
-        wanted = dict(dtypes) if dtypes else None
+        wanted = self._by_field(dtypes) if dtypes else None
         if wanted and "obs" in wanted and "next_obs" in self._fields:
             wanted.setdefault("next_obs", wanted["obs"] if "obs" in self._fields else wanted.pop("obs"))
         return Batch(convert(self._fields, wanted), convert({**self._facts, "weights": self.weights}))

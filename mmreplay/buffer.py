@@ -1,10 +1,12 @@
 """ReplayBuffer, and the functions that open stores."""
 
+from __future__ import annotations
+
 import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +19,9 @@ from mmreplay.sampling.source import Source
 from mmreplay.sampling.view import View, source_of
 from mmreplay.settings import Settings
 from mmreplay.store import Manifest, StrPath, adding, editing, ending, opening, snapshots, store
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _COMMIT_INTERVAL = 30.0
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import checks, limits
+from mmreplay import bfloat16, checks, limits
 from mmreplay.errors import FieldError
 
 DTYPES = frozenset(
@@ -13,7 +13,15 @@ DTYPES = frozenset(
 )
 TEXT = np.dtype(object)  # Its elements are str.
 _NATIVE = frozenset(map(np.dtype, DTYPES))
-_EXPECTED = "expected bool, integers, float16 to float64, or complex"
+_EXPECTED = "expected bool, integers, float16 to float64, bfloat16 or complex"
+
+
+def _check_integers(items: Any, array: np.ndarray, label: str) -> None:
+    """NumPy rounds a large integer that stands in a list beside a float."""
+    if array.dtype.itemsize >= 8 and (large := np.abs(array.real) >= 2.0**53).any():
+        for given, held in zip(np.array(items, object)[large], array[large].tolist(), strict=True):
+            if isinstance(given, int | np.integer) and int(given) != held:
+                raise FieldError(f"{label}: got {given} beside floats, which would round it. Pass the parts as a dict")
 
 
 def as_array(value: Any, label: str) -> np.ndarray:
@@ -22,13 +30,17 @@ def as_array(value: Any, label: str) -> np.ndarray:
         return value
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise FieldError(f"{label}: got a masked array, whose mask would be lost. Pass value.filled(...)")
+    if bfloat16.is_tensor(value):
+        return bfloat16.from_tensor(value)
     try:
         array = np.asarray(value.numpy(force=True) if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise FieldError(
             f"{label}: got a {type(value).__name__} that is not one array ({error}). Pass separate parts as a dict"
         ) from error
-    if array.dtype in _NATIVE:
+    if isinstance(value, list | tuple) and array.dtype.kind in "fc":
+        _check_integers(value, array, label)
+    if array.dtype in _NATIVE or bfloat16.is_it(array.dtype):
         return array
     if array.dtype.name not in DTYPES:
         raise FieldError(f"{label}: got {type(value).__name__} of dtype {array.dtype}, {_EXPECTED}")
@@ -72,22 +84,41 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def as_dtype(value: Any, label: str) -> np.dtype:
+    if isinstance(value, str) and value == bfloat16.NAME:
+        return bfloat16.dtype()
     try:
         name = np.dtype(value).name if value is not None else None
     except (TypeError, ValueError):
         name = None
-    if name not in DTYPES:
+    if name not in (*DTYPES, bfloat16.NAME):
         raise FieldError(f"{label}: got {value!r}, {_EXPECTED}")
     return np.dtype(name)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    """Real or complex."""
+    return dtype.kind in "fc" or bfloat16.is_it(dtype)
 
 
 def _convert(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return (array.real if array.dtype.kind == "c" and dtype.kind != "c" else array).astype(dtype, order="C")
 
 
+def _to_bfloat16(array: np.ndarray, dtype: np.dtype, rounds: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    single, lost = cast(array, np.dtype(np.float32), rounds=rounds)
+    with np.errstate(all="ignore"):
+        back = bfloat16.widened(result := single.astype(dtype))
+    kept = np.isfinite(back) == np.isfinite(single) if rounds else (back == single) | np.isnan(single)
+    return result, lost if kept.all() else array[~kept]
+
+
 def cast(array: np.ndarray, dtype: np.dtype, *, rounds: bool) -> tuple[np.ndarray, np.ndarray | None]:
     """The array as ``dtype``, and the values that this changes, if any. ``rounds`` lets floats round."""
     source = array.dtype
+    if source != dtype and bfloat16.is_it(source):
+        return cast(bfloat16.widened(array), dtype, rounds=rounds)
+    if source != dtype and bfloat16.is_it(dtype):
+        return _to_bfloat16(array, dtype, rounds and source.kind in "fc")
     if source == dtype or (np.can_cast(source, dtype) and (source.kind not in "iu" or source.itemsize < 8)):
         return array.astype(dtype, order="C", copy=False), None
     with np.errstate(all="ignore"):

@@ -78,6 +78,10 @@ class NoMemoryError(ArgumentError, MemoryError):
     """A call asks for more memory than there is."""
 
 
+class UnknownArgumentError(ArgumentError, TypeError):
+    """A call that takes another library's arguments does not support this one."""
+
+
 class NoFieldError(MMReplayError, KeyError):
     """The batch has no such key."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import casting, limits, trees
+from mmreplay import bfloat16, casting, limits, trees, tuples
 from mmreplay.caching import cached_property
 from mmreplay.errors import FieldError
 
@@ -39,6 +39,11 @@ class Leaf:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @cached_property
+    def held(self) -> np.dtype:
+        """The dtype of its arrays on disk."""
+        return bfloat16.BITS if bfloat16.is_it(self.dtype) else self.dtype
+
     @property
     def frame_shape(self) -> tuple[int, ...]:
         if self.stack == 1:
@@ -68,6 +73,9 @@ class Leaf:
         shape, is_text = (*lead, *self.shape), self.dtype == casting.TEXT
         if value is self.default and value is not None:
             return np.broadcast_to(value, shape).copy() if lead else value
+        if lead and tuples.is_named(value) and self.shape[:1] == (len(value),):  # Each part has a row for each step.
+            part = replace(self, shape=self.shape[1:], default=None)
+            value = np.stack([part.conform(item, lead) for item in value], len(lead))
         if (array := (casting.as_text if is_text else casting.as_array)(value, self.label)) is None:
             raise FieldError(f"{self.label}: got {value!r:.80}, expected text")
         if is_text and not self.shape and not array.shape:
@@ -142,28 +150,26 @@ class Schema:
         self.is_standard = tuple(self.by_path) == tuple((name,) for name in STANDARD)
         self.step_bytes = sum(leaf.nbytes for leaf in leaves)
         self.is_flat = all(len(path) == 1 for path in self.by_path)
-        self._tree = trees.build((path, None) for path in self.by_path)
-        self.fields = tuple(self._tree)
+        self.tree = trees.build((path, None) for path in self.by_path)
+        self.fields = tuple(self.tree)
         self._defaults = {leaf.path: leaf.default for leaf in leaves if leaf.default is not None}
         # Dicts iterate in tree order, which differs from the leaves' only if a manifest lists siblings apart.
-        self.leaves = tuple(self.by_path[path] for path, _ in trees.walk(self._tree))
+        self._paths = [path for path, _ in trees.walk(self.tree)]
+        self.leaves = tuple(self.by_path[path] for path in self._paths)
 
     def under(self, *prefix: str) -> list[Leaf]:
         return [leaf for leaf in self.leaves if leaf.path[: len(prefix)] == prefix]
 
     def named(self, path: trees.Path) -> list[Leaf]:
         """The leaves under a path, in which a slash parts keys, unless a key has that very name."""
-        if found := self.under(*path):
-            return found
-        text = "/".join(path)
-        return [x for x in self.leaves if any("/".join(x.path[:n]) == text for n in range(1, len(x.path) + 1))]
+        return [self.by_path[found] for found in trees.named(self._paths, path)]
 
     def flatten(self, fields: Mapping[str, Any]) -> list[Any]:
         """The values of a step's fields, one for each leaf, unconverted."""
         values: list[Any] = []
-        if _collect(self._tree, fields, values):
+        if _collect(self.tree, fields, values):
             return values
-        given = self._defaults | leaves_of(fields)
+        given = self._defaults | leaves_of(tuples.opened(fields, self.tree, False))
         if given.keys() == self.by_path.keys():
             return [given[leaf.path] for leaf in self.leaves]
         problems = [f"{leaf.label} is missing" for leaf in self.leaves if leaf.path not in given]
@@ -179,6 +185,8 @@ class Schema:
 
 
 def _collect(shape: dict[str, Any], node: Any, values: list[Any]) -> bool:
+    if isinstance(node, tuple):
+        node = tuples.parts(node)
     if (type(node) is not dict and not isinstance(node, Mapping)) or len(node) != len(shape):
         return False
     for key, inner in shape.items():

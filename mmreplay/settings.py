@@ -63,6 +63,14 @@ class Settings:
 
     def infer(self, fields: Mapping[str, Any], added: Sequence[Leaf], *, batched: bool) -> Schema:
         """The schema of a store whose first add has these fields, and which was given the ``added`` ones before."""
+        return self._spelled_out([*leaves_of(fields), *(leaf.path for leaf in added)])._infer(fields, added, batched)
+
+    def _spelled_out(self, paths: list[trees.Path]) -> Settings:
+        in_obs = [path[1:] for path in paths if path[0] == "obs" and path[1:]]
+        stack, axis = (trees.spelled_out(setting, in_obs) for setting in (self.frame_stack, self.stack_axis))
+        return Settings.checked(stack, axis, trees.spelled_out(self.dtypes, paths))
+
+    def _infer(self, fields: Mapping[str, Any], added: Sequence[Leaf], batched: bool) -> Schema:
         leaves, names = [replace(x, rounds=bool(self._declared(x.path))) for x in added], {x.name for x in added}
         for path, value in leaves_of(fields).items():
             if path[0] == "next_obs" or any(leaf.path == path for leaf in added):
@@ -79,6 +87,9 @@ class Settings:
 
     def reconcile(self, schema: Schema) -> Schema:
         """A stored schema with any newly declared dtypes marked. Refuses settings that contradict it."""
+        return self._spelled_out(list(schema.by_path))._reconcile(schema)
+
+    def _reconcile(self, schema: Schema) -> Schema:
         for leaf in schema.stored:
             try:
                 agrees = self._stacking(leaf) == (leaf.stack, leaf.axis)
@@ -110,7 +121,7 @@ class Settings:
                 raise FieldError(f"{path[0]}: got a dict, expected one flag a step. Keep further flags in extras")
             return np.dtype(bool), ()
         dtype = np.dtype(self._declared(path) or array.dtype)
-        if path[0] == "reward" and not self._declared(path) and dtype.kind not in "fc":
+        if path[0] == "reward" and not self._declared(path) and not casting.is_float(dtype):
             dtype = np.dtype(np.float64)
         return dtype, array.shape[batched:]
 

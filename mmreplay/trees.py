@@ -1,6 +1,6 @@
 """Nested dicts of values, and the paths that lead to their leaves."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mmreplay import checks, limits
@@ -46,6 +46,23 @@ def build(leaves: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
             node = node.setdefault(key, {})
         node[path[-1]] = value
     return tree
+
+
+def named(paths: Sequence[Path], key: Path) -> list[Path]:
+    """The paths at or under a key, in which a slash parts names, unless a name has that very slash."""
+    if found := [path for path in paths if path[: len(key)] == key]:
+        return found
+    text = "/".join(key)
+    return [path for path in paths if any("/".join(path[:n]) == text for n in range(1, len(path) + 1))]
+
+
+def spelled_out(tree: Any, paths: Sequence[Path]) -> Any:
+    """A setting by key with no keys such as "obs/top", but for those that name nothing. The more exact key wins."""
+    entries = list(walk(tree)) if isinstance(tree, Mapping) and tree else []
+    if not any("/" in name for key, _ in entries for name in key):
+        return tree
+    entries.sort(key=lambda entry: len("/".join(entry[0])))
+    return build((path, value) for key, value in entries for path in named(paths, key) or [("/".join(key),)])
 
 
 def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:

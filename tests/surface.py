@@ -17,7 +17,7 @@ from click.testing import CliRunner
 
 import mmreplay
 
-INTEGRATIONS = ("gymnasium", "ray", "sb3", "torch", "torchrl")
+INTEGRATIONS = ("gymnasium", "jax", "ray", "sb3", "torch", "torchrl")
 
 
 def parameters(function):
@@ -48,7 +48,8 @@ def public_objects():
 
 def is_made_by_callers(name):
     """Other classes come only from calls, so their constructors are not public."""
-    return name.split(".")[-1] in ("ReplayBuffer", "History", "Hindsight", "ReplayDataset", "Storage", "DamageError")
+    made = ("ReplayBuffer", "HerReplayBuffer", "History", "Hindsight", "ReplayDataset", "Storage", "DamageError")
+    return name.split(".")[-1] in made
 
 
 def library(objects):

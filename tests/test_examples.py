@@ -122,3 +122,32 @@ def test_apex(tmp_path):
     stores = [mmreplay.open(tmp_path / f"store-{number}") for number in range(2)]
     assert [len(store) for store in stores] == [400, 400]
     assert all(len(set(store.priorities(store.ids))) > 300 for store in stores)
+
+
+def brief_actors(folder):
+    subprocess.run([sys.executable, EXAMPLES / "local_actors.py", folder, "--rounds", "4"], check=True)
+    store = mmreplay.open(folder)
+    assert len(store) == 400 and len(set(store.priorities(store.ids))) > 300
+
+
+def brief_jax(folder):
+    subprocess.run([sys.executable, EXAMPLES / "dqn_jax.py", folder, "--steps", "240"], check=True)
+    store = mmreplay.open(folder)
+    assert len(store) == 240 and len(set(store.priorities(store.ids))) > 100
+
+
+def brief_preemption(folder):
+    command = [sys.executable, EXAMPLES / "preempted.py", folder]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+        assert job.stdout.readline() == "starting at step 0, with 0 stored\n"
+        job.terminate()
+        step = int(job.stdout.read().split()[-1])
+    assert job.returncode == 128 + signal.SIGTERM
+    printed = subprocess.run([*command, "--steps", str(step + 100)], capture_output=True, text=True, check=True).stdout
+    assert printed == f"starting at step {step}, with {step} stored\n"
+    assert len(mmreplay.open(folder / "replay")) == step + 100
+
+
+@pytest.mark.parametrize("check", [brief_jax, *(pytest.param(c, marks=SOAK) for c in (brief_actors, brief_preemption))])
+def test_briefly(check, tmp_path):
+    check(tmp_path)

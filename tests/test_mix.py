@@ -160,9 +160,18 @@ def test_other_fields_are_refused_whenever_they_appear(stores, step, message):
     buffers = stores(3, 0)
     mix = mmreplay.mix(buffers)
     buffers[1].add(**step)
-    for call in (lambda: mix.sample(1), lambda: mmreplay.mix(buffers)):
+    for either in (mix, mmreplay.mix(buffers)):
         with pytest.raises(mmreplay.FieldError, match=message):
-            call()
+            either.sample(1)
+
+
+def test_a_field_that_is_left_out_may_differ(stores):
+    buffers = stores(3, 0)
+    buffers[1].add(obs=77, reward=np.ones(2), action=1)
+    mix = mmreplay.mix(buffers)
+    assert 77 in mix.sample(99, fields="obs").obs and 77 in mix.sample_sequences(99, 2, fields={"obs": None}).obs
+    with pytest.raises(mmreplay.FieldError, match="must leave out"):
+        mix.sample(1, fields=["obs", "reward"])
 
 
 def test_bad_arguments(stores):

@@ -48,7 +48,7 @@ def scratch_copy(path: Path, data: np.ndarray) -> np.ndarray:
         address = _map(descriptor, data.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
         memory = (ctypes.c_uint8 * data.size).from_address(address)
         weakref.finalize(memory, _unmap, address, data.size).atexit = False
-    return np.frombuffer(memory, np.uint8).reshape(data.shape)
+    return np.ctypeslib.as_array(memory).reshape(data.shape)
 
 
 class MappedFile:

@@ -1,6 +1,8 @@
 """Shards that lie partly or wholly in patches. To those who read them, they are like any other."""
 
-from typing import Any, Self
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,6 +12,9 @@ from mmreplay.disk.shard import Shard, ShardFile
 from mmreplay.disk.stored import Group, Stamp, StoredArray
 from mmreplay.errors import DamageError
 from mmreplay.kernel.interface import ChunkTable
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 class ArrayFiles:

@@ -3,8 +3,10 @@
 Zarr readers find chunks through the index alone, so they pass over the header.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +16,9 @@ from mmreplay.disk.mapping import MappedFile
 from mmreplay.disk.stored import HEADER_BYTES, OTHER_VERSION, Group, Stamp, StoredArray, read_checked
 from mmreplay.errors import DamageError, MissingExtraError
 from mmreplay.kernel.interface import ChunkTable
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _ABSENT = -1
 

@@ -1,7 +1,7 @@
 """Rows of an updated field that are held back from the worker, so that later updates can overwrite them.
 
-Updates that outrun the disk would otherwise write values that no commit ever has. Held rows wait in scratch files, which
-the system can page out, until the next commit. Nothing on disk refers to them, so a crash loses nothing committed.
+Updates that outrun the disk would otherwise write values that no commit ever has. Held rows wait in scratch files,
+which the system can page out, until the next commit. No manifest refers to them, so a crash loses nothing committed.
 """
 
 import errno

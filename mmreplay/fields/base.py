@@ -138,6 +138,8 @@ class Field(Holder):
 
     def __init__(self, leaf: Leaf, site: Site) -> None:
         self.leaf, self.steps = leaf, site.steps
+        if self.convert is None and leaf.held != leaf.dtype:
+            self.convert = lambda values, batched: values.view(leaf.held)
 
     @classmethod
     def takes(cls, leaf: Leaf, others: Sequence[Leaf]) -> bool:
@@ -151,7 +153,7 @@ class Field(Holder):
 
     def slot(self, leaf: Leaf) -> Slot:
         """How the kernel appends a leaf's values."""
-        return Slot(IGNORED, leaf.dtype, leaf.shape)
+        return Slot(IGNORED, leaf.held, leaf.shape)
 
     def open_heap(self) -> OpenHeap | None:
         """The heap that the kernel appends to, if there is one. It is asked for after each ``make_room``."""
@@ -159,7 +161,7 @@ class Field(Holder):
 
     def read(self, reading: Reading, leaf: Leaf, ids: np.ndarray, column: Any) -> np.ndarray:
         """The values of these steps, with zeros for -1. ``column`` has the steps' entries in the leaf's column."""
-        return np.empty(ids.shape + leaf.shape, leaf.dtype) if column is None else column
+        return np.empty(ids.shape + leaf.shape, leaf.dtype) if column is None else column.view(leaf.dtype)
 
     def read_history(self, reading: Reading, leaf: Leaf, paths: np.ndarray, axis: int, out: np.ndarray) -> None:
         """For observations: have ``out`` filled with those of each row of ``paths``, on a new axis at ``axis``."""

@@ -49,12 +49,12 @@ class Frames(Mapped):
     @classmethod
     def arrays(cls, leaf: Leaf) -> list[ArraySchema]:
         name, column = f"frames_{leaf.name}", ArraySchema(_column(leaf), np.dtype("i8"), most=math.inf)
-        frames = ArraySchema(name, leaf.dtype, leaf.frame_shape, resident=False, per_step=False, stack=leaf.stack)
+        frames = ArraySchema(name, leaf.held, leaf.frame_shape, resident=False, per_step=False, stack=leaf.stack)
         links = ArraySchema(f"links_{leaf.name}", np.dtype("i4"), per_step=False, follows=name, most=math.inf)
         return [frames, column, *([links] if leaf.stack > 1 else [])] if leaf.path[0] == "obs" else [column]
 
     def slot(self, leaf: Leaf) -> Slot:
-        return Slot(OBS if leaf.path[0] == "obs" else NEXT_OBS, leaf.dtype, leaf.shape, leaf.rounds, _column(leaf))
+        return Slot(OBS if leaf.path[0] == "obs" else NEXT_OBS, leaf.held, leaf.shape, leaf.rounds, _column(leaf))
 
     def open_heap(self) -> OpenHeap:
         return super().open_heap()._replace(positions=self._positions, last=self._last, spare=self._spare)

@@ -30,10 +30,10 @@ class Mapped(Field):
 
     @classmethod
     def arrays(cls, leaf: Leaf) -> list[ArraySchema]:
-        return [ArraySchema(f"field_{leaf.name}", leaf.dtype, leaf.shape, resident=False)]
+        return [ArraySchema(f"field_{leaf.name}", leaf.held, leaf.shape, resident=False)]
 
     def slot(self, leaf: Leaf) -> Slot:
-        return Slot(ROW, leaf.dtype, leaf.shape, leaf.rounds)
+        return Slot(ROW, leaf.held, leaf.shape, leaf.rounds)
 
     def open_heap(self) -> OpenHeap:
         return OpenHeap(self.heap.numbers, self.heap.links.data, self.heap.staging.blocks)

@@ -38,11 +38,11 @@ class Packed(Field):
 
     @classmethod
     def arrays(cls, leaf: Leaf) -> list[ArraySchema]:
-        return [ArraySchema(f"field_{leaf.name}", leaf.dtype, leaf.shape)]
+        return [ArraySchema(f"field_{leaf.name}", leaf.held, leaf.shape)]
 
     def slot(self, leaf: Leaf) -> Slot:
         role = FLAG if leaf.path[0] in FLAGS else COLUMN
-        return Slot(role, leaf.dtype, leaf.shape, leaf.rounds, f"field_{leaf.name}")
+        return Slot(role, leaf.held, leaf.shape, leaf.rounds, f"field_{leaf.name}")
 
 
 class Columns(Holder):

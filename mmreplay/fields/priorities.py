@@ -1,13 +1,13 @@
 """The priority of each live step, and the sum trees that draw by it."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mmreplay import casting, limits
+from mmreplay import bfloat16, casting, limits
 from mmreplay.disk import Checkpoint, Output, Rewriter
 from mmreplay.errors import ArgumentError
 from mmreplay.fields import editable
@@ -26,7 +26,7 @@ _FIRST_SLOTS = 1 << 22  # Past this, memory is set aside as the store fills.
 
 def checked(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Priorities as a flat float64 array: one for all of ``shape``, or one each."""
-    values = casting.as_array(priorities, "priorities")
+    values = casting.as_array(priorities.float() if bfloat16.is_tensor(priorities) else priorities, "priorities")
     if values.shape != shape:
         if values.ndim and casting.squeezed(values.shape) != casting.squeezed(shape):
             raise ArgumentError(f"priorities: got shape {values.shape}, expected {shape}, or one number")
@@ -126,16 +126,18 @@ class Priorities(Holder):
             self._trees[stride] = tree
         return self._trees[stride]
 
-    def total(self, stride: int) -> float:
-        return self._tree(stride).total
-
     def mass(self, ids: np.ndarray, stride: int) -> np.ndarray:
         return self._tree(stride).get(ids % self._capacity)
 
-    def find(self, fractions: np.ndarray, stride: int) -> np.ndarray:
-        """The ids at these fractions of the total mass."""
-        start = self.steps.start
-        return (self._tree(stride).find(fractions) - start) % self._capacity + start
+    def since(self, first: int, stride: int) -> tuple[float, Callable[[np.ndarray], np.ndarray]]:
+        """The mass of the steps from the id ``first`` on, and a function from fractions of that to their ids."""
+        tree, start, capacity = self._tree(stride), self.steps.start, self._capacity
+        total, find = tree.total, tree.find
+        if first > start:
+            low, high = first % capacity, first % capacity + self.steps.stop - first
+            nodes = tree.cover([(low, min(high, capacity)), (0, max(0, high - capacity))])
+            total, find = float(tree.get(nodes).sum()), partial(tree.find_under, nodes)
+        return total, lambda fractions: (find(fractions) - start) % capacity + start
 
     def _make_slots(self, stop: int) -> None:
         """For the ids below ``stop``. Empty slots change no sum, so the draws do not depend on how many there are."""

@@ -1,8 +1,8 @@
 """Wide fields whose values change. A new value is a new row at the head of the heap, and the step refers to that.
 
 So an update costs what it writes, and no row ever changes under a reader. The space of the old values is won back from
-the other end: the few rows near the floor that are still in use are moved to the head, and the floor rises. Only the rows
-of its ``Backlog`` are overwritten, and a read copies those at once.
+the other end: the few rows near the floor that are still in use are moved to the head, and the floor rises. Only the
+rows of its ``Backlog`` are overwritten, and a read copies those at once.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -54,7 +54,7 @@ class Revised(Mapped):
 
     @classmethod
     def arrays(cls, leaf: Leaf) -> list[ArraySchema]:
-        values = ArraySchema(f"field_{leaf.name}", leaf.dtype, leaf.shape, resident=False, per_step=False)
+        values = ArraySchema(f"field_{leaf.name}", leaf.held, leaf.shape, resident=False, per_step=False)
         return [values, ArraySchema(f"ref_{leaf.name}", _REFERENCE, most=np.inf)]
 
     def slot(self, leaf: Leaf) -> Slot:

@@ -16,10 +16,11 @@ from mmreplay.formats import catalog
 from mmreplay.formats.common import record
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import Transfer
+from mmreplay.kernel.interface import T
 from mmreplay.sampling import drafts
 from mmreplay.sampling.episodes import Episode
 from mmreplay.sampling.ids import as_ids, check_stored
-from mmreplay.sampling.view import View, store_of
+from mmreplay.sampling.view import View, source_of, store_of
 from mmreplay.store import Progress, StrPath, manifest, opening
 from mmreplay.tools import placing
 
@@ -91,16 +92,18 @@ def _chosen(view: View, episodes: Any, steps: Any) -> tuple[list[tuple[np.ndarra
     """Each run of chosen ids with its episode, and whether the episodes come from more than one environment."""
     listed = (view if episodes is None else view.view(episodes)).episodes()
     runs = [(episode.ids, episode) for episode in listed]
-    if steps is not None and runs:
-        ids = as_ids(steps).reshape(-1)
+    if runs and (steps is not None or source_of(view).members is not source_of(view).bounds):
+        every = np.concatenate([episode.ids for episode in listed])
+        ids = every if steps is None else as_ids(steps).reshape(-1)
         with store_of(view).lock:
             table = store_of(view).readable().steps
             check_stored(table, None, ids[~table.are_dropped(ids)])
-        wanted = np.isin(np.concatenate([episode.ids for episode in listed]), ids)
-        masks, runs = np.split(wanted, np.cumsum(list(map(len, listed)))[:-1]), []
-        for episode, mask in zip(listed, masks, strict=True):
+            times = table.column(T, every)
+        ends = np.cumsum(list(map(len, listed)))[:-1]
+        parts, runs = zip(listed, np.split(np.isin(every, ids), ends), np.split(times, ends), strict=True), []
+        for episode, mask, t in parts:
             # Where steps are skipped, what follows must not pass for their continuation.
-            gaps = np.flatnonzero(np.diff(np.flatnonzero(mask)) > 1) + 1
+            gaps = np.flatnonzero(np.diff(t[mask]) > 1) + 1
             runs += [(run, episode) for run in np.split(episode.ids[mask], gaps) if len(run)]
     return runs, len({episode.env for episode in listed}) > 1
 

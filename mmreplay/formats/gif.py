@@ -13,6 +13,7 @@ from mmreplay.formats.common.source import twin
 from mmreplay.schema import Leaf
 
 _STEP_MS, _STACK_MS = 60, 400
+_GRAYS = np.arange(256, dtype=np.uint8).repeat(3).tobytes()
 _SMALLEST_SIDE, _MOST_CHANNELS = 4, 16
 
 
@@ -85,7 +86,10 @@ def write(path: Path, selection: Selection) -> None:
     with path.open("xb") as file:
         for number, picture in enumerate(_pictures(selection, leaf)):
             image = pillow.fromarray(picture.astype(np.uint8))
-            image = image.quantize() if picture.ndim == 3 else image.convert("P")
+            if picture.ndim == 3:
+                image = image.quantize()
+            else:
+                image.putpalette(_GRAYS)
             if not number:
                 info = {"loop": 0, "comment": record.Record().text()}
                 file.writelines(plugin.getheader(image.copy(), info=info)[0])

@@ -20,5 +20,7 @@ def record_of(path: Path) -> record.Record | None:
 
 
 def write(path: Path, selection: Selection) -> None:
-    with zarr_groups.creating(path, 3, selection.name.lower().endswith(".zip"), selection.record) as group:
+    if (version := zarr_groups.newest_format()) == 2:
+        selection.notes.append("The group is in Zarr's format 2, because the installed zarr writes no later one")
+    with zarr_groups.creating(path, version, selection.name.lower().endswith(".zip"), selection.record) as group:
         zarr_groups.write(group, selection.flat())

@@ -8,7 +8,8 @@ import numpy as np
 
 from mmreplay import kernel
 from mmreplay.index.ring import Ring
-from mmreplay.kernel.interface import EPISODE, LINK_COLUMNS, NEXT, PREV, START, STOP, T
+from mmreplay.kernel.interface import ENV, EPISODE, LINK_COLUMNS, NEXT, PREV, START, STOP, T
+from mmreplay.memory import grown
 
 _SCAN = 1 << 18  # rows at a time, to bound the memory of a pass over the table
 
@@ -30,6 +31,7 @@ class Steps:
         self.counters = array("q", [0, 0, 0, 0, 0, 0, self.dtype.itemsize, capacity])
         # The sorted ids of the dropped steps, which may be evicted too, and for each, how many ids below it are not.
         self.dropped: tuple[np.ndarray, np.ndarray] | None = None
+        self._newest = 0, np.empty(0, np.int64)  # up to which id they were looked for, and the id for each environment
 
     @property
     def dtype(self) -> np.dtype:
@@ -49,7 +51,7 @@ class Steps:
 
     def column(self, name: str, ids: np.ndarray) -> np.ndarray:
         """A column's values. Those for -1 are arbitrary."""
-        dtype, offset = self.ring.data.dtype.fields[name][:2]  # type: ignore[index]
+        dtype, offset = self.ring.data.dtype.fields[name][:2]
         values = np.empty(ids.shape, dtype)
         kernel.active.take(self.ring.data, np.ascontiguousarray(ids, np.int64), [offset], [values])
         return values
@@ -105,6 +107,18 @@ class Steps:
         ids, others_below = self.dropped
         ranks = places + (self.start - ids.searchsorted(self.start))
         return ranks + others_below.searchsorted(ranks, side="right")
+
+    def are_newest(self, ids: np.ndarray) -> np.ndarray:
+        """Which of these stored steps are the last so far of their environments."""
+        if (found := self.column(NEXT, ids) == 0).any():  # So is a step before a reopening.
+            known, newest = self._newest
+            for start, stop in self.spans(max(known, self.start)):
+                envs = self.ring.read(start, stop, ENV)
+                newest = grown(newest, int(envs.max()) + 1)
+                np.maximum.at(newest, envs, np.arange(start, stop))
+                self._newest = stop, newest
+            found[found] = newest[self.column(ENV, ids[found])] == ids[found]
+        return found
 
     def link_forward(self, start: int) -> None:
         """Rebuild NEXT for the steps from ``start`` on, and for the steps that they follow."""

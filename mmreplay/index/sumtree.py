@@ -1,5 +1,7 @@
 """A sum tree with eight children a node, so that each level of a search reads one cache line."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from mmreplay import kernel
@@ -30,6 +32,33 @@ class SumTree:
 
     def find(self, fractions: np.ndarray) -> np.ndarray:
         """The slots at these fractions of the total, which must be above zero. Never one whose value is zero."""
-        slots = np.empty(len(fractions), np.int64)
+        slots = np.zeros(len(fractions), np.int64)
         kernel.active.tree_find(self._nodes, self._levels, slots, fractions * self.total)
+        return slots
+
+    def cover(self, spans: Sequence[tuple[int, int]]) -> np.ndarray:
+        """The few nodes above zero that together have just these ranges of slots under them.
+
+        Their sums are exact however small they are beside the total, as a difference of running sums would not be.
+        """
+        nodes = []
+        for low, high in spans:
+            for start in self._levels.tolist():
+                inner = min(-(-low // FAN) * FAN, high), high // FAN * FAN
+                nodes += [*range(start + low, start + inner[0]), *range(start + max(inner), start + high)]
+                if (low := inner[0] // FAN) >= (high := inner[1] // FAN):
+                    break
+        found = np.array(nodes, np.int64)
+        return found[self._nodes[found] > 0]
+
+    def find_under(self, nodes: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+        """As ``find``, among the slots under these nodes."""
+        sums = np.concatenate([[0], self._nodes[nodes].cumsum()])
+        chosen = np.minimum(sums.searchsorted(targets := fractions * sums[-1], side="right"), len(nodes)) - 1
+        depths = self._levels.searchsorted(nodes, side="right")[chosen]
+        slots, targets = nodes[chosen] - self._levels[depths - 1], targets - sums[chosen]
+        for depth in np.unique(depths).tolist():
+            part = slots[mine := depths == depth]
+            kernel.active.tree_find(self._nodes, self._levels[:depth], part, targets[mine])
+            slots[mine] = part
         return slots

@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-__all__ = ["gymnasium", "ray", "sb3", "torch", "torchrl"]
+__all__ = ["gymnasium", "jax", "ray", "sb3", "torch", "torchrl"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -23,7 +23,8 @@ _LOCK_WAIT = 30.0
 
 
 def _open(path: str, capacity: int | None, options: dict[str, Any]) -> ReplayBuffer:
-    with warnings.catch_warnings(action="ignore"):  # The property uses another that Ray has deprecated.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The property uses another that Ray has deprecated.
         restarted = ray.get_runtime_context().was_current_actor_reconstructed
     if not restarted:
         return ReplayBuffer(path, capacity, **options)

@@ -38,6 +38,12 @@ class Field:
         """A copy of ``value`` in the space's dtypes and shapes, behind an axis of ``envs`` if given. Floats round."""
         return self._convert((self._name,), self._space, value, () if envs is None else (envs,))
 
+    def as_they_are(self, value: Any, envs: int) -> Any:
+        """As ``arrays``, with no copy of an array that needs no change."""
+        dtype, shape = self.leaves.get((self._name,), (None, ()))
+        fits = type(value) is np.ndarray and value.dtype == dtype and value.shape == (envs, *shape)
+        return value if fits else self.arrays(value, envs)
+
     def _convert(self, path: trees.Path, space: Any, value: Any, lead: tuple[int, ...]) -> Any:
         if path in self.leaves:
             return _array(trees.label(path), value, *self.leaves[path], lead)

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
 
-from mmreplay import casting, trees
+from mmreplay import bfloat16, casting, trees
+from mmreplay.batch import as_tensor
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import FieldError
 from mmreplay.schema import FIXED, FLAGS, Schema
@@ -32,7 +33,8 @@ def to_fields(data: TensorDictBase) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name in ("reward", *FLAGS):
         value = rest.get(("next", name))
-        if value is not None and value.shape[1:] == (1,) and value.dtype.kind == ("f" if name == "reward" else "b"):
+        kind = value is not None and value.shape[1:] == (1,) and bfloat16.widened(value[:0]).dtype.kind
+        if kind == ("f" if name == "reward" else "b"):
             fields[name] = rest.pop(("next", name))[:, 0]
     if ("action",) in rest:
         fields["action"] = rest.pop(("action",))
@@ -108,7 +110,7 @@ def changes(buffer: ReplayBuffer, keys: Layout, ids: np.ndarray, data: TensorDic
             values[path] = array[..., 0] if path == ("reward",) and array.shape == (*ids.shape, 1) else array
             continue
         ((_, stored),) = _leaves(read(buffer, {key: keys[key]}, ids))
-        if not np.array_equal(stored := casting.as_values(stored, ""), array, equal_nan=stored.dtype.kind in "fc"):
+        if not np.array_equal(stored := casting.as_values(stored, ""), array, equal_nan=casting.is_float(stored.dtype)):
             raise FieldError(f"{trees.label(key)}: got other values, but observations and flags cannot change")
     return values
 
@@ -125,6 +127,6 @@ def read(buffer: ReplayBuffer, keys: Layout, ids: np.ndarray) -> TensorDict:
         if paths[0][0] in FLAGS:
             array = np.logical_or.reduce([arrays[path] for path in paths])
         shape = array.shape[1:] or (1,) * (paths[0] in (("reward",), *((flag,) for flag in FLAGS)))
-        return torch.from_numpy(array.reshape(ids.shape + shape))
+        return as_tensor(array.reshape(ids.shape + shape))
 
     return TensorDict(trees.build((key, tensor(paths)) for key, paths in keys.items()), ids.shape)

@@ -124,14 +124,15 @@ class _VectorRecorder(VectorWrapper):
         self._first[mask], self._ended[mask] = True, False
         return result
 
-    def _true_next_obs(self, obs: Any, info: dict[str, Any]) -> Any:
+    def _true_next_obs(self, obs: Any, info: dict[str, Any] | list[dict[str, Any]]) -> Any:
         if self._mode != AutoresetMode.SAME_STEP or not self._ended.any():
             return obs
-        if "final_obs" not in info:
-            raise FieldError("next_obs: an episode ended in SAME_STEP mode, but info has no 'final_obs'")
         next_obs = trees.apply(np.copy, obs)
         for row in np.flatnonzero(self._ended):
-            final = trees.apply(itemgetter(row), info["final_obs"])
+            found = info[row] if isinstance(info, list) else info  # DictInfoToList gives one for each environment.
+            if "final_obs" not in found:
+                raise FieldError("next_obs: an episode ended in SAME_STEP mode, but info has no 'final_obs'")
+            final = found["final_obs"] if isinstance(info, list) else trees.apply(itemgetter(row), found["final_obs"])
             trees.apply(partial(_set_row, row), next_obs, self._obs_field.arrays(final))
         return next_obs
 

@@ -1,12 +1,14 @@
 """Many stores on a Ray cluster, each held by an actor, sampled as one."""
 
 # ruff: noqa: E402
+from __future__ import annotations
+
 import os
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,6 +26,9 @@ checks.require("ray", "ray")
 import ray
 
 from mmreplay.integrations._actor import OPENINGS, StoreActor
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 __all__ = ["ReplayBuffer", "Writer"]
 
@@ -130,7 +135,7 @@ class ReplayBuffer:
             raise StateError("Ray is not running in this process. Call ray.init first")
         self._prioritized = options.get("alpha") is not None
         self._schemas: dict[int, Schema] = {}
-        self._closed = False
+        self._likeness, self._closed = mixing.Likeness(), False
         self._actors: list[Any] = []
         try:
             actor_class: Any = ray.remote(StoreActor)
@@ -152,9 +157,7 @@ class ReplayBuffer:
 
     def _sizes(self) -> list[int]:
         replies = _results([actor.status.remote(n not in self._schemas) for n, actor in enumerate(self._live())])
-        if new := {n: schema for n, (_, schema) in enumerate(replies) if schema is not None}:
-            mixing.check_alike([(self._paths[n], schema) for n, schema in {**self._schemas, **new}.items()])
-            self._schemas.update(new)
+        self._schemas.update({n: schema for n, (_, schema) in enumerate(replies) if schema is not None})
         return [size for size, _ in replies]
 
     def __len__(self) -> int:
@@ -168,8 +171,9 @@ class ReplayBuffer:
         def fetch(parts: list[tuple[int, int]]) -> list[Callable[[], Batch]]:
             return [partial(_result, self._actors[n].sample.remote(method, count, options)) for n, count in parts]
 
-        replace = options.get("replace", True)
-        return mixing.join(*mixing.draw(self._rng, batch_size, self._sizes(), self._shares, replace, fetch))
+        sizes, replace = mixing.drawable(self._sizes(), options), options.get("replace", True)
+        self._likeness.check([(self._paths[n], schema) for n, schema in self._schemas.items()], options)
+        return mixing.join(*mixing.draw(self._rng, batch_size, sizes, self._shares, replace, fetch))
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
         """Draw ``batch_size`` transitions over all the stores, with the ``options`` of a buffer's ``sample``."""

@@ -1,11 +1,13 @@
 """Batches through a PyTorch DataLoader."""
 
 # ruff: noqa: E402
+from __future__ import annotations
+
 import os
 import time
 from collections.abc import Iterator, MutableMapping
 from itertools import count
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +23,9 @@ checks.require("torch", "torch")
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 __all__ = ["ReplayDataset"]
 

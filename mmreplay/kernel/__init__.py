@@ -5,13 +5,14 @@ This is the one place that chooses between them. Everything else calls ``kernel.
 
 import importlib
 import os
+import sysconfig
 from types import ModuleType
 
 from mmreplay.kernel import reference
 
 
 def _choose() -> ModuleType:
-    if os.environ.get("MMREPLAY_KERNEL") == "0":
+    if os.environ.get("MMREPLAY_KERNEL") == "0" or sysconfig.get_config_var("Py_GIL_DISABLED"):
         return reference
     try:
         return importlib.import_module(f"{__name__}.native")

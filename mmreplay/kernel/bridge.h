@@ -2,8 +2,12 @@
 #ifndef MMREPLAY_BRIDGE_H
 #define MMREPLAY_BRIDGE_H
 
-#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+
+/* In the headers of Python 3.12 these take no reference, which a wheel that also runs on 3.11 must. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
 
 #include "core.h"
 

@@ -171,7 +171,7 @@ FUNCTION(add_checksums, 2, 2, call_add_checksums)
 static int borrow_tree(Loans *loans, PyObject *const *args) {
     if (!borrow_all(loans, args, 4)) return 0;
     const Py_buffer *v = loans->views;
-    if (v[1].len >= 16 && v[2].len == v[3].len && ((int64_t *)v[1].buf)[v[1].len / 8 - 1] < v[0].len / 8) return 1;
+    if (v[1].len >= 8 && v[2].len == v[3].len && ((int64_t *)v[1].buf)[v[1].len / 8 - 1] < v[0].len / 8) return 1;
     return misuse("tree"), 0;
 }
 

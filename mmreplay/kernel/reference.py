@@ -67,8 +67,8 @@ def tree_set(nodes: np.ndarray, levels: np.ndarray, slots: np.ndarray, values: n
 
 
 def tree_find(nodes: np.ndarray, levels: np.ndarray, slots: np.ndarray, targets: np.ndarray) -> None:
-    """Fill ``slots`` with the leaves at which the running sum passes each of ``targets``, which are used up."""
-    rows, slots[:] = np.arange(len(targets)), 0
+    """Go down from the nodes in ``slots``, on the last of ``levels``, to where the running sum passes each target."""
+    rows = np.arange(len(targets))
     for level in range(len(levels) - 2, -1, -1):
         children = _children(nodes, levels, level, slots)
         sums = children.cumsum(axis=1)

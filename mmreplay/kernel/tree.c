@@ -15,9 +15,8 @@ void tree_set(double *nodes, const int64_t *levels, int64_t depth, const int64_t
         }
 }
 
-/* The root must be above zero. */
+/* Goes down from the nodes in `slots`, on the last of the levels. Each must be above zero. */
 void tree_find(const double *nodes, const int64_t *levels, int64_t depth, double *targets, int64_t *slots, int64_t n) {
-    memset(slots, 0, n * sizeof *slots);
     for (int64_t level = depth - 2; level >= 0; level--)
         for (int64_t i = 0; i < n; i++) {
             const double *children = nodes + levels[level] + 8 * slots[i];

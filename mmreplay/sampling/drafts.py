@@ -32,9 +32,9 @@ class Draft:
 
 
 def named(schema: Schema, field: Any) -> list[Leaf]:
-    """The leaves of a field, given as a name or as a tuple of keys."""
+    """The leaves of a field, given as a name, as in "obs" or "obs/top", or as a tuple of keys."""
     path = field if isinstance(field, tuple) and field else (field,)
-    leaves = schema.under(*path)
+    leaves = schema.named(path) if all(isinstance(key, str) for key in path) else []
     if not leaves:
         raise ArgumentError(f"fields: got {field!r}, expected some of {', '.join(map(repr, schema.fields))}")
     return leaves

@@ -9,6 +9,7 @@ import numpy as np
 from mmreplay import casting, checks, limits
 from mmreplay.errors import ArgumentError
 from mmreplay.fields.reading import Reading
+from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import T
 from mmreplay.sampling.history import History, repeat
 from mmreplay.schema import Leaf, Schema
@@ -47,6 +48,15 @@ class Hindsight:
             raise ArgumentError(f"achieved and desired: got {self.achieved!r} and {self.desired!r}, expected keys")
 
 
+def goal_steps(steps: Steps, ids: np.ndarray, strategy: str, rng: np.random.Generator) -> np.ndarray:
+    """For each step, the one of its episode whose outcome becomes its goal."""
+    lasts = steps.advance(ids, far := np.full(len(ids), limits.ID))
+    if strategy == "final":
+        return lasts
+    firsts = ids if strategy == "future" else steps.advance(ids, -far)
+    return steps.advance(firsts, rng.integers(0, steps.column(T, lasts) - steps.column(T, firsts) + 1))
+
+
 class Relabeller:
     """Relabels one batch. It chooses goals under the store's lock, and calls the user's functions after decoding."""
 
@@ -68,13 +78,8 @@ class Relabeller:
 
     def plan(self, rng: np.random.Generator, reading: Reading, window: np.ndarray) -> None:
         """Choose the rows to relabel, and read their new goals, and what each step of their windows achieved."""
-        steps, strategy = self._contents.steps, self.hindsight.strategy
         self._rows = rows = np.flatnonzero(rng.random(len(window)) < self.hindsight.ratio)
-        origins, far = window[rows, 0], np.full(len(rows), limits.ID)
-        sources = steps.advance(origins, far)
-        if strategy != "final":
-            origins = origins if strategy == "future" else steps.advance(origins, -far)
-            sources = steps.advance(origins, rng.integers(0, steps.column(T, sources) - steps.column(T, origins) + 1))
+        sources = goal_steps(self._contents.steps, window[rows, 0], self.hindsight.strategy, rng)
         self._which, places = np.nonzero(window[rows] >= 0)
         self._cells = rows[self._which], places
         (self._goals,) = self._contents.read(reading, (self._achieved,), sources)

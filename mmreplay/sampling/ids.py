@@ -9,8 +9,8 @@ from mmreplay.errors import ArgumentError, EvictedError, FieldError, IdError
 from mmreplay.index.steps import Steps, contains
 
 
-def as_ids(ids: Any) -> np.ndarray:
-    """A new int64 array of the same shape."""
+def as_ids(ids: Any, stop: int = 0) -> np.ndarray:
+    """A new int64 array of the same shape. Refuses a dtype too narrow for ids up to ``stop``, which may be cut."""
     if isinstance(ids, range) and ids and max(abs(ids[0]), abs(ids[-1])) < 2 * limits.ID:
         checks.fits_memory("ids", len(ids), 64)
         return np.arange(len(ids)) * (ids.step if len(ids) > 1 else 0) + ids.start
@@ -20,6 +20,11 @@ def as_ids(ids: Any) -> np.ndarray:
         raise ArgumentError(f"ids: got {ids!r:.80}, expected integers") from None
     if array.dtype.kind not in "iu" and array.size:
         raise ArgumentError(f"ids: got {array.dtype}, expected integers")
+    if stop > 2**31 and array.size and array.dtype.itemsize < 8:
+        raise ArgumentError(
+            f"ids: got {array.dtype}, which is too narrow for these ids: JAX cuts int64 short. "
+            "Pass the ids of the batch as it was sampled"
+        )
     return array.astype(np.int64, order="C")
 
 

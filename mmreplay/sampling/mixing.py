@@ -13,9 +13,10 @@ from mmreplay import casting, checks, interruptions, limits
 from mmreplay.batch import Batch, concatenate, facts_of
 from mmreplay.errors import ArgumentError, EmptyError, FieldError, IdError
 from mmreplay.fields import priorities as priority
+from mmreplay.sampling.drafts import chosen
 from mmreplay.sampling.ids import as_ids, check_issued
 from mmreplay.sampling.prefetch import Planned, Prefetcher
-from mmreplay.sampling.source import Source
+from mmreplay.sampling.source import Source, checked_recent
 from mmreplay.sampling.view import View, drawing_options, source_of
 from mmreplay.schema import Schema
 from mmreplay.store import editing
@@ -85,7 +86,7 @@ def draw(
 
 def locate(ids: Any, stores: int) -> tuple[np.ndarray, np.ndarray]:
     """The inverse of ``join``: the store numbers, and the ids within them."""
-    array = as_ids(ids)
+    array = as_ids(ids, (stores - 1) * limits.ID)
     if (bad := (array < -1) | (array // limits.ID >= stores)).any():
         raise IdError(f"ids: got {array[bad].flat[0]}, which is not from this mix of {stores} stores")
     return array // limits.ID, np.where(array < 0, array, array % limits.ID)
@@ -100,18 +101,38 @@ def join(numbers: Sequence[int], batches: Sequence[Batch]) -> Batch:
     return concatenate(batches)
 
 
-def check_alike(schemas: Sequence[tuple[str, Schema]]) -> None:
-    """Refuse stores, given with their names, whose fields differ."""
-    described = [
-        {leaf.label: f"{casting.name_of(leaf.dtype)} {leaf.shape}" for leaf in schema.leaves} for _, schema in schemas
-    ]
-    for (name, _), fields in zip(schemas[1:], described[1:], strict=True):
-        for label in {**described[0], **fields}:
-            if fields.get(label) != described[0].get(label):
+def _described(schema: Schema, fields: Any) -> dict[str, str]:
+    leaves = chosen(schema, list(fields) if isinstance(fields, Mapping) else fields)
+    return {leaf.label: f"{casting.name_of(leaf.dtype)} {leaf.shape}" for leaf in leaves}
+
+
+def check_alike(schemas: Sequence[tuple[str, Schema]], fields: Any = None, advice: str = "") -> None:
+    """Refuse stores, given with their names, that differ in any field, or in any of those that ``fields`` asks for."""
+    described = [_described(schema, fields) for _, schema in schemas]
+    for (name, _), found in zip(schemas[1:], described[1:], strict=True):
+        for label in {**described[0], **found}:
+            if found.get(label) != described[0].get(label):
                 raise FieldError(
-                    f"{label}: {name} has {fields.get(label, 'none')}, but {schemas[0][0]} has "
-                    f"{described[0].get(label, 'none')}. The stores must have the same fields"
+                    f"{label}: {name} has {found.get(label, 'none')}, but {schemas[0][0]} has "
+                    f"{described[0].get(label, 'none')}. The stores must have the same fields{advice}"
                 )
+
+
+class Likeness:
+    """Checks that the stores of a draw agree on the fields that it reads."""
+
+    def __init__(self) -> None:
+        self._checked: Any = None
+
+    def check(self, schemas: Sequence[tuple[str, Schema]], options: dict[str, Any]) -> None:
+        if (key := (schemas, repr(fields := options.get("fields")))) != self._checked:
+            check_alike(schemas, fields, ", or fields= must leave out those that differ")
+            self._checked = key
+
+
+def drawable(sizes: Sequence[int], options: dict[str, Any]) -> list[int]:
+    """``recent`` counts within each store."""
+    return [min(size, checked_recent(options.get("recent")) or size) for size in sizes]
 
 
 class Mix:
@@ -125,19 +146,11 @@ class Mix:
         self._sources = [source_of(store.view(seed=int(self._rng.integers(2**63)))) for store in stores]
         for source in self._sources:
             source.in_mix = True
-        self._checked: list[tuple[str, Schema]] = []
-        self._check_fields()
+        self._likeness = Likeness()
         interruptions.watch(self, Mix._after_fork)
 
     def _after_fork(self) -> None:
         self._rng = checks.generator(None)
-
-    def _check_fields(self) -> None:
-        held = [source.store.contents for source in self._sources]
-        schemas = [(os.fspath(contents.root), contents.schema) for contents in held if contents.schema is not None]
-        if schemas != self._checked:
-            check_alike(schemas)
-            self._checked = schemas
 
     def __len__(self) -> int:
         return sum(source.count() for source in self._sources)
@@ -146,8 +159,9 @@ class Mix:
         def start(pairs: list[tuple[int, int]]) -> list[Callable[[], Any]]:
             return [partial(self._sources[number].draw_ahead, count, **options) for number, count in pairs]
 
-        sizes, replace = [source.count() for source in self._sources], options.get("replace", True)
-        self._check_fields()
+        sizes, replace = drawable([source.count() for source in self._sources], options), options.get("replace", True)
+        held = [source.store.contents for source in self._sources]
+        self._likeness.check([(os.fspath(c.root), c.schema) for c in held if c.schema is not None], options)
         numbers, drafts = draw(self._rng, batch_size, sizes, self._shares, checks.flag("replace", replace), start)
         return drafts, partial(join, numbers)
 

@@ -1,5 +1,7 @@
 """Choosing ids: uniformly or by priority, from all the steps or from those that pass a test."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +17,7 @@ from mmreplay.kernel.interface import T
 from mmreplay.store import Contents
 
 Test = Callable[[np.ndarray], np.ndarray]
+Search = Callable[[np.ndarray], np.ndarray]  # from fractions of the total mass to ids
 Drawn = tuple[np.ndarray, Weights | None]
 
 _ROUNDS = 5
@@ -31,13 +34,26 @@ class Pool(NamedTuple):
     stride: int = 1
     test: Test | None = None
     what: str = "steps"
+    bounds: np.ndarray | None = None  # the steps that windows keep to
+    skipped: int = 0  # without members: how many of the oldest live steps are left out
+    first: int = 0  # No id is below this.
+
+    def newest(self, count: int | None) -> Pool:
+        if count is None or count >= self.size():
+            return self
+        if self.members is not None:
+            return self._replace(members=self.members[-count:], first=int(self.members[-count]))
+        skipped = self.steps.count() - count
+        return self._replace(skipped=skipped, first=int(self.steps.at(np.array(skipped))))
 
     def size(self) -> int:
         """Before the stride and the test."""
-        return self.steps.count() if self.members is None else len(self.members)
+        return self.steps.count() - self.skipped if self.members is None else len(self.members)
 
     def at(self, places: np.ndarray) -> np.ndarray:
-        return self.steps.at(places) if self.members is None else self.members[places]
+        if self.members is not None:
+            return self.members[places]
+        return self.steps.at(places + self.skipped if self.skipped else places)
 
     def keep(self, ids: np.ndarray) -> np.ndarray:
         if self.stride > 1:
@@ -114,17 +130,24 @@ class Prioritized(NamedTuple):
     in_mix: bool
 
     def draw(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> Drawn:
-        ids = self._choose(rng, pool, count, replace) if (total := self.priorities.total(pool.stride)) else None
-        if ids is None:
+        total, search = self.priorities.since(pool.first, pool.stride)
+        if (ids := self._choose(rng, pool, search, count, replace) if total else None) is None:
             return _UNIFORM.draw(rng, pool, count, replace)
         mass = self.priorities.mass(ids, pool.stride)
         least = float(mass.min())
         log_largest = self.beta * (self._log_mean_mass(pool, total, mass) - math.log(least))
         return ids, Weights(((least / mass) ** self.beta).astype(np.float32), log_largest)
 
-    def _choose(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> np.ndarray | None:
+    def _choose(
+        self,
+        rng: np.random.Generator,
+        pool: Pool,
+        search: Search,
+        count: int,
+        replace: bool,
+    ) -> np.ndarray | None:
         def find(tries: int) -> np.ndarray:
-            ids = self.priorities.find(rng.random(tries), pool.stride)
+            ids = search(rng.random(tries))
             return ids if pool.members is None else ids[contains(pool.members, ids)]
 
         if replace and pool.test is None and pool.members is None:

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay import checks, interruptions
+from mmreplay import checks, interruptions, limits
 from mmreplay.batch import Batch, first_row
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StateError
 from mmreplay.fields.priorities import Priorities
@@ -25,19 +25,42 @@ from mmreplay.sampling.sequences import Sequences
 from mmreplay.sampling.transitions import Transitions
 from mmreplay.store import Contents, Lineage, Store, editing
 
-_PLAIN = frozenset([int, float, str, bool, type(None)])
+
+class _Names(tuple[str, ...]):
+    """A list of fields that can be part of a key."""
+
+
+_PLAIN = frozenset([int, float, str, bool, type(None), _Names])
+
+
+def checked_recent(recent: Any) -> int | None:
+    return None if recent is None else checks.whole("recent", recent, 1, limits.ID)
+
+
+class Scope(NamedTuple):
+    """What a view holds, as sorted ids. None stands for every step."""
+
+    members: np.ndarray | None = None  # the steps that it draws
+    bounds: np.ndarray | None = None  # the steps that its windows keep to
+    lineage: Lineage | None = None  # what the ids meant
+
+
+EVERYTHING = Scope()
 
 
 class Source:
-    """A store's steps, or the sorted ``members`` among them, and a generator. ``lineage`` says what its ids meant."""
+    """Some or all of a store's steps, and a generator."""
 
-    def __init__(
-        self, store: Store, rng: np.random.Generator, members: np.ndarray | None = None, lineage: Lineage | None = None
-    ) -> None:
-        self.store, self.rng, self.members, self.lineage = store, rng, members, lineage
+    def __init__(self, store: Store, rng: np.random.Generator, scope: Scope = EVERYTHING) -> None:
+        self.store, self.rng = store, rng
+        self.members, self.bounds, self.lineage = scope
         self._dropped: Any = None  # as the store had them when they were last taken out of ``members``
         self.in_mix = False  # Its weights are set beside those of other stores.
         interruptions.watch(self, Source.after_fork)
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.members, self.bounds, self.lineage)
 
     def after_fork(self) -> None:
         """Forked workers would otherwise all draw the same ids."""
@@ -76,6 +99,8 @@ class Source:
         if (contents := self.store.readable()).schema is None:
             raise EmptyError(f"{contents.root} is empty. Add steps first, or refresh() a reader after their commit")
         kind = Sequences if "length" in options else Transitions
+        if type(fields := options["fields"]) in (list, tuple) and _PLAIN.issuperset(map(type, fields)):
+            options = {**options, "fields": _Names(fields)}
         if not _PLAIN.issuperset(map(type, options.values())):
             return kind(contents, contents.schema, **options)
         key = tuple(options.items())  # A training loop passes the same options again and again.
@@ -84,14 +109,14 @@ class Source:
             return known
         return contents.keep(key, kind(contents, contents.schema, **options))
 
-    def draw(self, size: Any, beta: Any, replace: Any = True, **options: Any) -> Draft:
+    def draw(self, size: Any, beta: Any, replace: Any = True, recent: Any = None, **options: Any) -> Draft:
         """Takes every option of ``sample``, or of ``sample_sequences``."""
-        assembler = self._assembler(options)
+        assembler, recent = self._assembler(options), checked_recent(recent)
         checks.fits_memory("batch_size", size := checks.whole("batch_size", size, 1), assembler.bytes_each)
         replace, sampler = checks.flag("replace", replace), sampler_for(assembler.contents, beta, self.in_mix)
         with self.store.lock:
             self.store.readable()
-            pool = assembler.pool(self.live_members(assembler.contents))
+            pool = assembler.pool(self.live_members(assembler.contents), self.bounds).newest(recent)
             ids, weights = sampler.draw(self.rng, pool, size, replace)
             draft = assembler.draft(pool, ids, self.rng)
         draft.weights = weights
@@ -119,23 +144,25 @@ class Source:
         assembler, flat = self._assembler(options), array.reshape(-1)
         checks.fits_memory("ids", len(flat), assembler.bytes_each)
         with self.store.lock:
-            pool = assembler.pool(self.check_stored(assembler.contents, flat))
+            pool = assembler.pool(self.check_stored(assembler.contents, flat), self.bounds)
             if pool.test is not None and len(flat) and not (passed := pool.test(flat)).all():
                 raise assembler.refusal(int(flat[~passed][0]))
             draft = assembler.draft(pool, flat, self.rng)
         return draft.finish() if array.ndim else first_row(draft.finish())
 
-    def epoch(self, size: int, drop_last: bool, **options: Any) -> Iterator[Batch]:
-        assembler = self._assembler(options)
+    def epoch(self, size: int, drop_last: bool, recent: Any, **options: Any) -> Iterator[Batch]:
+        assembler, recent = self._assembler(options), checked_recent(recent)
         with self.store.lock:
-            order, lineage = assembler.pool(self.live_members(assembler.contents)).everything(), self.store.lineage
+            pool = assembler.pool(self.live_members(assembler.contents), self.bounds).newest(recent)
+            order, lineage = pool.everything(), self.store.lineage
+            checks.fits_memory("batch_size", min(size, len(order)), assembler.bytes_each)
             self.rng.shuffle(order)
 
         def batches() -> Iterator[Batch]:
             for at in range(0, len(order), size):
                 assembler, ids = self._assembler(options), order[at : at + size]
                 with self.store.lock:
-                    pool = assembler.pool(self.check_stored(assembler.contents, ids[:0]))
+                    pool = assembler.pool(self.check_stored(assembler.contents, ids[:0]), self.bounds)
                     ids = pool.keep(ids[pool.steps.are_live(ids) & (ids < pool.steps.stop)])
                     self.check_meaning(lineage, ids)
                     draft = assembler.draft(pool, ids, self.rng) if len(ids) >= (size if drop_last else 1) else None
@@ -167,14 +194,25 @@ class Source:
         check_issued(self.store.contents.steps, ids, -1)
         editing.update(self.store, ids, values)
 
-    def narrowed(self, episodes: np.ndarray, rng: np.random.Generator) -> Source:
+    def of_episodes(self, episodes: np.ndarray) -> Source:
         """A source of the steps that these episodes have now."""
         with self.store.lock:
             contents = self.store.readable()
-            steps, within, members = contents.steps, self.live_members(contents), contents.steps.of_episodes(episodes)
-            members = members[~steps.are_dropped(members)]
-            members = members if within is None else members[contains(within, members)]
-            unknown = np.setdiff1d(episodes, steps.column(EPISODE, members))
+            steps, within, found = contents.steps, self.live_members(contents), contents.steps.of_episodes(episodes)
+            found = found[~steps.are_dropped(found)]
+            members = found if within is None else found[contains(within, found)]
+            unknown = episodes[~contains(np.sort(steps.column(EPISODE, members)), episodes)]
             if (unknown := unknown[(unknown >= steps.start) | (unknown < 0)]).size:
                 raise IdError(f"episodes: got {unknown[0]}, which is not the id of one of episodes()")
-            return Source(self.store, rng, members, self.store.lineage)
+            bounds = found if self.bounds is None else found[contains(self.bounds, found)]
+            bounds = members if len(bounds) == len(members) else bounds
+            return Source(self.store, self.rng, Scope(members, bounds, self.store.lineage))
+
+    def of_steps(self, ids: np.ndarray) -> Source:
+        """A source that draws only these steps. Evicted and dropped ones, and -1, are skipped."""
+        with self.store.lock:
+            contents = self.store.readable()
+            check_issued(contents.steps, ids, -1)
+            members = np.unique(ids[contents.steps.are_live(ids)])
+            self.check_stored(contents, members)
+            return Source(self.store, self.rng, Scope(members, self.bounds, self.store.lineage))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import checks
+from mmreplay import bfloat16, casting, checks
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError, EvictedError
 from mmreplay.fields.reading import Reading
@@ -41,7 +41,7 @@ class Transitions:
         test = partial(past.is_stored, contents.steps, self._history.k) if self._history else None
         self._pool = Pool(contents.steps, None, 1, test, "steps whose history is stored" if test else "steps")
 
-    def pool(self, members: np.ndarray | None) -> Pool:
+    def pool(self, members: np.ndarray | None, bounds: np.ndarray | None) -> Pool:
         return self._pool if members is None else self._pool._replace(members=members)
 
     def refusal(self, step: int) -> Exception:
@@ -103,5 +103,5 @@ class Transitions:
     def _discounted_sum(self, rewards: np.ndarray, taken: np.ndarray) -> np.ndarray:
         assert self._gamma is not None
         rewards[~taken] = 0
-        total = np.einsum("bn...,n->b...", rewards, self._gamma ** np.arange(self._n_step))
-        return total.astype(rewards.dtype if rewards.dtype.kind in "fc" else np.float64, order="C", copy=False)
+        total = np.einsum("bn...,n->b...", bfloat16.widened(rewards), self._gamma ** np.arange(self._n_step))
+        return total.astype(rewards.dtype if casting.is_float(rewards.dtype) else np.float64, order="C", copy=False)

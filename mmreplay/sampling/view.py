@@ -17,8 +17,8 @@ from mmreplay.sampling.hindsight import Hindsight
 from mmreplay.sampling.history import History
 from mmreplay.sampling.ids import as_ids
 from mmreplay.sampling.prefetch import Prefetcher
-from mmreplay.sampling.source import Source
-from mmreplay.store import Lineage, Store, editing
+from mmreplay.sampling.source import Scope, Source
+from mmreplay.store import Store, editing
 
 
 class View:
@@ -54,6 +54,7 @@ class View:
         beta: float = 0.4,
         fields: Any = None,
         hindsight: Hindsight | None = None,
+        recent: int | None = None,
     ) -> Batch:
         """Draw transitions, shaped (batch_size, ...): by priority if the store has ``alpha``, else uniformly.
 
@@ -67,12 +68,12 @@ class View:
             gamma: The discount, from 0 to 1. With it, the batch has ``discounts``.
             history: Stack this many of the episode's latest observations, on a new axis or as a ``History`` says.
             beta: The exponent of the importance weights, from 0 to 1. It has no effect without priorities.
-            fields: Read only these: a list of names, or of tuples of keys such as ``("obs", "pixels")``.
+            fields: Read only these: a list of names, such as ``"action"``, ``"obs/pixels"`` or ``("obs", "pixels")``.
             hindsight: Replace the goals and rewards of some of the steps, as this ``Hindsight`` says.
+            recent: Draw among only this many of the newest steps.
         """
-        return self._source.draw(
-            batch_size, beta, replace, n_step=n_step, gamma=gamma, history=history, fields=fields, hindsight=hindsight
-        ).finish()
+        options = {"n_step": n_step, "gamma": gamma, "history": history, "fields": fields, "hindsight": hindsight}
+        return self._source.draw(batch_size, beta, replace, recent, **options).finish()
 
     def sample_sequences(
         self,
@@ -85,6 +86,8 @@ class View:
         cross_episodes: bool = False,
         beta: float = 0.4,
         fields: Any = None,
+        recent: int | None = None,
+        complete: bool = False,
     ) -> Batch:
         """Draw windows of one environment's steps, shaped (batch_size, before + length, ...).
 
@@ -100,9 +103,13 @@ class View:
             cross_episodes: Let a window run on into its environment's next episode. ``is_first`` marks where.
             beta: The exponent of the importance weights, from 0 to 1. It has no effect without priorities.
             fields: Read only these, as for ``sample``. A dict maps each name to a slice of the window, or to None.
+            recent: Draw anchors among only this many of the newest steps.
+            complete: Draw only windows that cannot grow any more: padded at an episode's end, never at the newest step.
         """
         window = {"length": length, "before": before, "pad": pad, "cross_episodes": cross_episodes}
-        return self._source.draw(batch_size, beta, stride=stride, fields=fields, **window).finish()
+        return self._source.draw(
+            batch_size, beta, True, recent, stride=stride, complete=complete, fields=fields, **window
+        ).finish()
 
     def get(
         self, ids: Any, *, n_step: int = 1, gamma: float | None = None, history: int | History = 1, fields: Any = None
@@ -146,7 +153,7 @@ class View:
             ids: The steps. Evicted ids and -1 are skipped, and of two values for one id the later wins.
             priorities: One for each id, or one for all. If any is NaN, infinite or negative, none is changed.
         """
-        array = as_ids(ids)
+        array = as_ids(ids, self._source.store.contents.steps.stop)
         self._source.update_priorities(array.reshape(-1), priority.checked(priorities, array.shape))
 
     def update(self, ids: Any, values: Mapping[Any, Any]) -> None:
@@ -158,7 +165,7 @@ class View:
             values: Arrays by field, each shaped like ``ids`` and then like the field. Any field can change but the
                 observations and the two flags. Of a dict, any part can be given.
         """
-        array = as_ids(ids)
+        array = as_ids(ids, self._source.store.contents.steps.stop)
         self._source.update(array.reshape(-1), editing.conformed(self._source.store, values, array.shape))
 
     def episodes(self) -> list[Episode]:
@@ -166,25 +173,30 @@ class View:
         source, store = self._source, self._source.store
         with store.lock:
             finish, lineage = plan_list(store.readable(), source.live_members(store.contents)), store.lineage
-        return finish(View(Source(store, source.rng, source.members, lineage), self).get, (store.root, lineage))
+        return finish(
+            View(Source(store, source.rng, source.scope._replace(lineage=lineage)), self).get, (store.root, lineage)
+        )
 
-    def view(self, episodes: Iterable[Episode | int] | None = None, *, seed: int | None = None) -> View:
-        """Make a view, which samples with a generator of its own.
+    def view(
+        self, episodes: Iterable[Episode | int] | None = None, *, ids: Any = None, seed: int | None = None
+    ) -> View:
+        """Make a view, which samples with a generator of its own. By default it sees all that this does.
 
         Args:
             episodes: Limit it to the steps that these episodes have now, given as ``Episode`` objects or their ids.
-                By default it sees all that this does.
+            ids: Draw only these steps, as transitions or anchors. Returns and windows still follow their episodes.
+                Evicted and dropped ids and -1 are skipped.
             seed: For its generator.
         """
-        source, rng = self._source, checks.generator(seed)
-        if episodes is None:
-            return View(Source(source.store, rng, source.members, source.lineage), self)
-        if not isinstance(episodes, Iterable):
-            raise ArgumentError(f"episodes: got {episodes!r}, expected a list of episodes or of their ids")
-        listed = as_ids(episodes).tolist() if isinstance(episodes, range) else list(episodes)
-        for item in (item for item in listed if isinstance(item, Episode)):
-            source.check_meaning(lineage_of(item, source.store.root), item.ids[:1])
-        return View(source.narrowed(as_ids([e.id if isinstance(e, Episode) else e for e in listed]), rng), self)
+        source = Source(self._source.store, checks.generator(seed), self._source.scope)
+        if episodes is not None:
+            if not isinstance(episodes, Iterable):
+                raise ArgumentError(f"episodes: got {episodes!r}, expected a list of episodes or of their ids")
+            listed = as_ids(episodes).tolist() if isinstance(episodes, range) else list(episodes)
+            for item in (item for item in listed if isinstance(item, Episode)):
+                source.check_meaning(lineage_of(item, source.store.root), item.ids[:1])
+            source = source.of_episodes(as_ids([e.id if isinstance(e, Episode) else e for e in listed]).reshape(-1))
+        return View(source if ids is None else source.of_steps(as_ids(ids).reshape(-1)), self)
 
     def epoch(
         self,
@@ -195,16 +207,39 @@ class View:
         gamma: float | None = None,
         history: int | History = 1,
         fields: Any = None,
+        recent: int | None = None,
+        length: int | None = None,
+        before: int = 0,
+        stride: int = 1,
+        pad: str | None = "zero",
+        cross_episodes: bool = False,
+        complete: bool = False,
     ) -> Iterator[Batch]:
         """One shuffled pass over the steps stored now, each exactly once. Any evicted meanwhile are left out.
 
         Args:
-            batch_size: The steps in each batch.
+            batch_size: The steps, or windows, in each batch.
             drop_last: Leave out a batch that has fewer.
-            n_step, gamma, history, fields: As for ``sample``.
+            n_step, gamma, history, fields, recent: As for ``sample``.
+            length: Pass over every anchor instead, and give windows of this length.
+            before, stride, pad, cross_episodes, complete: With ``length``, as for ``sample_sequences``.
         """
         size, drop_last = checks.whole("batch_size", batch_size, 1), checks.flag("drop_last", drop_last)
-        return self._source.epoch(size, drop_last, n_step=n_step, gamma=gamma, history=history, fields=fields)
+        step: dict[str, Any] = {"n_step": n_step, "gamma": gamma, "history": history}
+        window: dict[str, Any] = {
+            "before": before,
+            "stride": stride,
+            "pad": pad,
+            "cross_episodes": cross_episodes,
+            "complete": complete,
+        }
+        used, unused = (step, window) if length is None else ({**window, "length": length}, step)
+        for name, value in unused.items():
+            if not np.array_equal(value, (View.epoch.__kwdefaults__ or {})[name]):
+                raise ArgumentError(
+                    f"{name}: got {value!r}, which has no effect {'with' if length else 'without'} length"
+                )
+        return self._source.epoch(size, drop_last, recent, fields=fields, **used)
 
     def prefetch(self, batch_size: int, *, depth: int = 2, **options: Any) -> Prefetcher:
         """An endless iterator of batches, which a background thread decodes.
@@ -220,11 +255,16 @@ class View:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles as a view of a reader, with a fresh seed."""
-        return _view_of, (self._owner, self._source.members, self._source.lineage)
+        return _view_in, (self._owner, *self._source.scope)
 
 
-def _view_of(owner: View, members: np.ndarray | None, lineage: Lineage | None = None) -> View:
-    return View(Source(store_of(owner), checks.generator(None), members, lineage), owner)
+def _view_in(owner: View, *scope: Any) -> View:
+    return View(Source(store_of(owner), checks.generator(None), Scope(*scope)), owner)
+
+
+def _view_of(owner: View, members: np.ndarray | None) -> View:
+    """What the pickles of version 1.0 call."""
+    return _view_in(owner, members, members)
 
 
 def source_of(view: View) -> Source:

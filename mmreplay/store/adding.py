@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import casting, checks, limits, trees
+from mmreplay import casting, checks, limits, trees, tuples
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.fields import priorities
 from mmreplay.kernel.interface import ALARM
@@ -37,6 +37,7 @@ def _conformed(store: Store, fields: Mapping[str, Any], count: int) -> tuple[Sch
     if (appender := store.appender) is not None:
         return (schema := appender.schema), schema.conform(fields, steps)
     store.writable()
+    fields = tuples.opened(fields, None, steps is not None)
     fields = trees.build((path, casting.as_values(v, trees.label(path))) for path, v in leaves_of(fields).items())
     schema = store.state.settings.infer(fields, added := store.state.added, batched=steps is not None)
     values = schema.conform(fields, steps)
@@ -76,14 +77,26 @@ def add(store: Store, standard: list[Any], extras: Extras, env: Any, first: Any,
     return _append(store, standard, extras, -1, env, first, priority)
 
 
-def _count(obs: Any) -> int:
-    if type(obs) is not np.ndarray:
-        leaves = list(trees.walk({"obs": obs}))  # One str may stand for the text of every step.
+def _count(store: Store, standard: list[Any], extras: Extras) -> int:
+    if type(obs := standard[0]) is not np.ndarray:
+        leaves = list(trees.walk({"obs": obs}))
+        if any(isinstance(value, tuple) for _, value in leaves):
+            known = schema.tree if (schema := store.contents.schema) else None
+            leaves = list(trees.walk({"obs": tuples.opened(by_name(standard, extras), known, True)["obs"]}))
+        # One str may stand for the text of every step.
         path, leaf = next((pair for pair in leaves if not isinstance(pair[1], str)), leaves[0])
-        obs = casting.as_values(leaf, trees.label(path))
+        obs = casting.as_values(leaf[0] if tuples.is_named(leaf) and leaf else leaf, trees.label(path))
     if not obs.ndim:
         raise FieldError("obs: got one number, expected a leading axis with a row for each step. For one step, use add")
     return len(obs)
+
+
+def _spread_flags(standard: list[Any], count: int, allowed: tuple[bool, ...]) -> None:
+    """One value of ``terminated`` or ``truncated`` stands for that of every step."""
+    for place in (-2, -1):
+        flag = standard[place]
+        if (isinstance(flag, int) or getattr(flag, "ndim", None) == 0) and flag in allowed:
+            standard[place] = np.full(count, bool(flag))
 
 
 def _checked_envs(envs: Any, count: int) -> np.ndarray:
@@ -100,12 +113,13 @@ def _checked_envs(envs: Any, count: int) -> np.ndarray:
 def add_batch(
     store: Store, standard: list[Any], extras: Extras, envs: Any, where: Any, first: Any, priority: Any
 ) -> np.ndarray:
-    count = _count(standard[0])
+    count = _count(store, standard, extras)
     if count > limits.ENVS:
         raise ArgumentError(
             f"got steps of {count:,} environments, over the limit of {limits.ENVS:,}. Did you mean extend?"
         )
     numbers, firsts = _defaults(count)
+    _spread_flags(standard, count, (False, True))
     if envs is not None:
         numbers = _checked_envs(envs, count)
     if where is not None:
@@ -116,8 +130,9 @@ def add_batch(
 
 
 def extend(store: Store, standard: list[Any], extras: Extras, env: Any, first: Any, priority: Any) -> np.ndarray:
-    count = _count(standard[0])
+    count = _count(store, standard, extras)
     firsts = np.full(count, -1)
+    _spread_flags(standard, count, (False,))  # True might be meant for the last step alone.
     if first is not None:
         flags = _flags("first", first, (count,))
         firsts[: count if flags.ndim else 1] = flags

@@ -75,6 +75,6 @@ class Adviser:
                     if store.closed:
                         return
                     ids = np.arange(max(steps.start, steps.stop - 4), steps.stop)
-                    decode = contents.plan_read((contents.schema.by_path["obs", *leaf.path[1:]], leaf), ids)
+                    decode = contents.plan_read((contents.schema.by_path[("obs", *leaf.path[1:])], leaf), ids)
                 if found := find_stacking(*decode()):
                     self._warn("unstacked", label=leaf.label, k=found[0], axis=found[1])

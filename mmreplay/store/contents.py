@@ -40,7 +40,7 @@ class _Plan:
             if column := next((array.name for array in field.arrays(leaf) if array.is_column), None):
                 self.offsets.append(steps.dtype.fields[column][1])  # type: ignore[index]
                 self.dtypes.append(steps.dtype[column])
-            if not column or type(field).read is not Field.read:
+            if not column or type(field).read is not Field.read or leaf.held != leaf.dtype:
                 self.readers.append((position, field, leaf, bool(column)))
 
 

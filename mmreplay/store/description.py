@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import casting, checks, limits, trees
+from mmreplay import bfloat16, casting, checks, limits, trees
 from mmreplay.disk import Stamp, StoredArray, codecs, layout
 from mmreplay.disk.stored import FULL, StoredPatch
 from mmreplay.fields import KINDS, arrays_of
@@ -68,9 +68,9 @@ def _parse_default(text: str, leaf: Leaf) -> np.ndarray:
 def _parse_leaf(entry: dict[str, Any], others: list[Leaf]) -> Leaf:
     path, place = tuple(entry["path"]), entry["place"]
     expect(0 < len(path) <= limits.NESTING and all(map(trees.is_name, path)), "a field has a bad path")
-    known = entry["dtype"] in (*casting.DTYPES, "str")
+    known = entry["dtype"] in (*casting.DTYPES, bfloat16.NAME, "str")
     expect(known and len(entry["shape"]) <= limits.DIMENSIONS, "a field has a bad type")
-    dtype = casting.TEXT if entry["dtype"] == "str" else np.dtype(entry["dtype"])
+    dtype = casting.TEXT if entry["dtype"] == "str" else casting.as_dtype(entry["dtype"], "dtype")
     shape = tuple(checks.whole("shape", size, 0, sys.maxsize) for size in entry["shape"])
     stack, axis = checks.whole("stack", entry["stack"], 1, limits.STACK), checks.whole("axis", entry["axis"], 0)
     leaf = Leaf(path, dtype, shape, matching(_NAME, entry["name"]), place, bool(entry["rounds"]), stack, axis)

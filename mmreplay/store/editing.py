@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import casting, checks, limits, trees
+from mmreplay import casting, checks, limits, trees, tuples
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.fields import KINDS, arrays_of, choices, sizing
 from mmreplay.fields.base import Field
@@ -41,9 +41,11 @@ def _named(schema: Schema, values: Mapping[Any, Any], prefix: trees.Path = ()) -
                 f"values: got {leaves[0].path[0]}, which cannot change: episodes and shared frames depend on it. "
                 "Keep what changes in a field of its own, from add_field"
             )
+        has_parts = len(leaves) > 1 or len("/".join(leaves[0].path)) > len("/".join(path))
+        value = tuples.parts(value) if has_parts and isinstance(value, tuple) else value
         if isinstance(value, Mapping):
             yield from _named(schema, value, path if schema.under(*path) else tuple("/".join(path).split("/")))
-        elif len(leaves) > 1 or len("/".join(leaves[0].path)) > len("/".join(path)):
+        elif has_parts:
             raise FieldError(f"{'/'.join(path)}: got one value, expected a dict with some of {leaves[0].label}, ...")
         else:
             yield leaves[0], value
@@ -135,7 +137,7 @@ def _defaults(name: Any, default: Any) -> dict[trees.Path, np.ndarray]:
         raise ArgumentError(f"name: got {name!r:.80}, expected text of at most {limits.NAME_LENGTH} characters")
     if path[0] in FIXED:
         raise FieldError(f"name: got {path[0]!r}, which only a store's first step can bring")
-    leaves = leaves_of(trees.build([(path, default)]))
+    leaves = leaves_of(tuples.opened(trees.build([(path, default)]), None, False))
     return {path: casting.as_values(value, trees.label(path)).copy() for path, value in leaves.items()}
 
 

@@ -11,10 +11,17 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from mmreplay import checks, limits
+from mmreplay import bfloat16, checks, limits, trees
 from mmreplay.disk import Group, StoredArray, codecs, fs, layout
 from mmreplay.disk.stored import FULL
-from mmreplay.errors import ArgumentError, DamageError, MMReplayError, StoreNotFoundError, VersionError
+from mmreplay.errors import (
+    ArgumentError,
+    DamageError,
+    MissingExtraError,
+    MMReplayError,
+    StoreNotFoundError,
+    VersionError,
+)
 from mmreplay.fields import KINDS, choices
 from mmreplay.fields.marks import DROPS, LABELS
 from mmreplay.fields.priorities import PRIORITY_ARRAY
@@ -29,13 +36,14 @@ SPARE = "manifest"  # A copy in the scratch folder, for repair alone.
 NOTES = ("slot_origin", "ray_calls")  # The integrations' own state. It is stored among the keys of meta, and hidden.
 
 _MOST_CONTAINERS = 1 << 20
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
+_STRING = re.compile(rb'"[^"]*"?')  # in a text whose escapes are taken out
 EDITS, PATCHES = "edits", "patches"  # features
 
 
 def _known_features() -> set[str]:
     pluggable = [*codecs.CODECS.values(), *KINDS.values()]
-    return {EDITS, PATCHES, LABELS, DROPS, *(item.feature for item in pluggable)} - {""}  # type: ignore[attr-defined]
+    own = {item.feature for item in pluggable}  # type: ignore[attr-defined]
+    return {EDITS, PATCHES, LABELS, DROPS, bfloat16.NAME, *own} - {""}
 
 
 def new_group() -> str:
@@ -81,6 +89,8 @@ class Manifest:
         chosen = choices.codecs_in(self.settings.codecs if self.schema is None else None)
         found = {codec.feature for codec in [*(stored.spec.codec for stored in self.arrays.values()), *chosen]}
         found |= {KINDS[leaf.place].feature for leaf in self._leaves()} | ({LABELS, DROPS} & self.arrays.keys())
+        declared = (name for _, name in trees.walk(self.settings.dtypes))
+        found |= {*declared, *(leaf.dtype.name for leaf in self._leaves())} & {bfloat16.NAME}
         edited = any(name.startswith("edited_") for name in self._versions().values())
         found.add(EDITS if edited or any(leaf.default is not None for leaf in self._leaves()) else "")
         return (found | {PATCHES if self.has_patches() else ""}) - {""}
@@ -196,7 +206,7 @@ def decode(text: bytes, file: Path) -> Manifest:
         expect(intact, "it does not match its checksum")
         expect((node["zarr_format"], node["node_type"]) == (3, "group"), "it is not a Zarr v3 group")
         return _parse(body)
-    except VersionError:
+    except (VersionError, MissingExtraError):
         raise
     except MemoryError:
         raise DamageError(file, "the manifest is not valid, or too large for the memory that is left") from None
@@ -211,7 +221,9 @@ def _loads(text: bytes) -> Any:
     def is_modest(text: bytes) -> bool:
         return text.count(b"[") + text.count(b"{") <= _MOST_CONTAINERS
 
-    expect(is_modest(text) or is_modest(_STRING.sub(b"", text)), f"it has over {_MOST_CONTAINERS:,} lists and dicts")
+    if not is_modest(text):
+        outside_strings = _STRING.sub(b"", text.replace(b"\\\\", b"").replace(b'\\"', b""))
+        expect(is_modest(outside_strings), f"it has over {_MOST_CONTAINERS:,} lists and dicts")
     return json.loads(text)
 
 

@@ -17,7 +17,7 @@ from mmreplay.errors import MMReplayError, StateError
 from mmreplay.fields import choices, sizing
 from mmreplay.fields.marks import DROPS
 from mmreplay.interruptions import is_held, repeat_if_interrupted
-from mmreplay.kernel.interface import UNSEEN
+from mmreplay.kernel.interface import RUNNING, UNSEEN
 from mmreplay.schema import Schema
 from mmreplay.store import folder, manifest, opening
 from mmreplay.store.advice import Adviser
@@ -158,10 +158,10 @@ class Store:
 
         self.change(edit, None)
 
-    def running_episodes(self) -> np.ndarray:
-        """Those that a later step may continue."""
+    def running_episodes(self, *, since_opening: bool = False) -> np.ndarray:
+        """Those that a later step may continue. With ``since_opening``, only those that it continues by default."""
         envs = self.appender.envs if self.appender else np.empty((0, 4), np.int64)
-        return envs[envs[:, 3] != UNSEEN, 1]
+        return envs[envs[:, 3] == RUNNING if since_opening else envs[:, 3] != UNSEEN, 1]
 
     def _current(self) -> Manifest:
         self._saved_generator = dict(self.rng.bit_generator.state)

@@ -7,6 +7,7 @@ import warnings
 import zlib
 
 import numpy as np
+import pytest
 import zarr
 from PIL import Image
 
@@ -37,6 +38,7 @@ def _table(arrays, name):
 
 def read(root):
     """The fields of the live steps, their priorities or None, and the labels of each one's episode."""
+    pytest.importorskip("zarr", "3.1")
     _check_node(root, zarr.Group)
     if (root / "_writer").exists():
         _check_node(root / "_writer", zarr.Array)

@@ -1,4 +1,4 @@
-"""Updates that outrun the disk overwrite rows that no commit has. Nobody can tell, but by the bytes that are written."""
+"""Updates that outrun the disk overwrite rows that no commit has. No reader can tell."""
 
 import errno
 import os
@@ -166,9 +166,8 @@ def test_at_each_line(how, turns, path, tmp_path, monkeypatch, depth):
             assert turns_in(mmreplay.open(root)) in (before, run.turns.tolist())
 
         run.update(through=(trap := trap_for(commit)).run)
-        assert (now := turns_in(run.buffer)) in (
-            [run.turns.tolist()] if how == "commit" else [before, run.turns.tolist()]
-        )
+        now = turns_in(run.buffer)
+        assert now == run.turns.tolist() or (how, now) == ("interrupt", before)
         run.turns = np.array(now, np.float32)
         run.update(3)
         run.buffer.close()

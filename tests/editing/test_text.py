@@ -17,7 +17,7 @@ def table_bytes(path):
 
 
 def test_text_comes_back_as_it_was(path, both_paths):
-    colour = enum.StrEnum("Colour", ["red"]).red
+    colour = enum.Enum("Colour", {"red": "red"}, type=str).red
     with mmreplay.ReplayBuffer(path, 99) as buffer:
         for text in [*AWKWARD, colour]:
             buffer.add(0, extras={"task": text})
@@ -26,9 +26,10 @@ def test_text_comes_back_as_it_was(path, both_paths):
     batch = mmreplay.open(path).get(range(15))
     assert batch["task"].dtype == object and {type(text) for text in batch["task"]} == {str}
     assert batch["task"].tolist() == [*AWKWARD, "red", "for both", "for both", "a", "bb"]
-    assert batch.to_torch("cpu")["task"] is batch["task"] and "task: str (15,)" in repr(batch)
     one = mmreplay.open(path).get(2)
-    assert one["task"] == one.to_torch()["task"] == "007" and "task: str ()" in repr(one)
+    assert one["task"] == "007" and "task: str ()" in repr(one) and "task: str (15,)" in repr(batch)
+    pytest.importorskip("torch")
+    assert batch.to_torch("cpu")["task"] is batch["task"] and one.to_torch()["task"] == "007"
 
 
 def test_text_in_observations_and_actions(path, both_paths):

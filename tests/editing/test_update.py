@@ -4,7 +4,6 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 
 import mmreplay
 from mmreplay.store import cleaner, manifest
@@ -98,6 +97,7 @@ def test_a_mix_changes_every_store_or_none(tmp_path):
 
 
 def test_parts_of_a_dict(path):
+    torch = pytest.importorskip("torch")
     with mmreplay.ReplayBuffer(path, 9) as buffer:
         buffer.extend(np.arange(2), extras={"state": {"deter": np.zeros(2), "stoch": np.zeros(2), "a/b": np.zeros(2)}})
         buffer.update([0], {"state": {"deter": torch.ones(1, requires_grad=True)}})

@@ -78,7 +78,8 @@ def test_diffusion_policy_has_flat_keys(path, tmp_path):
     steps = flat(KINDS["dict"])
     build(path, KINDS["dict"], steps)
     mmreplay.export(path, tmp_path / "a.zarr", format="diffusion-policy", fields=["obs", "action"])
-    group = zarr.open_group(tmp_path / "a.zarr", zarr_format=2)
+    group = zarr.open_group(tmp_path / "a.zarr")
+    assert (tmp_path / "a.zarr/.zgroup").exists()
     assert group["meta/episode_ends"][:].tolist() == [5, 8, 15, 19]
     assert_same({key: a[:] for key, a in group["data"].members()}, {**steps["obs"], "action": steps["action"]})
 
@@ -150,7 +151,7 @@ def test_force_replaces_an_export_only_once_the_new_one_is_whole(store, tmp_path
 
 def test_force_replaces_nothing_else(store, tmp_path):
     np.savez(tmp_path / "theirs.npz", **STEPS)
-    zarr.create_group(tmp_path / "theirs.zarr")
+    zarr.open_group(tmp_path / "theirs.zarr")
     (tmp_path / "notes.npz").write_text("mine")
     build(tmp_path / "other")
     before = files(tmp_path)

@@ -37,9 +37,9 @@ def save_folder(folder, arrays):
 
 
 def save_zarr(folder, arrays):
-    group = zarr.create_group(folder)
+    group = zarr.open_group(folder)
     for key, array in arrays.items():
-        group.create_array(key, data=array)
+        group[key] = array
 
 
 SAVERS = {

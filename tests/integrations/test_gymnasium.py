@@ -87,6 +87,13 @@ def test_ale_vector_env(path, mode):
             np.testing.assert_array_equal(steps.obs[1:], steps.next_obs[:-1])
 
 
+def test_infos_as_a_list(buffer):
+    inner = SyncVectorEnv([partial(Counting, number) for number in range(3)], autoreset_mode=AutoresetMode.SAME_STEP)
+    play(record(gym.wrappers.vector.DictInfoToList(inner), buffer), 30, resets=False)
+    for number, one in enumerate(inner.envs):
+        check(buffer, number, one.transitions, one.lengths)
+
+
 def test_native_vector_env(buffer):
     play(record(gym.make_vec("CartPole-v1", 4), buffer), 100, resets=False)
     batch = buffer.get(buffer.ids)

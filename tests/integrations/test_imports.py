@@ -5,7 +5,7 @@ import pytest
 
 from mmreplay import integrations
 
-LIBRARIES = {"gymnasium": "gymnasium", "ray": "ray", "sb3": "stable_baselines3", "torch": "torch", "torchrl": "torchrl"}
+LIBRARIES = {name: name for name in integrations.__all__} | {"sb3": "stable_baselines3"}
 
 
 def python(code):
@@ -19,7 +19,7 @@ print(sys.modules.keys() & {set(LIBRARIES.values())})
 print(mmreplay.integrations.gymnasium.record.__name__, "torch" in sys.modules)
 """
     assert python(code).split() == ["set()", "record", "False"]
-    assert not hasattr(integrations, "jax")
+    assert not hasattr(integrations, "tensorflow")
 
 
 @pytest.mark.parametrize("name", integrations.__all__)

@@ -120,8 +120,10 @@ def test_stores_with_other_fields_are_refused_and_let_go(paths):
     for path, obs in zip(paths, [1, 1.5], strict=True):
         with mmreplay.ReplayBuffer(path, 10) as buffer:
             buffer.add(obs)
-    with pytest.raises(mmreplay.FieldError, match="same fields"):
-        ReplayBuffer(paths, 10, actor_options=[{"resources": {"node:127.0.0.1": 0.01}}, {}])
+    with ReplayBuffer(paths, 10, actor_options=[{"resources": {"node:127.0.0.1": 0.01}}, {}]) as buffer:
+        assert len(buffer.sample(3, fields=[], recent=1).ids) == 3
+        with pytest.raises(mmreplay.FieldError, match="same fields"):
+            buffer.sample(1)
     assert [len(mmreplay.open(path, "r+")) for path in paths] == [1, 1]
 
 

@@ -35,7 +35,7 @@ def feed(env, targets, steps):
         for i in np.flatnonzero(done):
             last = infos[i]["terminal_observation"]
             for array, value in (
-                [(next_obs[key], last[key]) for key in last] if type(last) is dict else [(next_obs, last)]
+                [(next_obs[key], last[key]) for key in last] if isinstance(last, dict) else [(next_obs, last)]
             ):
                 array[i] = value
         for target in targets:
@@ -146,7 +146,9 @@ def test_save_and_load(path, tmp_path):
     with pytest.raises(mmreplay.LockedError, match="this process"):
         loaded.learn(4)
 
-    loaded.load_replay_buffer(tmp_path / "buffer")
+    agent.replay_buffer.buffer.commit()
+    with pytest.warns(mmreplay.MMReplayWarning, match="saved after 20 steps, .* has had 40"):
+        loaded.load_replay_buffer(tmp_path / "buffer")
     loaded.learn(20)
     assert loaded.replay_buffer.size() == 60
     with pytest.raises(mmreplay.LockedError):

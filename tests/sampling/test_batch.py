@@ -2,7 +2,6 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 
 import mmreplay
 from tests.model import KINDS, ListBuffer, World, assert_same, play
@@ -31,6 +30,7 @@ def test_keys_are_the_fields_and_facts_are_attributes(path):
 
 
 def test_a_batch_owns_its_memory_for_as_long_as_any_part_is_held(filled):
+    torch = pytest.importorskip("torch")
     buffer, model = filled
     holders = [lambda obs: obs, lambda obs: obs[::-1][::-1], torch.from_numpy, memoryview]
     held = []
@@ -52,6 +52,7 @@ def test_the_memory_of_a_dropped_batch_is_reused(filled):
 
 
 def test_to_torch(filled):
+    torch = pytest.importorskip("torch")
     batch = filled[0].sample(4, gamma=0.9)
     tensors = batch.to_torch()
     assert tensors.obs["pixels"].data_ptr() == batch.obs["pixels"].ctypes.data
@@ -68,6 +69,7 @@ def test_to_torch(filled):
 
 
 def test_tensors_go_in(path):
+    torch = pytest.importorskip("torch")
     with mmreplay.ReplayBuffer(path, 4, alpha=1) as buffer:
         buffer.add(torch.ones(2, 3, requires_grad=True).T * 2, torch.tensor(4))
         buffer.update_priorities(torch.tensor([0]), torch.ones(1, 1, requires_grad=True) * 3)

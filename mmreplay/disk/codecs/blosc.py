@@ -24,11 +24,12 @@ class Blosc(Codec):
         """Whether the bytes, or the bits, of the numbers are transposed first."""
         return blosc.NOSHUFFLE
 
-    def _pack(self, data: Any, item_size: int, block_size: int = 0, shuffle: int = blosc.NOSHUFFLE) -> bytes:
+    def _pack(self, data: np.ndarray, item_size: int, block_size: int = 0, shuffle: int = blosc.NOSHUFFLE) -> bytes:
         """One container."""
         if any(name in os.environ for name in _OVERRIDES):
             blosc.use_threads = False  # With threads, numcodecs calls Blosc so that these variables override ours.
-        return blosc.compress(data, self.compressor.encode(), self.level, shuffle, block_size, typesize=item_size)
+        items = data.reshape(-1).view(f"V{item_size}")  # Every version of numcodecs takes the type size from this.
+        return blosc.compress(items, self.compressor.encode(), self.level, shuffle, block_size)
 
     def _pack_together(self, chunks: np.ndarray) -> list[bytes] | None:
         """Compress many chunks in one call, as the blocks of one container, then give each block its own header.

@@ -161,13 +161,13 @@ def sequential(shape: tuple[int, ...], dtype: np.dtype, blocks: Callable[[], Ite
     return Lazy(shape, dtype, read)
 
 
-def failing(shape: Sequence[int], error: Exception, dtype: np.dtype | type = np.float64) -> Column:
+def failing(shape: Sequence[int], error: Exception) -> Column:
     """An array that cannot be read, which is no obstacle if the caller leaves it out."""
 
     def read(start: int, stop: int) -> NoReturn:
         raise error
 
-    return Lazy(tuple(shape), np.dtype(dtype), read)
+    return Lazy(tuple(shape), np.dtype(np.float64), read)
 
 
 def unrolled(column: Column, oldest: int, size: int) -> Column:

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 
-from mmreplay import trees
+from mmreplay import bfloat16, trees
 from mmreplay.formats.common import columns
 from mmreplay.formats.common.columns import Column, Lazy
 from mmreplay.formats.common.record import Record
-from mmreplay.formats.common.source import counted, twin
+from mmreplay.formats.common.source import counted, listed, twin
 from mmreplay.sampling.ids import check_stored
 from mmreplay.sampling.view import View, store_of
 from mmreplay.schema import STANDARD, Leaf
@@ -50,12 +51,16 @@ class Selection:
         self, view: View, leaves: Iterable[Leaf], episodes: list[np.ndarray], target: Path, progress: Progress | None
     ) -> None:
         self._store, self._progress = store_of(view), progress
-        self.leaves = {leaf.path: leaf for leaf in leaves}
+        self._stored = {leaf.path: leaf for leaf in leaves}
+        halves = {p: replace(x, dtype=np.dtype(np.float32)) for p, x in self._stored.items() if bfloat16.is_it(x.dtype)}
+        self.leaves = self._stored | halves
         self.episodes, self.target, self.name = episodes, target, target.name
         self.fps: float | None = None
         self.ids = np.concatenate(episodes)
         self.ends = np.cumsum([len(ids) for ids in episodes])
         self.notes: list[str] = []
+        if halves:
+            self.notes.append(f"Widened {listed(map('/'.join, halves))} from bfloat16 to float32, which is exact")
         self.record = Record(has_next_obs=self.has("next_obs"), meta=self._store.state.meta)
         self._done = 0
         self.expect(self.leaves.values())
@@ -74,8 +79,8 @@ class Selection:
             with self._store.lock:
                 contents = self._store.readable()
                 check_stored(contents.steps, None, chosen[start:stop])
-                decode = contents.plan_read((leaf,), chosen[start:stop])
-            (values,) = contents.swept(decode())
+                decode = contents.plan_read((self._stored[path],), chosen[start:stop])
+            values = bfloat16.widened(contents.swept(decode())[0])
             self._done += values.nbytes
             if self._progress is not None:
                 self._progress(min(self._done, self._total), self._total)

@@ -25,11 +25,26 @@ def top_of(names: list[str]) -> str | None:
     return min(tops, key=len, default=None)
 
 
+def newest_format() -> Literal[2, 3]:
+    """That the installed zarr can read and write."""
+    import zarr
+
+    return 2 if zarr.__version__.startswith("2.") else 3
+
+
+def _folder(path: Path, *, read_only: bool) -> Any:
+    import zarr
+
+    return os.fspath(path) if newest_format() == 2 else zarr.storage.LocalStore(path, read_only=read_only)
+
+
 def open_group(path: Path, cleanup: ExitStack) -> Any:
     import zarr
 
+    if newest_format() == 2 and any(key == "." for key, _ in _descriptions(path, {"zarr.json"})):
+        raise MissingExtraError(f"{path} is in Zarr's format 3, which zarr 2 cannot read. Upgrade zarr")
     if path.is_dir():
-        return zarr.open_group(zarr.storage.LocalStore(path, read_only=True), mode="r")
+        return zarr.open_group(_folder(path, read_only=True), mode="r")
     with zipfile.ZipFile(path) as archive:
         top = top_of(archive.namelist())
     store = cleanup.enter_context(zarr.storage.ZipStore(path, mode="r"))
@@ -78,7 +93,11 @@ def _column(group: Any, key: str, description: dict[str, Any]) -> Column:
         kind = MissingExtraError if isinstance(error, MissingExtraError) else ArgumentError
         failure = kind(f"{key} has a codec that cannot be read: {error}. {advice}")
         return columns.failing(description["shape"], failure) if description["shape"] else columns.unread(())
-    return columns.buffered(array, array.chunks[0]) if array.shape else np.asarray(array[...])
+    if not array.shape:
+        return np.asarray(array[...])
+    dtype = columns.TEXT if array.dtype.kind == "O" and "vlen-utf8" in codecs else array.dtype  # as zarr 2 gives text
+    column = columns.Lazy(array.shape, dtype, lambda start, stop: array[start:stop])
+    return columns.buffered(column, array.chunks[0])
 
 
 def arrays(path: Path, group: Any) -> dict[str, Column]:
@@ -99,16 +118,20 @@ async def _other_writes() -> None:
 def creating(path: Path, version: Literal[2, 3], zipped: bool, about: record.Record) -> Iterator[Any]:
     """A new group, which is given the record once the block has filled it."""
     import zarr
-    from zarr.core.sync import sync
 
     folder = path.with_name(f"{path.name}.unzipped") if zipped else path
+    options: dict[str, Any] = {"zarr_format": version} if newest_format() == 3 else {}
     try:
-        yield (group := zarr.create_group(zarr.storage.LocalStore(folder), zarr_format=version))
+        yield (group := zarr.open_group(_folder(folder, read_only=False), mode="w-", **options))
     except BaseException:
-        sync(_other_writes())
+        if newest_format() == 3:
+            from zarr.core.sync import sync
+
+            sync(_other_writes())
         raise
+    group.attrs.put({})  # so that the listing has the file that the record goes into
     about.listing = None if zipped else record.listing(folder)
-    group.update_attributes(json.loads(about.text()))
+    group.attrs.put(json.loads(about.text()))
     if zipped:
         with zipfile.ZipFile(path, "x") as archive:
             for file in sorted(file for file in folder.rglob("*") if file.is_file()):
@@ -122,8 +145,10 @@ def write(group: Any, contents: Mapping[str, Column]) -> None:
         rows = min(source.shape[0], max(1, _CHUNK_BYTES // width))
         chunks = (rows, *(max(1, size) for size in source.shape[1:]))
         dtype = str if columns.is_text(source) else source.dtype
-        array = group.create_array(
-            key, shape=source.shape, dtype=dtype, chunks=chunks, config={"write_empty_chunks": True}
-        )
+        layout, options = {"shape": source.shape, "dtype": dtype, "chunks": chunks}, {"write_empty_chunks": True}
+        if newest_format() == 2:
+            array = group.create(key, **layout, **options)
+        else:
+            array = group.create_array(key, **layout, config=options)
         for start in range(0, source.shape[0], rows):  # Given several chunks, Zarr writes on after one has failed.
             array[start : start + rows] = source[start : start + rows]

@@ -22,7 +22,7 @@ _KINDS = {
     "list": r"(?s:(?:array\(|tensor\()?[\[(][\s\[(]*(?:[-+.0-9\]]|nan|inf|true|false|np\.).*[\])])",
 }
 _CELL = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _KINDS.items()), re.IGNORECASE)
-_ALL = {kind: re.compile(rf"(?:(?:{_KINDS[kind]})\0)*+", re.IGNORECASE) for kind in ("whole", "point")}
+_OTHER = {kind: re.compile(rf"\0(?!(?:{_KINDS[kind]})\0|\Z)", re.IGNORECASE) for kind in ("whole", "point")}
 _DOT = re.compile(r"[0-9]\.|\.[0-9]")
 _LIKE_THOUSANDS = re.compile(rf"{_SIGN}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}")
 _WRAPPING = re.compile(r"np\.\w+\(([^()]*)\)|^(?:array|tensor)\((.*?)(?:,\s*\w+=.*)?\)$", re.DOTALL)
@@ -60,10 +60,10 @@ class Survey:
         self.examples.setdefault(kind, (line, cell))
 
     def see(self, lines: list[int], cells: Sequence[str]) -> None:
-        text = "\0".join(cells) + "\0"
-        if _ALL["whole"].fullmatch(text):
+        text = "\0".join(["", *cells, ""])
+        if not _OTHER["whole"].search(text):
             return self._note("whole", lines[0], cells[0], len(cells))
-        if "sure dot" in self.examples and _ALL["point"].fullmatch(text):
+        if "sure dot" in self.examples and not _OTHER["point"].search(text):
             return self._note("point", lines[0], cells[0], len(cells))
         for line, cell in zip(lines, map(str.strip, cells), strict=True):
             kind = (match.lastgroup or "empty") if (match := _CELL.fullmatch(cell)) else "text"

@@ -1,37 +1,44 @@
-"""A replay buffer class for Stable-Baselines3's off-policy algorithms, and for CleanRL scripts."""
+"""The stand-in for SB3's plain, dict and n-step buffers."""
 
-# ruff: noqa: E402
 from __future__ import annotations
 
 import gc
+import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-import mmreplay
-from mmreplay import casting, checks, limits, trees
-from mmreplay.errors import ArgumentError, EmptyError, FieldError, LockedError, StateError
-from mmreplay.fields import choices
-from mmreplay.integrations._slots import Slots
-from mmreplay.schema import STANDARD
-from mmreplay.settings import Settings
-from mmreplay.store import as_root, manifest
-from mmreplay.store.advice import find_stacking
-
-checks.require("stable_baselines3", "sb3")
-
 import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
+import mmreplay
+from mmreplay import casting, checks, limits, trees
+from mmreplay.batch import Batch
+from mmreplay.errors import (
+    ArgumentError,
+    EmptyError,
+    FieldError,
+    LockedError,
+    MMReplayWarning,
+    StateError,
+    StoreNotFoundError,
+    UnknownArgumentError,
+)
+from mmreplay.fields import choices
+from mmreplay.integrations._slots import Slots
 from mmreplay.integrations._spaces import Field
+from mmreplay.integrations.sb3 import _saving
+from mmreplay.schema import STANDARD
+from mmreplay.settings import Settings
+from mmreplay.store import manifest
+from mmreplay.store.advice import find_stacking
 
-__all__ = ["ReplayBuffer"]
-
+_FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
 _writers: weakref.WeakValueDictionary[Path, ReplayBuffer] = weakref.WeakValueDictionary()
 
 
@@ -41,6 +48,14 @@ def _guess_stacking(obs: Any, next_obs: Any) -> tuple[Any, Any]:
         return find_stacking(obs, next_obs) or (1, 0)
     found = {key: stacking for key in obs if (stacking := find_stacking(obs[key], next_obs[key]))}
     return {key: k for key, (k, _) in found.items()} or 1, {key: axis for key, (_, axis) in found.items()} or 0
+
+
+def _once_unlocked(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except LockedError:
+        gc.collect()  # A model that was dropped may still hold the store, through a cycle of references.
+        return call()
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -58,9 +73,15 @@ class ReplayBuffer(buffers.ReplayBuffer):
         frame_stack, stack_axis: As for ``mmreplay.ReplayBuffer``. By default they are the store's, or for a new store
             are detected from the images of the first step.
         codecs, resume, commit_interval: As for ``mmreplay.ReplayBuffer``.
+        snapshots: ``save_replay_buffer`` takes a snapshot beside its file, and ``load_replay_buffer`` goes back to it.
+        unknown: Any other argument is refused.
     """
 
-    _codecs: Any = None  # for a saved buffer that has none of its own
+    # A buffer that an earlier version saved has none of these.
+    _codecs: Any = None
+    _snapshots = False
+    _pending: Path | None = None  # a snapshot that is read in the store's place, until the first add goes back to it
+    _bookmark: _saving.Bookmark | None = None
 
     def __init__(
         self,
@@ -80,7 +101,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
         codecs: str | Mapping[str, Any] | None = None,
         resume: bool = True,
         commit_interval: float | None = 30.0,
+        snapshots: bool = False,
+        **unknown: Any,
     ) -> None:
+        if unknown:
+            known = ", ".join(["handle_timeout_termination", *(ReplayBuffer.__init__.__kwdefaults__ or ())])
+            raise UnknownArgumentError(
+                f"got the argument {next(iter(unknown))!r}, expected some of {known}. For goals, use HerReplayBuffer"
+            )
         if path is None:
             raise ArgumentError('path: got None, expected a folder. Pass replay_buffer_kwargs={"path": ...}')
         self._obs_field, self._action_field = Field("obs", observation_space), Field("action", action_space)
@@ -103,7 +131,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if frame_stack is None and stack_axis is not None:
             raise ArgumentError("stack_axis: got one without frame_stack. Pass both, or neither to have them detected")
         self._stacking = None if frame_stack is None else Settings.checked(frame_stack, stack_axis or 0)
-        self._root, self._resume, self._commit_interval = as_root(path), resume, checks.interval(commit_interval)
+        self._bookmark, self._snapshots = _saving.bookmark_for(path), checks.flag("snapshots", snapshots)
+        self._root, self._resume, self._commit_interval = self._bookmark.root, resume, checks.interval(commit_interval)
         self._codecs = choices.checked(codecs)
         choices.require(self._codecs)
         self._slots: Slots | None = None
@@ -112,7 +141,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _stored(self) -> manifest.Manifest | None:
         """The store's last commit, if it has steps. Refuses one that does not fit the spaces."""
-        stored = manifest.read(self._root) if manifest.is_store(self._root) else None
+        stored = _saving.stored_at(self._pending or self._root)
         if stored is None or stored.schema is None:
             return None
         for field in (self._obs_field, self._action_field):
@@ -121,9 +150,25 @@ class ReplayBuffer(buffers.ReplayBuffer):
             raise FieldError(f"{self._root} has no {' or '.join(missing)}, which SB3 needs. Choose another path")
         return stored
 
+    def _check_found(self) -> None:
+        """For a model that was saved with a store, and is about to train on."""
+        if self._bookmark is None or not self._bookmark.had_store or manifest.is_store(self._root):
+            return
+        if self._bookmark.moved:
+            raise StoreNotFoundError(
+                f"this model's folder was copied or moved, but its store is not at {self._root}. Put it there, or "
+                'name another: load(..., replay_buffer_kwargs={"path": ...})'
+            )
+        warnings.warn(f"this model's store {self._root} is gone, so it starts an empty one", MMReplayWarning, 4)
+
     def _start_writing(self, first_step: tuple[Any, Any] | None = None) -> Slots:
         if self._was_loaded and (saver := _writers.get(self._root)) is not None:
             saver.close()
+        self._check_found()
+        if self._pending is not None:
+            self.close()
+            _once_unlocked(partial(mmreplay.restore, self._pending, self._root))
+            self._pending, self._resume = None, True
         capacity, stored, stacking = self.buffer_size * self.n_envs, self._stored(), self._stacking
         if stored is not None:
             if stored.capacity <= self._size_asked:  # It was rounded down for another number of environments.
@@ -143,18 +188,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 commit_interval=self._commit_interval,
             )
 
-        try:
-            buffer = open_writer()
-        except LockedError:
-            gc.collect()  # A model that was dropped may still hold the store, through a cycle of references.
-            buffer = open_writer()
-        self._slots, self._writing, self._resume, self._was_loaded = Slots(buffer), True, True, False
+        self._slots = Slots(_once_unlocked(open_writer))
+        self._writing, self._resume, self._was_loaded, self._bookmark = True, True, False, None
         _writers[self._root] = self
         return self._slots
 
     def _readable(self) -> Slots | None:
         if self._slots is None and self._resume and self._stored() is not None:
-            self._slots = Slots(mmreplay.open(self._root))
+            self._slots = Slots(mmreplay.open(self._pending or self._root))
         return self._slots
 
     def _stocked(self) -> Slots:
@@ -196,21 +237,27 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if hasattr(self, "_root"):  # The base class sets both, before that.
             raise StateError(f"{name} follows from the store, and cannot be set. reset() empties the buffer")
 
-    def _per_env(self, name: str, value: Any, dtype: type) -> np.ndarray:
+    def _per_env(self, name: str, value: Any, dtype: np.dtype) -> np.ndarray:
+        if type(value) is np.ndarray and value.dtype == dtype and value.shape == (self.n_envs,):
+            return value
         array = casting.as_array(value, name)
         if array.size != self.n_envs:
             raise FieldError(f"{name}: got shape {array.shape}, expected one value for each of {self.n_envs} envs")
         return array.reshape(-1).astype(dtype)
 
-    def _timeouts(self, infos: Any) -> np.ndarray:
-        if not self.handle_timeout_termination:
-            return np.zeros(self.n_envs, bool)
-        if isinstance(infos, Mapping):
-            raise ArgumentError(
-                "infos: got a dict, expected a list with one for each env. With Gymnasium's vector environments, "
-                "pass handle_timeout_termination=False, and give terminations as done"
-            )
-        return self._per_env("infos", [info.get("TimeLimit.truncated", False) for info in infos], bool)
+    def _flags(self, done: np.ndarray, infos: Any) -> tuple[np.ndarray, np.ndarray]:
+        """``terminated`` and ``truncated``."""
+        if self.handle_timeout_termination:
+            if type(infos) is not list and isinstance(infos, Mapping):
+                raise ArgumentError(
+                    "infos: got a dict, expected a list with one for each env. With Gymnasium's vector environments, "
+                    "pass handle_timeout_termination=False, and give terminations as done"
+                )
+            listed = [info.get("TimeLimit.truncated", False) for info in infos]
+            if len(listed) != self.n_envs or any(listed):
+                timeouts = self._per_env("infos", listed, _BOOL)
+                return done & ~timeouts, timeouts
+        return done, np.zeros(self.n_envs, _BOOL)
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Add one step from each environment.
@@ -219,11 +266,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
             obs, next_obs, action, reward, done: Each has a row for each environment.
             infos: A dict for each environment, whose ``"TimeLimit.truncated"`` says that its episode was cut off.
         """
-        obs, next_obs = self._obs_field.arrays(obs, self.n_envs), self._obs_field.arrays(next_obs, self.n_envs)
-        action, reward = self._action_field.arrays(action, self.n_envs), self._per_env("reward", reward, np.float32)
-        done, timeouts = self._per_env("done", done, bool), self._timeouts(infos)
+        envs, observed = self.n_envs, self._obs_field.as_they_are
+        obs, next_obs = observed(obs, envs), observed(next_obs, envs)
+        action = self._action_field.as_they_are(action, envs)
+        reward, flags = self._per_env("reward", reward, _FLOAT), self._flags(self._per_env("done", done, _BOOL), infos)
         slots = self._slots if self._writing and self._slots is not None else self._start_writing((obs, next_obs))
-        slots.buffer.add_batch(obs, action, reward, next_obs, done & ~timeouts, timeouts)
+        slots.buffer.add_batch(obs, action, reward, next_obs, *flags)
 
     def reset(self) -> None:
         """Sample none of the steps so far, also after a resume. They stay on disk until new ones evict them."""
@@ -256,6 +304,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
             discounts = self._tensor(self.gamma ** window.valid.sum(1, keepdims=True).astype(np.float32))
             first = buffer.get(ids, fields=["obs", "action"])
             last = buffer.get(window.ids.max(1), fields=["next_obs", "terminated"])
+        return self._samples(first, last, rewards, discounts, env)
+
+    def _samples(self, first: Batch, last: Batch, rewards: np.ndarray, discounts: Any, env: Any) -> Any:
         actions = first.action.reshape(-1, self.action_dim)
         kind: Any = DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples
         return kind(
@@ -272,7 +323,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return trees.apply(self._tensor, self._normalize_obs(shaped, env))
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return self.to_torch(array, copy=False)
+        return torch.from_numpy(array) if self.device.type == "cpu" else self.to_torch(array, copy=False)
 
     def close(self) -> None:
         """Commit, and let go of the store. A later call opens it again."""
@@ -280,20 +331,52 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self._slots.buffer.close()
         self._slots, self._writing = None, False
 
+    def _take_snapshot(self) -> None:
+        if (file := _saving.file_being_saved()) is None:
+            raise ArgumentError("snapshots=True needs a file to put one beside. Call save_replay_buffer with a path")
+        if (slots := self._readable()) is not None:
+            return _saving.take_snapshot(slots.buffer, _saving.snapshot_of(file))
+        _saving.take_snapshot(self._start_writing().buffer, _saving.snapshot_of(file))
+        self.close()  # The first step will tell how its frames are stacked.
+
     def __getstate__(self) -> dict[str, Any]:
         """``save_replay_buffer`` commits, and saves a reference to the store: the steps are not copied."""
-        slots = self._readable()
-        if self._writing:
+        if self._snapshots:
+            self._take_snapshot()
+        elif self._writing:
             self.buffer.commit()
-        stop = 0 if slots is None else slots.buffer.ids.stop
-        return {**self.__dict__, "_slots": None, "_writing": False, "_was_loaded": True, "stop": stop}
+        slots = self._readable()
+        saved = {"stop": 0 if slots is None else slots.buffer.ids.stop, "at": (*_saving.Whereabouts.of(self._root),)}
+        return self.__dict__ | {"_slots": None, "_writing": False, "_was_loaded": True, "_bookmark": None} | saved
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The first ``add`` takes the store over from any buffer of this process that is writing to it."""
-        stop = state.pop("stop")
+        stop, at = state.pop("stop"), state.pop("at", None)
         self.__dict__.update(state)
-        if stop and (found := manifest.read(self._root).stop) < stop:
+        self._root = self._root if at is None else _saving.Whereabouts(*at).now()
+        if self._snapshots:
+            self._pending = self._snapshot_to_load(stop)
+        elif stop or manifest.is_store(self._root):
+            self._check_position(stop)
+        _saving.follow(self._root)
+
+    def _snapshot_to_load(self, stop: int) -> Path:
+        if (file := _saving.file_being_loaded()) is None:
+            raise ArgumentError("this buffer has a snapshot beside its file. Call load_replay_buffer with the path")
+        if (stored := _saving.stored_at(snapshot := _saving.snapshot_of(file))) is None:
+            raise StoreNotFoundError(f"the steps of {file} are in {snapshot}, which is gone. Keep the two together")
+        if stored.stop != stop:
+            raise StateError(f"{file} was saved after {stop:,} steps, but {snapshot} after {stored.stop:,}")
+        return snapshot
+
+    def _check_position(self, stop: int) -> None:
+        found = manifest.read(self._root).stop
+        news = f"this buffer was saved after {stop:,} steps, but {self._root} has had"
+        if found < stop:
             raise StateError(
-                f"this buffer was saved after {stop:,} steps, but {self._root} has had only {found:,}. "
+                f"{news} only {found:,}. "
                 "The file refers to the store and does not hold the steps: put back the store that it was saved with"
             )
+        if found > stop:
+            advice = 'To go back to a checkpoint, pass "snapshots": True in replay_buffer_kwargs'
+            warnings.warn(f"{news} {found:,}, and it goes on with all of those. {advice}", MMReplayWarning, 5)
