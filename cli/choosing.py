@@ -11,6 +11,7 @@ from .options import Ranges
 
 Chosen = list[tuple[int, Any]]  # episodes, each with its number
 Conditions = Sequence[tuple[str, Any]]
+_FEW, _MANY_STEPS = 3, 100_000
 
 
 def _value(text: str) -> Any:
@@ -71,6 +72,18 @@ def choose(
             known = f"The labels are {', '.join(sorted(names)[:32])}" if names else "No episode has labels"
             raise click.ClickException(f"--where: no episode has a label named {unknown[0]!r}. {known}")
     return [(n, listed[n]) for n in sorted(found) if not where or _matches(labels_of(listed[n]), where)]
+
+
+def choose_in(buffer: Any, parts: list[int | slice] | None, where: Conditions) -> Chosen:
+    """Where there are very many episodes, looking a few up is much quicker than listing all."""
+    import mmreplay
+
+    single = [part for part in parts or () if isinstance(part, int)]
+    if single == parts and not where and len(single) <= _FEW and len(buffer) >= _MANY_STEPS:
+        entries = [mmreplay.inspect(buffer.path, episode=number)["episode"] for number in single]
+        numbers = {entry["id"]: entry["number"] for entry in entries}
+        return [(numbers[episode.id], episode) for episode in buffer.view(list(numbers)).episodes()]
+    return choose(buffer.episodes(), parts, where)
 
 
 def require_some(chosen: Chosen) -> None:

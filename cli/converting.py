@@ -23,7 +23,7 @@ _BOTH_WAYS = [
 ]
 _READ_ONLY = "robomimic dopamine sb3 frame-deque aloha maniskill dreamerv3 d3rlpy tianshou imitation"
 READABLE = [*_BOTH_WAYS, *_READ_ONLY.split()]
-WRITABLE = [*_BOTH_WAYS, "gif", "dreamerv2"]
+WRITABLE = [*_BOTH_WAYS, "gif", "dreamerv2", "mp4", "html"]
 
 _IMPORT_EXAMPLES = """\b
 Examples:
@@ -35,6 +35,8 @@ Examples:
 """
 _EXPORT_EXAMPLES = """\b
 Examples:
+  mmreplay export runs/pong report.html
+  mmreplay export runs/pong 37.mp4 --episodes 37
   mmreplay export runs/pong pong.npz --fields obs,action
   mmreplay export runs/hopper hopper.hdf5 --steps -100000:
   mmreplay export runs/hopper hopper-v0 --format minari --episodes 0:50
@@ -126,7 +128,7 @@ def _fields(path: str, texts: tuple[str, ...]) -> list[tuple[str, ...]]:
     return [known.get(name, (name,)) for name in names]
 
 
-@click.command(epilog=_EXPORT_EXAMPLES, short_help="Write a store in another project's format.")
+@click.command(epilog=_EXPORT_EXAMPLES, short_help="Write a report, a video, or another project's format.")
 @click.argument("path")
 @click.argument("out")
 @click.option(
@@ -139,7 +141,9 @@ def _fields(path: str, texts: tuple[str, ...]) -> list[tuple[str, ...]]:
 @choosing.where_option
 @click.option("--steps", type=Ranges(), help="By id: 500, 0:1000, or -1000: for the newest.")
 @click.option("--fields", multiple=True, metavar="NAMES", help="Between commas, such as obs/pixels,action.")
-@click.option("--fps", type=float, help="Steps a second, for lerobot. By default, fps in the store's meta.")
+@click.option(
+    "--fps", type=float, help="Steps a second, for lerobot, mp4 and html. By default, fps in the store's meta."
+)
 @click.option("--force", is_flag=True, help="Replace an earlier export at OUT.")
 def export(
     path: str,
@@ -159,7 +163,7 @@ def export(
 
     with mmreplay.open(path) as buffer, terminal.progress("Exporting") as progress:
         if episodes is not None or where:
-            chosen = choosing.choose(buffer.episodes(), episodes, where)
+            chosen = choosing.choose_in(buffer, episodes, where)
             if where:
                 choosing.require_some(chosen)
             options["episodes"] = [episode for _, episode in chosen]

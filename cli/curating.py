@@ -39,7 +39,7 @@ def label(path: str, labels: tuple[tuple[str, Any], ...], episodes: Any, where: 
     import mmreplay
 
     with mmreplay.open(path, "r+", commit_interval=None) as buffer:
-        chosen = choosing.choose(buffer.episodes(), episodes, where)
+        chosen = choosing.choose_in(buffer, episodes, where)
         choosing.require_some(chosen)
         # If any refuses them, as for their size, it is one of those with the most. Then none has been changed.
         for _, episode in sorted(chosen, key=lambda pair: -choosing.size_with(pair[1].labels, dict(labels))):
@@ -47,14 +47,15 @@ def label(path: str, labels: tuple[tuple[str, Any], ...], episodes: Any, where: 
     terminal.show(f"Labelled {counted(len(chosen), 'episode')}")
 
 
-def _preview(chosen: Chosen, path: str) -> list[str]:
-    import mmreplay
-
+def _preview(chosen: Chosen, flagged: bool) -> list[str]:
     from . import report
 
-    listed = mmreplay.inspect(path, episodes=True)["episode_list"]
+    def entry(episode: Any) -> dict[str, Any]:
+        facts = {name: getattr(episode, name) for name in ("id", "env", "offset", "terminated", "truncated", "labels")}
+        return facts | {"length": len(episode), "return": episode.total_reward}
+
     more = [f"and {len(chosen) - _MOST_SHOWN:,} more"] if len(chosen) > _MOST_SHOWN else []
-    return [*report.episodes([(number, listed[number]) for number, _ in chosen[:_MOST_SHOWN]]), *more]
+    return [*report.episodes([(number, entry(episode)) for number, episode in chosen[:_MOST_SHOWN]], flagged), *more]
 
 
 @click.command(epilog=_DROP_EXAMPLES, short_help="Remove episodes for good.")
@@ -71,13 +72,12 @@ def drop(path: str, episodes: Any, where: Any, yes: bool) -> None:
     import mmreplay
 
     with mmreplay.open(path, "r+", commit_interval=None) as buffer:
-        listed = buffer.episodes()
-        if not (chosen := choosing.choose(listed, episodes, where)):
+        if not (chosen := choosing.choose_in(buffer, episodes, where)):
             terminal.show("No episode matches, so none was dropped")
             return
-        steps = counted(sum(len(episode) for _, episode in chosen), "step")
-        what = f"{len(chosen):,} of {counted(len(listed), 'episode')} ({steps})"
-        terminal.show(*_preview(chosen, path))
+        found, steps = mmreplay.inspect(path), counted(sum(len(episode) for _, episode in chosen), "step")
+        what = f"{len(chosen):,} of {counted(found['episodes'], 'episode')} ({steps})"
+        terminal.show(*_preview(chosen, found["flagged"]))
         if not yes:
             click.echo(f"Drop {what} for good? [y/N] ", nl=False, err=True)
             if (sys.stdin.readline() if sys.stdin else "").strip().lower() not in ("y", "yes"):

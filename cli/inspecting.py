@@ -1,7 +1,9 @@
 """``inspect``."""
 
+import json
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import reduce
 from operator import getitem, itemgetter
 from typing import Any
@@ -9,16 +11,20 @@ from typing import Any
 import click
 
 from . import choosing, terminal
-from .options import step_id
 
 _EXAMPLES = """\b
 Examples:
   mmreplay inspect runs/pong
   mmreplay inspect runs/pong --episodes
   mmreplay inspect data/arm --episodes --where success=false
+  mmreplay inspect runs/pong --episode 37
   mmreplay inspect runs/pong --step -1
+  mmreplay inspect runs/pong --stats
   mmreplay inspect runs/pong --json | jq .returns.mean
 """
+
+
+_BLOCK_STEPS = 10_000
 
 
 def _as_json(value: Any) -> Any:
@@ -37,18 +43,11 @@ def _step(path: str, number: int, as_json: bool) -> None:
 
     from . import report
 
-    summary = mmreplay.inspect(path)
+    summary = mmreplay.inspect(path, step=number)
+    facts, index = summary["step"], summary["step"].pop("number")
     with mmreplay.open(path) as buffer:
-        step = step_id(buffer.ids, number)
-        batch = buffer.get(step)
-        index, episode = next(pair for pair in enumerate(buffer.episodes()) if step in pair[1].ids)
-        facts = {
-            "id": step,
-            "episode": episode.id,
-            "env": episode.env,
-            "t": episode.offset + int(episode.ids.searchsorted(step)),
-            "priority": None if summary["alpha"] is None else float(buffer.priorities([step])[0]),
-        }
+        batch = buffer.get(facts["id"])
+        facts["priority"] = None if summary["alpha"] is None else float(buffer.priorities([facts["id"]])[0])
     if as_json:
         terminal.show_json({**facts, "fields": _as_json(batch)})
     else:
@@ -56,30 +55,85 @@ def _step(path: str, number: int, as_json: bool) -> None:
         terminal.show(*report.step(facts, index, values))
 
 
-@click.command(epilog=_EXAMPLES, short_help="Summarise a store, or show its episodes or a step.")
-@click.argument("path")
-@click.option("--episodes", is_flag=True, help="List every episode.")
-@choosing.where_option
-@click.option("--step", type=int, metavar="ID", help="Show one step. -1 is the newest.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def inspect(path: str, episodes: bool, where: choosing.Conditions, step: int | None, as_json: bool) -> None:
-    """Describe the last commit of the store at PATH. The store may be in use meanwhile."""
-    if where and not episodes:
-        raise click.UsageError("--where chooses what --episodes lists. Pass that too")
-    if step is not None:
-        if episodes:
-            raise click.UsageError("--episodes and --step show different things. Choose one")
-        _step(path, step, as_json)
-        return
+def _episode(path: str, number: int, as_json: bool) -> None:
+    """A block of steps at a time, however long the episode is."""
     import mmreplay
 
     from . import report
 
-    summary = mmreplay.inspect(path, episodes=episodes or not as_json)
+    summary = mmreplay.inspect(path, episode=number)
+    facts, paths = summary["episode"], [tuple(field["path"]) for field in summary["fields"] if not field["image"]]
+    pictures = ["/".join(field["path"]) for field in summary["fields"] if field["image"]]
+    if as_json:
+        click.echo(json.dumps({**facts, "left_out": pictures}).removesuffix("}") + ', "steps": [')
+    else:
+        terminal.show(*report.episodes([(facts["number"], facts)], summary["flagged"]))
+        paths = [path for path in paths if path[0] != "next_obs"]  # It is the obs of the row below.
+    with mmreplay.open(path) as buffer:
+        for episode in buffer.view([facts["id"]]).episodes():
+            for start in range(0, len(episode), _BLOCK_STEPS):
+                batch = episode.read(start, start + _BLOCK_STEPS, fields=paths)
+                times = range(episode.offset + start, episode.offset + start + len(batch.ids))
+                values = {"/".join(path): reduce(getitem, path, batch) for path in paths}
+                if as_json:
+                    _show_steps(times, batch.ids.tolist(), values, more=start + _BLOCK_STEPS < len(episode))
+                else:
+                    terminal.show("", *report.steps(times, batch.ids, values))
+    if as_json:
+        click.echo("]}")
+    elif pictures:
+        terminal.tell(f"note: left out {', '.join(pictures)}. To watch the episode, export it as .html or .mp4")
+
+
+def _show_steps(times: range, ids: list[int], values: dict[str, Any], *, more: bool) -> None:
+    columns = _as_json(values)
+    rows = (
+        {"id": ids[n], "t": t, "fields": {key: rows[n] for key, rows in columns.items()}} for n, t in enumerate(times)
+    )
+    click.echo(",\n".join(map(json.dumps, rows)) + "," * more)
+
+
+@click.command(epilog=_EXAMPLES, short_help="Summarise a store, or show its episodes, steps or statistics.")
+@click.argument("path")
+@click.option("--episodes", is_flag=True, help="List every episode.")
+@choosing.where_option
+@click.option(
+    "--episode", type=int, metavar="N", help="Show the steps of the episode with this number. -1 is the newest."
+)
+@click.option("--step", type=int, metavar="ID", help="Show one step. -1 is the newest.")
+@click.option("--stats", is_flag=True, help="Show each field's statistics, and the values that look wrong.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def inspect(
+    path: str,
+    episodes: bool,
+    where: choosing.Conditions,
+    episode: int | None,
+    step: int | None,
+    stats: bool,
+    as_json: bool,
+) -> None:
+    """Describe the last commit of the store at PATH. The store may be in use meanwhile."""
+    if where and not episodes:
+        raise click.UsageError("--where chooses what --episodes lists. Pass that too")
+    modes = {"--episodes": episodes, "--episode": episode is not None, "--step": step is not None, "--stats": stats}
+    if len(given := [name for name, on in modes.items() if on]) > 1:
+        raise click.UsageError(f"{' and '.join(given)} show different things. Choose one")
+    if step is not None:
+        return _step(path, step, as_json)
+    if episode is not None:
+        return _episode(path, episode, as_json)
+    import mmreplay
+
+    from . import report
+
+    with terminal.progress("Reading") if stats else nullcontext() as progress:
+        summary = mmreplay.inspect(path, episodes=episodes, stats=stats, progress=progress)
     if episodes:
         chosen = choosing.choose(summary["episode_list"], None, where, itemgetter("labels"))
         summary["episode_list"] = [episode for _, episode in chosen]
     if as_json:
         terminal.show_json(summary)
+    elif episodes:
+        terminal.show(*report.episodes(chosen, summary["flagged"]))
     else:
-        terminal.show(*(report.episodes(chosen) if episodes else report.summary(summary)))
+        terminal.show(*(report.stats(summary) if stats else report.summary(summary)))

@@ -1,6 +1,7 @@
 """``compact``, ``merge``, ``verify`` and ``repair``."""
 
 import shlex
+import warnings
 from dataclasses import asdict
 from typing import Any
 
@@ -76,8 +77,11 @@ def merge(paths: tuple[str, ...], **options: Any) -> None:
     import mmreplay
 
     *sources, out = paths
-    with terminal.progress("Merging") as progress:
+    with terminal.progress("Merging") as progress, warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always", mmreplay.MMReplayWarning)
         mmreplay.merge(sources, out, progress=progress, **options)
+    for note in notes:
+        terminal.tell(f"note: {note.message}")
     merged = mmreplay.inspect(out)
     steps, episodes = counted(merged["steps"], "step"), counted(merged["episodes"], "episode")
     terminal.show(f"Merged {steps} in {episodes} to {out} ({terminal.size(merged['disk_bytes'])})")

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from .terminal import size, table
 _PLOT_HEIGHT, _PLOT_WIDTH = 5, 60
 _BARS, _ASCII_BARS = " ▁▂▃▄▅▆▇█", " ..::::##"
 _META_KEYS, _META_WIDTH = 20, 60
-_MOST_VALUES = 32
+_MOST_VALUES, _MOST_IN_CELL = 32, 8
 
 
 def _number(value: float | None) -> str:
@@ -36,7 +37,8 @@ def _overview(found: dict[str, Any]) -> list[str]:
     limit = ", never evicted" if found["capacity"] is None else f" of {found['capacity']:,}"
     steps, ratio = f"{found['steps']:,}{limit}", _ratio(raw, disk)
     steps += f" ({found['dropped_steps']:,} more are dropped)" if found["dropped_steps"] else ""
-    episodes = f"{found['episodes']:,} ({found['complete_episodes']:,} complete)"
+    kind = f"{found['complete_episodes']:,} complete" if found["flagged"] else "unflagged"
+    episodes = f"{found['episodes']:,} ({kind})"
     rows = [
         ["Store", found["path"]],
         ["Steps", f"{steps}, with ids {ids['start']} to {ids['stop'] - 1}" if found["steps"] else steps],
@@ -56,10 +58,17 @@ def _statistics(found: dict[str, Any]) -> list[str]:
     return table(rows, right=range(1, len(rows[0])))
 
 
-def _plot(episodes: list[dict[str, Any]]) -> list[str]:
+def _nonfinite(found: dict[str, Any]) -> list[str]:
+    if (odd := found["nonfinite_returns"]) is None:
+        return []
+    reward = "" if odd["first_step"] is None else f" The first such reward is at step {odd['first_step']}"
+    left = terminal.counted(odd["episodes"], "episode")
+    return [f"Left out the NaN or infinite return of {left}, from episode {odd['first_episode']} on.{reward}"]
+
+
+def _plot(found: dict[str, Any]) -> list[str]:
     """The return of the complete episodes, oldest first. A bar is the mean of its share of them."""
-    ended = [episode for episode in episodes if episode["terminated"] or episode["truncated"]] or episodes
-    returns = np.array([e["return"] for e in ended if e["return"] is not None and not e["offset"]])
+    returns = np.array(found["return_trend"])
     if len(returns) < 2:
         return []
     width = int(np.clip(shutil.get_terminal_size().columns - 16, 10, _PLOT_WIDTH))
@@ -75,7 +84,7 @@ def _plot(episodes: list[dict[str, Any]]) -> list[str]:
         [labels.get(level, ""), "|" + "".join(bars[height] for height in np.clip(eighths - 8 * level, 0, 8))]
         for level in reversed(range(_PLOT_HEIGHT))
     ]
-    return [f"Return over {len(returns):,} episodes, oldest first", *table(rows, right=[0])]
+    return [f"Return over {found['complete_episodes']:,} episodes, oldest first", *table(rows, right=[0])]
 
 
 def _fields(fields: list[dict[str, Any]]) -> list[str]:
@@ -109,14 +118,15 @@ def _meta(found: dict[str, Any]) -> list[str]:
 
 
 def summary(found: dict[str, Any]) -> list[str]:
-    parts = [_statistics(found), _plot(found["episode_list"]), _fields(found["fields"]), _meta(found)]
+    parts = [_statistics(found), _nonfinite(found), _plot(found), _fields(found["fields"]), _meta(found)]
     return [*_overview(found), *(line for part in parts if part for line in ["", *part])]
 
 
-def episodes(numbered: list[tuple[int, dict[str, Any]]]) -> list[str]:
+def episodes(numbered: list[tuple[int, dict[str, Any]]], flagged: bool) -> list[str]:
+    unmarked = "unfinished" if flagged else "unflagged"
     rows = [["Episode", "Id", "Env", "Length", "Return", "End", "Labels" * any(e["labels"] for _, e in numbered)]]
     for number, episode in numbered:
-        end = "terminated" if episode["terminated"] else "truncated" if episode["truncated"] else "unfinished"
+        end = "terminated" if episode["terminated"] else "truncated" if episode["truncated"] else unmarked
         end += f", first {episode['offset']} evicted" if episode["offset"] else ""
         total = "-" if episode["return"] is None else f"{episode['return']:.6g}"
         labels = " ".join(f"{name}={_short(_json(value))}" for name, value in episode["labels"].items())
@@ -127,6 +137,7 @@ def episodes(numbered: list[tuple[int, dict[str, Any]]]) -> list[str]:
 def _value(value: np.ndarray) -> str:
     if value.dtype.hasobject:
         return _json(value.tolist())
+    value = value.astype(np.float32) if value.dtype.name == "bfloat16" else value
     if value.size <= _MOST_VALUES:
         return " ".join(np.array2string(np.asarray(value), precision=6, separator=", ").split())
     with np.errstate(all="ignore"):
@@ -140,3 +151,33 @@ def step(facts: dict[str, Any], episode: int, values: dict[str, Any]) -> list[st
     rows = [[name, a.dtype.name.replace("object", "str"), str(a.shape), _value(a)] for name, a in arrays.items()]
     title = f"Step {facts['id']}: t = {facts['t']} in episode {episode} of environment {facts['env']}{priority}"
     return [title, "", *table([["Field", "Dtype", "Shape", "Value"], *rows])]
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str) or value.dtype.hasobject:
+        return _short(_json(np.asarray(value, object).tolist()))
+    if value.size > _MOST_IN_CELL:
+        return _value(value) if value.size > _MOST_VALUES else f"{_cell(value.ravel()[:_MOST_IN_CELL])} ..."
+    return " ".join(str(x).lower() if isinstance(x, int) else f"{x:.4g}" for x in value.ravel().tolist())
+
+
+def steps(times: range, ids: np.ndarray, values: dict[str, Any]) -> list[str]:
+    rows = ([str(t), str(step), *map(_cell, row)] for t, step, *row in zip(times, ids, *values.values(), strict=True))
+    numbers = [2 + n for n, column in enumerate(values.values()) if column.ndim == 1 and column.dtype.kind in "iuf"]
+    return table([["t", "Id", *values], *rows], right=(0, 1, *numbers))
+
+
+def stats(found: dict[str, Any]) -> list[str]:
+    names, notes = ("mean", "std", "min", "q01", "q99", "max"), []
+    rows = [["Field", *names]]
+    for key, figures in found["stats"].items():
+        columns: list[Any] = [np.array(figures[name], object) for name in names]
+        for at in islice(np.ndindex(columns[0].shape), _MOST_VALUES):
+            rows.append([key + str(list(at)) * bool(at), *(_number(column[at]) for column in columns)])
+        if columns[0].size > _MOST_VALUES:
+            notes.append(f"{key} has {columns[0].size - _MOST_VALUES:,} more elements: see --json")
+        if figures["count"] < found["steps"]:
+            notes.append(f"{key} is judged by {figures['count']:,} evenly spaced steps")
+    findings = [f"  {finding['text']}" for finding in found["findings"]]
+    verdict = ["Worth a look", *findings] if findings else ["Nothing is constant, saturated or not finite"]
+    return [*table(rows, right=range(1, 7)), *notes, "", *verdict] if found["steps"] else ["The store has no steps"]

@@ -1,10 +1,12 @@
 """What a release offered stays: its signatures, CLI flags and JSON keys. test_format1.py holds its stores."""
 
 import json
+import runpy
 from pathlib import Path
 
 import pytest
 
+from mmreplay import kernel
 from tests import surface
 
 RELEASES = sorted((Path(__file__).parent / "data").glob("surface-*.json"))
@@ -48,3 +50,11 @@ def test_signatures(released, now):
 @pytest.mark.parametrize("part", ["command line", "json"])
 def test_flags_and_keys(released, now, part):
     assert {name: now[part].get(name, "gone") for name in released[part]} == released[part]
+
+
+@pytest.mark.skipif(kernel.active is kernel.reference, reason="no C kernel")
+def test_the_kernel_takes_its_own_references():
+    """The macros of newer headers take none, so a wheel that was built with them would abort on Python 3.11."""
+    root = Path(__file__).parent.parent
+    assert not [file for file in root.glob("mmreplay/kernel/*.c") if "Py_RETURN_" in file.read_text()]
+    runpy.run_path(str(root / ".ci" / "check_wheel.py"))

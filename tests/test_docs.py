@@ -29,6 +29,11 @@ def test_the_editing_page(tmp_path, monkeypatch, both_paths):
     assert mmreplay.inspect("data/demos")["episodes"] == 2 and mmreplay.verify("runs/dreamer") == []
 
 
+def test_the_viewing_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len(run_page("viewing.md")["episodes"]) == 4 and (tmp_path / "report.html").exists()
+
+
 def test_the_readme_example_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     stops = [run_page("../README.md")["buffer"].ids.stop for _ in range(2)]

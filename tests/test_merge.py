@@ -7,7 +7,7 @@ import mmreplay
 from mmreplay import trees
 from tests.model import ATARI, KINDS, VECTOR, ListBuffer, World, assert_same, play
 
-pytestmark = pytest.mark.usefixtures("no_fsync")
+pytestmark = [pytest.mark.usefixtures("no_fsync"), pytest.mark.filterwarnings("ignore:Left out the meta")]
 
 
 def build(path, kind=VECTOR, capacity=30, steps=70, envs=3, alpha=None, settings=None):
@@ -109,3 +109,13 @@ def test_refusals_leave_nothing(tmp_path, path):
     assert sorted(entry.name for entry in tmp_path.iterdir()) == ["a", "b", "images"]
     mmreplay.merge([a, b], images, force=True)
     assert_joined(images, [a, b])
+
+
+def test_meta_that_is_left_out_gets_a_warning(tmp_path, path):
+    for name in "ab":
+        with mmreplay.ReplayBuffer(tmp_path / name, 5) as buffer:
+            buffer.add(1)
+            buffer.commit({"name": name, "shared": 1})
+    with pytest.warns(mmreplay.MMReplayWarning, match="Left out the meta 'name' of .*b: "):
+        mmreplay.merge([tmp_path / "a", tmp_path / "b"], path)
+    assert mmreplay.open(path).meta == {"name": "a", "shared": 1}

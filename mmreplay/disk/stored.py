@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-import google_crc32c
-
+from mmreplay.checksums import crc32c
 from mmreplay.disk.codecs.base import CHECKSUM_BYTES, CorruptChunk, checked, with_checksum
 from mmreplay.disk.layout import Spec, round_down
 from mmreplay.disk.mapping import MappedFile
@@ -98,7 +97,7 @@ class Group(NamedTuple):
         return [*(self.file(stored.spec, number) for number in stored.stamps), *patches]
 
     def _identity(self, spec: Spec, shard: int) -> tuple[bytes, bytes, int, int]:
-        return _MAGIC, bytes.fromhex(self.store_id), google_crc32c.value(spec.name.encode()), shard
+        return _MAGIC, bytes.fromhex(self.store_id), crc32c(spec.name.encode()), shard
 
     def header(self, spec: Spec, shard: int, stamp: Stamp, base: Stamp = NO_STAMP) -> bytes:
         """``base`` is the committed version whose rows the file starts with."""

@@ -17,6 +17,7 @@ from mmreplay.formats import (
     dreamerv3,
     episode_npz,
     frame_deque,
+    html,
     imitation,
     lerobot,
     maniskill,
@@ -27,12 +28,12 @@ from mmreplay.formats.common import hdf5, record, zarr_groups
 
 # Each is the module of that name, with a ``read``, a ``write`` or both.
 _NAMES = """npz zarr d4rl minari episode-npz diffusion-policy npy-dir lerobot csv parquet
-    robomimic dopamine sb3 frame-deque aloha maniskill dreamerv3 d3rlpy tianshou imitation gif dreamerv2"""
+    robomimic dopamine sb3 frame-deque aloha maniskill dreamerv3 d3rlpy tianshou imitation gif dreamerv2 mp4 html"""
 _FORMATS = {name: import_module(f"mmreplay.formats.{name.replace('-', '_')}") for name in _NAMES.split()}
 READERS = {name: module for name, module in _FORMATS.items() if hasattr(module, "read")}
 WRITERS = {name: module for name, module in _FORMATS.items() if hasattr(module, "write")}
 _SUFFIXES = {".npz": "npz", ".zarr": "zarr", ".hdf5": "d4rl", ".h5": "d4rl", ".gif": "gif", ".zip": "diffusion-policy"}
-_SUFFIXES |= {".csv": "csv", ".parquet": "parquet"}
+_SUFFIXES |= {".csv": "csv", ".parquet": "parquet", ".mp4": "mp4", ".html": "html", ".htm": "html"}
 _TEXT_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 _GROUPS = {
     "episode_[0-9]+": "minari",
@@ -130,6 +131,8 @@ def _file(path: Path) -> str | None:
         raise ArgumentError(f"{path} is a single array. Import the folder that has an .npy file for each field")
     if dopamine.FILE.fullmatch(path.name):
         return "dopamine"
+    if head[4:] == b"ftyp" or head == html.START:
+        return "html" if head == html.START else "mp4"
     return "sb3" if head.startswith(b"\x80") else "gif" if head.startswith(b"GIF8") else None
 
 

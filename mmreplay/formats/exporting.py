@@ -12,7 +12,7 @@ import numpy as np
 from mmreplay import buffer, checks
 from mmreplay.disk import fs
 from mmreplay.errors import ArgumentError, EmptyError, MissingExtraError, StoreExistsError
-from mmreplay.formats import catalog
+from mmreplay.formats import catalog, html
 from mmreplay.formats.common import record
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import Transfer
@@ -20,7 +20,9 @@ from mmreplay.kernel.interface import T
 from mmreplay.sampling import drafts
 from mmreplay.sampling.episodes import Episode
 from mmreplay.sampling.ids import as_ids, check_stored
+from mmreplay.sampling.source import IDS_ARE_MEANT
 from mmreplay.sampling.view import View, source_of, store_of
+from mmreplay.schema import Leaf, Schema
 from mmreplay.store import Progress, StrPath, manifest, opening
 from mmreplay.tools import placing
 
@@ -105,7 +107,28 @@ def _chosen(view: View, episodes: Any, steps: Any) -> tuple[list[tuple[np.ndarra
             # Where steps are skipped, what follows must not pass for their continuation.
             gaps = np.flatnonzero(np.diff(t[mask]) > 1) + 1
             runs += [(run, episode) for run in np.split(episode.ids[mask], gaps) if len(run)]
+    if not runs:
+        advice = f". {IDS_ARE_MEANT}" if episodes is not None and not listed else ""
+        raise EmptyError(f"no steps are chosen, so there is nothing to export{advice}")
     return runs, len({episode.env for episode in listed}) > 1
+
+
+def _leaves(schema: Schema, fields: Any) -> tuple[Leaf, ...]:
+    if not (leaves := drafts.chosen(schema, fields)):
+        raise ArgumentError("fields: got none, expected at least one")
+    return leaves
+
+
+def _report(
+    view: View, target: Path, episodes: Any, steps: Any, fields: Any, fps: Any, force: bool, progress: Progress | None
+) -> Transfer:
+    schema, runs = store_of(view).contents.schema, None
+    if episodes is not None or steps is not None:
+        runs = [(ids, episode.id) for ids, episode in _chosen(view, episodes, steps)[0]]
+    report = html.Report(source_of(view), _leaves(schema, fields) if schema else (), runs, fps, progress)
+    with _staged(target, force) as path:
+        html.write(path, report)
+    return Transfer("html", report.steps, report.episodes, report.notes)
 
 
 def export(
@@ -120,17 +143,17 @@ def export(
     fps: float | None = None,
     progress: Progress | None = None,
 ) -> Transfer:
-    """Write a store in another project's format, episode by episode. All, or nothing.
+    """Write a store in another project's format, episode by episode, or as a report or a video. All, or nothing.
 
     Args:
         source: The store's path, a buffer or a view.
         out: The file or folder to write.
         format: Follows from the suffix of ``out`` unless given.
-        episodes: Episodes, or their ids, as for ``view``.
+        episodes: Episodes, or their ids, as for ``view``. A report is of all the episodes, and plays these.
         steps: Ids of steps, such as a range. With ``episodes``, the steps that are in both.
         fields: Names, or tuples of keys, as for ``sample``.
         force: Replace an earlier export at ``out``. Nothing else is ever replaced.
-        fps: Steps a second, for ``lerobot``. By default, ``fps`` in the store's meta.
+        fps: Steps a second, for ``lerobot``, ``mp4`` and ``html``. By default, ``fps`` in the store's meta.
         progress: Called now and then with the work done, and all that there is.
 
     Returns the ``format``, the numbers of ``steps`` and ``episodes``, and ``notes`` on what was left out or filled in.
@@ -143,23 +166,22 @@ def export(
         contents = store_of(view).readable()
         placing.check_apart(target, contents.root)
         format = format or catalog.by_suffix(target)
-        if fps is not None and format != "lerobot":
-            raise ArgumentError(f"--fps is for the format lerobot, and {format} has no place for it")
+        if fps is not None and format not in ("lerobot", "mp4", "html"):
+            raise ArgumentError(f"--fps is for the format lerobot, and for mp4 and html. {format} has no place for it")
+        if format == "html":
+            return _report(view, target, episodes, steps, fields, fps, force, progress)
         if contents.schema is None:
             raise EmptyError(f"{contents.root} has no steps to export")
-        if not (leaves := drafts.chosen(contents.schema, fields)):
-            raise ArgumentError("fields: got none, expected at least one")
-        runs, many_envs = _chosen(view, episodes, steps)
-        if not (parts := [ids for ids, _ in runs]):
-            raise EmptyError("no steps are chosen, so there is nothing to export")
+        leaves, (runs, many_envs) = _leaves(contents.schema, fields), _chosen(view, episodes, steps)
+        parts = [ids for ids, _ in runs]
         selection = Selection(view, leaves, parts, target, progress)
         selection.fps = fps
         ends = zip(selection.ends.tolist(), runs, strict=True)
         selection.record.labels = [(end - 1, labels) for end, (_, episode) in ends if (labels := episode.labels)]
         with _staged(target, force) as path:
             catalog.WRITERS[format].write(path, selection)
-    if format != "gif" and contents.priorities is not None:
+    if format not in ("gif", "mp4") and contents.priorities is not None:
         selection.notes.append("Left out the priorities: the format has no place for them")
-    if format != "gif" and many_envs:
+    if format not in ("gif", "mp4") and many_envs:
         selection.notes.append("Left out which environment played each episode: episodes follow one another")
     return Transfer(format, len(selection.ids), len(parts), selection.notes)

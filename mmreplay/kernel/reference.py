@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-import google_crc32c
 import numpy as np
 
 from mmreplay import parallel
+from mmreplay.checksums import crc32c
 from mmreplay.kernel import reference_append
 from mmreplay.kernel.interface import NEXT, PREV, Decode, Destination, T, Targets
 
@@ -50,7 +50,7 @@ def walk(ring: np.ndarray, start: int, paths: np.ndarray, backward: bool, cross_
 def add_checksums(chunks: np.ndarray, out: np.ndarray) -> None:
     """Copy each row of ``chunks`` to a row of ``out``, followed by its crc32c."""
     out[:, :-4] = chunks
-    out[:, -4:] = np.array([[google_crc32c.value(chunk.tobytes())] for chunk in chunks], "<u4").view(np.uint8)
+    out[:, -4:] = np.array([[crc32c(chunk.tobytes())] for chunk in chunks], "<u4").view(np.uint8)
 
 
 def _children(nodes: np.ndarray, levels: np.ndarray, level: int, parents: np.ndarray) -> np.ndarray:

@@ -2,18 +2,29 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import repeat
+from dataclasses import InitVar, dataclass, field
+from itertools import pairwise, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmreplay import display
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
-from mmreplay.kernel.interface import ENV, EPISODE, T
-from mmreplay.schema import FLAGS
+from mmreplay.kernel.interface import EPISODE
+from mmreplay.sampling.ledger import ledger, parts_of
+from mmreplay.schema import Schema
 from mmreplay.store import Contents, Lineage
+
+
+class Listing(NamedTuple):
+    """What the episodes of one call of ``episodes`` share."""
+
+    get: Callable[..., Batch]
+    root: Path
+    lineage: Lineage
+    schema: Schema
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,14 +38,17 @@ class Episode:
     terminated: bool
     truncated: bool
     ids: np.ndarray = field(repr=False)
-    _get: Callable[..., Batch] = field(repr=False)
-    _origin: tuple[Path, Lineage] | None = field(default=None, repr=False)
-    _labels: dict[str, Any] | None = field(default=None, repr=False)
+    # These are no fields, since pandas and ``dataclasses.asdict`` copy every field, and a copy would reopen the store.
+    _listing: InitVar[Listing]
+    _labels: InitVar[dict[str, Any] | None]
+
+    def __post_init__(self, listing: Listing, labels: dict[str, Any] | None) -> None:
+        vars(self).update(_listing=listing, _labels=labels)
 
     @property
     def labels(self) -> dict[str, Any]:
         """A copy of the labels that ``label`` had given it."""
-        return copy.deepcopy(self._labels or {})
+        return copy.deepcopy(vars(self)["_labels"] or {})
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -50,39 +64,38 @@ class Episode:
             ids = self.ids[start:stop]
         except TypeError:
             raise ArgumentError(f"start and stop: got {start!r} and {stop!r}, expected whole numbers or None") from None
-        return self._get(ids, fields=fields)
+        return _listing_of(self).get(ids, fields=fields)
+
+    def to_pandas(self) -> Any:
+        """A DataFrame of its steps by id, without the images. The elements of ``action`` are ``action_0`` and so on."""
+        return display.to_pandas(self, _listing_of(self).schema)
+
+    def _repr_html_(self) -> str:
+        return display.episode_html(self, _listing_of(self).schema)
+
+
+def _listing_of(episode: Episode) -> Listing:
+    return vars(episode)["_listing"]
 
 
 def lineage_of(episode: Episode, root: Path) -> Lineage | None:
     """What its ids meant when it was listed, if that was from the store at ``root``."""
-    return episode._origin[1] if episode._origin and episode._origin[0] == root else None
+    listing = _listing_of(episode)
+    return listing.lineage if listing.root == root else None
 
 
-def plan_list(contents: Contents, members: np.ndarray | None) -> Callable[..., list[Episode]]:
-    """Group the steps, under the lock. The function returned, given each episode's private fields, needs none."""
-    steps, schema = contents.steps, contents.schema
-    if members is None and steps.dropped is not None:
-        members = steps.at(np.arange(steps.count()))
-    numbers = steps.ring.read(steps.start, steps.stop, EPISODE) if members is None else steps.column(EPISODE, members)
-    if schema is None or not len(numbers):
-        return lambda *private: []
-    order = np.argsort(numbers, kind="stable")
-    ids = order + steps.start if members is None else members[order]
+def plan_list(contents: Contents, members: np.ndarray | None) -> Callable[[Listing], list[Episode]]:
+    """Group the steps, under the lock. The function returned needs none."""
+    book = ledger(contents, members)
+    ids = np.concatenate([np.empty(0, np.int64), *parts_of(contents, members)])
+    ids = ids[np.argsort(contents.steps.column(EPISODE, ids), kind="stable")]
     ids.flags.writeable = False
-    starts = np.flatnonzero(np.diff(numbers[order], prepend=-1))
-    stops = np.append(starts[1:], len(ids))
-    reward, rewards = schema.by_path.get(("reward",)), None
-    if reward is not None and reward.nbytes == reward.dtype.itemsize and reward.dtype.kind != "c":
-        rewards = contents.plan_read((reward,), ids)
-    facts = [steps.column(column, ids[starts]).tolist() for column in (EPISODE, ENV, T)]
-    labels = list(map(contents.labels.table.values.get, facts[0]))
-    flags = [contents.flag(name, ids[stops - 1]).tolist() for name in FLAGS]
+    labels = list(map(contents.labels.table.values.get, book.id.tolist()))
 
-    def finish(get: Callable[..., Batch], origin: tuple[Path, Lineage]) -> list[Episode]:
-        with np.errstate(all="ignore"):
-            totals = rewards and np.add.reduceat(rewards()[0].ravel(), starts, dtype=np.float64).tolist()
-        parts = (ids[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True))
-        private = repeat(get), repeat(origin), labels
-        return list(map(Episode, *facts, totals or repeat(None), *flags, parts, *private))
+    def finish(listing: Listing) -> list[Episode]:
+        facts = (column.tolist() for column in (book.id, book.env, book.offset))
+        totals, flags = book.total.tolist() if book.has_totals else repeat(None), (book.terminated, book.truncated)
+        parts = (ids[start:stop] for start, stop in pairwise([0, *book.length.cumsum().tolist()]))
+        return list(map(Episode, *facts, totals, *(flag.tolist() for flag in flags), parts, repeat(listing), labels))
 
     return finish

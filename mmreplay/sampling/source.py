@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay import checks, interruptions, limits
+from mmreplay import bfloat16, checks, interruptions, limits
 from mmreplay.batch import Batch, first_row
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StateError
 from mmreplay.fields.priorities import Priorities
@@ -23,7 +23,10 @@ from mmreplay.sampling.ids import as_ids, check_issued, check_stored
 from mmreplay.sampling.samplers import sampler_for
 from mmreplay.sampling.sequences import Sequences
 from mmreplay.sampling.transitions import Transitions
+from mmreplay.schema import Leaf
 from mmreplay.store import Contents, Lineage, Store, editing
+
+IDS_ARE_MEANT = "Episodes go by their ids here, not their numbers: for number n, pass episodes()[n]"
 
 
 class _Names(tuple[str, ...]):
@@ -171,6 +174,15 @@ class Source:
 
         return batches()
 
+    def sweep(self, leaf: Leaf, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For a pass over the store: those of these steps that are still stored, and their values to compute with."""
+        with self.store.lock:
+            contents = self.store.readable()
+            assert contents.schema is not None
+            ids = ids[contents.steps.are_live(ids) & (ids < contents.steps.stop)]
+            decode = contents.plan_read((contents.schema.by_path[leaf.path],), ids)
+        return ids, bfloat16.widened(contents.swept(decode())[0])
+
     def _priorities(self) -> Priorities:
         if (priorities := self.store.readable().priorities) is None:
             raise ArgumentError(f"{self.store.root} is not prioritized. Open it with ReplayBuffer(..., alpha=0.6)")
@@ -203,7 +215,7 @@ class Source:
             members = found if within is None else found[contains(within, found)]
             unknown = episodes[~contains(np.sort(steps.column(EPISODE, members)), episodes)]
             if (unknown := unknown[(unknown >= steps.start) | (unknown < 0)]).size:
-                raise IdError(f"episodes: got {unknown[0]}, which is not the id of one of episodes()")
+                raise IdError(f"episodes: got {unknown[0]}, which is not the id of one of episodes(). {IDS_ARE_MEANT}")
             bounds = found if self.bounds is None else found[contains(self.bounds, found)]
             bounds = members if len(bounds) == len(members) else bounds
             return Source(self.store, self.rng, Scope(members, bounds, self.store.lineage))

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from operator import itemgetter
-from typing import Any
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay import checks
+from mmreplay import checks, display, trees
+from mmreplay.analysis import scanning
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
 from mmreplay.fields import priorities as priority
-from mmreplay.sampling.episodes import Episode, lineage_of, plan_list
+from mmreplay.sampling.drafts import chosen
+from mmreplay.sampling.episodes import Episode, Listing, lineage_of, plan_list
 from mmreplay.sampling.hindsight import Hindsight
 from mmreplay.sampling.history import History
 from mmreplay.sampling.ids import as_ids
+from mmreplay.sampling.ledger import ledger
 from mmreplay.sampling.prefetch import Prefetcher
 from mmreplay.sampling.source import Scope, Source
-from mmreplay.store import Store, editing
+from mmreplay.schema import Leaf
+from mmreplay.store import Progress, Store, editing
+
+
+class _Type(NamedTuple):
+    dtype: np.dtype
+    shape: tuple[int, ...]
 
 
 class View:
@@ -42,6 +52,32 @@ class View:
         """The most steps that the store keeps, over all environments, or None if it never evicts."""
         state = self._source.store.state
         return None if state.unlimited else state.capacity
+
+    @property
+    def fields(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+        """The ``dtype`` and ``shape`` of each array of a step, by keys such as ``"obs/top"``."""
+        leaves, found = self._leaves(), dict[str, tuple[np.dtype, tuple[int, ...]]]()
+        for leaf in sorted(leaves, key=lambda leaf: len(leaf.path)):  # A key with that very name comes first.
+            found.setdefault("/".join(leaf.path), _Type(leaf.dtype, leaf.shape))
+        return {key: found[key] for key in ("/".join(leaf.path) for leaf in leaves)}
+
+    def _leaves(self) -> tuple[Leaf, ...]:
+        store = self._source.store
+        return store.contents.schema.leaves if store.contents.schema else store.state.added
+
+    def _repr_html_(self) -> str:
+        store, facts = self._source.store, {"Steps": f"{len(self):,}"}
+        with store.lock:
+            book = None if store.closed else ledger(store.contents, self._source.live_members(store.contents))
+        if book is not None and len(book.id):
+            facts["Episodes"] = f"{len(book.id):,}, of {book.length.mean():,.1f} steps on average"
+            if book.has_totals and len(totals := book.total[book.complete & np.isfinite(book.total)]):
+                facts["Return"] = f"mean {totals.mean():.4g}, best {totals.max():.4g}, latest {totals[-1]:.4g}"
+        facts["Sampling"] = "uniform" if store.state.alpha is None else f"prioritized, alpha {store.state.alpha:g}"
+        return display.store_html(repr(self).strip("<>"), facts, self._leaves())
+
+    def __repr__(self) -> str:
+        return f"<View of {os.fspath(self._source.store.root)!r}: {len(self):,} steps>"
 
     def sample(
         self,
@@ -172,10 +208,28 @@ class View:
         """The episodes with stored steps, in the order that they began. No frame is read."""
         source, store = self._source, self._source.store
         with store.lock:
-            finish, lineage = plan_list(store.readable(), source.live_members(store.contents)), store.lineage
-        return finish(
-            View(Source(store, source.rng, source.scope._replace(lineage=lineage)), self).get, (store.root, lineage)
-        )
+            if (schema := store.readable().schema) is None:
+                return []
+            finish, lineage = plan_list(store.contents, source.live_members(store.contents)), store.lineage
+        fixed = View(Source(store, source.rng, source.scope._replace(lineage=lineage)), self)
+        return finish(Listing(fixed.get, store.root, lineage, schema))
+
+    def stats(self, fields: Any = None, *, progress: Progress | None = None) -> dict[str, Any]:
+        """The statistics of each field of real numbers, keyed as a batch is. It reads every step, a few at a time.
+
+        Each has ``count``, the number of steps; ``mean``, ``std``, ``min``, ``max``, ``q01`` and ``q99``, by element,
+        or for an image by channel; and ``nonfinite``, the number of values that are, and that the others leave out.
+        Past two million numbers, the quantiles are those of evenly spaced steps, except for uint8 images.
+
+        Args:
+            fields: Only these, as for ``sample``.
+            progress: Called now and then with the work done, and all that there is.
+        """
+        schema, ids = self._source.store.readable().schema, self._source.ids()
+        leaves = [leaf for leaf in chosen(schema, fields) if scanning.is_numeric(leaf)] if schema else []
+        scans = [scanning.Scan(leaf, ids, self._source.sweep) for leaf in leaves]
+        advance = scanning.advancing(scans, progress)
+        return trees.build((scan.leaf.path, scanning.statistics(scan, advance)) for scan in scans)
 
     def view(
         self, episodes: Iterable[Episode | int] | None = None, *, ids: Any = None, seed: int | None = None
@@ -193,8 +247,10 @@ class View:
             if not isinstance(episodes, Iterable):
                 raise ArgumentError(f"episodes: got {episodes!r}, expected a list of episodes or of their ids")
             listed = as_ids(episodes).tolist() if isinstance(episodes, range) else list(episodes)
-            for item in (item for item in listed if isinstance(item, Episode)):
-                source.check_meaning(lineage_of(item, source.store.root), item.ids[:1])
+            objects = sorted((item for item in listed if isinstance(item, Episode)), key=attrgetter("id"))
+            by_listing = {id(lineage_of(episode, source.store.root)): episode for episode in objects}
+            for newest in by_listing.values():
+                source.check_meaning(lineage_of(newest, source.store.root), newest.ids[:1])
             source = source.of_episodes(as_ids([e.id if isinstance(e, Episode) else e for e in listed]).reshape(-1))
         return View(source if ids is None else source.of_steps(as_ids(ids).reshape(-1)), self)
 

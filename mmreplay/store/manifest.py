@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 import numpy as np
 
 from mmreplay import bfloat16, checks, limits, trees
+from mmreplay.checksums import crc32c
 from mmreplay.disk import Group, StoredArray, codecs, fs, layout
 from mmreplay.disk.stored import FULL
 from mmreplay.errors import (
@@ -154,7 +154,7 @@ def document(body: dict[str, Any]) -> bytes:
 
 
 def _checksum(body: dict[str, Any]) -> int:
-    return google_crc32c.value(json.dumps(body, separators=(",", ":"), sort_keys=True).encode())
+    return crc32c(json.dumps(body, separators=(",", ":"), sort_keys=True).encode())
 
 
 def is_store(root: Path) -> bool:

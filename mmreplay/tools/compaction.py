@@ -3,13 +3,14 @@
 import errno
 import os
 import secrets
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from mmreplay import checks, limits
-from mmreplay.errors import ArgumentError, StorageError
+from mmreplay.errors import ArgumentError, MMReplayWarning, StorageError
 from mmreplay.fields import choices
 from mmreplay.kernel.interface import ENV
 from mmreplay.sampling.mixing import check_alike
@@ -72,8 +73,8 @@ def merge(
     """Join the last commits of stores with the same fields, one after another, as the new store ``out``.
 
     Steps and environments are numbered anew; episodes, labels and priorities are kept. The settings, defaults,
-    generator and meta are those of the first store that has steps. A field keeps its codec if the stores agree on it,
-    and is lossless if not.
+    generator and meta are those of the first store that has steps, with a warning if another's meta differs. A field
+    keeps its codec if the stores agree on it, and is lossless if not.
 
     Args:
         paths: The stores.
@@ -103,3 +104,9 @@ def merge(
     renumbering = copying.Renumbering(0, [sum(envs[:number]) for number in range(len(envs))])
     with placing.destination(target, roots, force) as partial:
         copying.write_copy(partial, like, sources, progress, renumbering=renumbering)
+    for contents in everything:
+        meta = contents.commit.meta
+        if lost := [key for key in meta if key not in first.meta or first.meta[key] != meta[key]]:
+            names = ", ".join(map(repr, lost[:12])) + ", ..." * (len(lost) > 12)
+            note = f"Left out the meta {names} of {contents.root}: the merged store has that of the first"
+            warnings.warn(note, MMReplayWarning, stacklevel=2)

@@ -81,7 +81,7 @@ def test_diffusion_policy_has_flat_keys(path, tmp_path):
     group = zarr.open_group(tmp_path / "a.zarr")
     assert (tmp_path / "a.zarr/.zgroup").exists()
     assert group["meta/episode_ends"][:].tolist() == [5, 8, 15, 19]
-    assert_same({key: a[:] for key, a in group["data"].members()}, {**steps["obs"], "action": steps["action"]})
+    assert_same({key: a[:] for key, a in group["data"].arrays()}, {**steps["obs"], "action": steps["action"]})
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,8 @@ def test_refusals(counting, call, error, message):
 
 def test_to_dict(counting):
     batch = counting.sample_sequences(2, 3)
-    assert type(found := batch.to_dict()) is dict
+    found = batch.to_dict()
+    assert type(found) is dict
     facts = {name: getattr(batch, name) for name in ("ids", "weights", "valid", "is_first", "anchors")}
     assert_same(found, {**batch, **facts})
     counting.add_field("ids", 7)

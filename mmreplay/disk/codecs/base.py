@@ -8,10 +8,10 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import google_crc32c
 import numpy as np
 
 from mmreplay.caching import cached_property
+from mmreplay.checksums import crc32c
 from mmreplay.kernel.interface import OPAQUE
 
 if TYPE_CHECKING:
@@ -55,13 +55,13 @@ class LossyRow:
 
 
 def with_checksum(data: bytes) -> bytes:
-    return data + google_crc32c.value(data).to_bytes(CHECKSUM_BYTES, "little")
+    return data + crc32c(data).to_bytes(CHECKSUM_BYTES, "little")
 
 
 def checked(stored: bytes) -> bytes:
     """``stored`` without its checksum, which must match."""
     data = stored[:-CHECKSUM_BYTES]
-    if google_crc32c.value(data).to_bytes(CHECKSUM_BYTES, "little") != stored[-CHECKSUM_BYTES:]:
+    if crc32c(data).to_bytes(CHECKSUM_BYTES, "little") != stored[-CHECKSUM_BYTES:]:
         raise CorruptChunk("does not match its checksum")
     return data
 

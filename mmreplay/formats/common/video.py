@@ -12,7 +12,9 @@ from mmreplay import checks
 from mmreplay.errors import ArgumentError
 
 CODEC, PIXELS = "av1", "yuv420p"
-_OPTIONS = {"g": "2", "crf": "30", "preset": "12", "svtav1-params": "lp=2"}  # LeRobot's, on few threads
+Encoder = tuple[str, dict[str, str]]
+FOR_LEROBOT = "libsvtav1", {"g": "2", "crf": "30", "preset": "12", "svtav1-params": "lp=2"}  # its own, on few threads
+FOR_WATCHING = "libx264", {"crf": "20", "preset": "veryfast"}  # Every player has H.264.
 _SMALLEST_SIDE = 64
 _FAR_SECONDS = 5  # Seeking is quicker than decoding this much.
 
@@ -64,11 +66,12 @@ class Reader:
 
 
 class Writer:
-    def __init__(self, path: Path, shape: tuple[int, ...], fps: float) -> None:
+    def __init__(self, path: Path, shape: tuple[int, ...], fps: float, encoder: Encoder, comment: str = "") -> None:
         os.environ.setdefault("SVT_LOG", "1")  # Errors only: the encoder prints a page about itself otherwise.
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file, self.frames, self.bytes = library().open(os.fspath(path), "w", format="mp4"), 0, 0
-        self._stream = self._file.add_stream("libsvtav1", Fraction(fps).limit_denominator(1001), _OPTIONS)
+        self._file.metadata.update({"comment": comment} if comment else {})
+        self._stream = self._file.add_stream(encoder[0], Fraction(fps).limit_denominator(1001), encoder[1])
         self._stream.height, self._stream.width, self._stream.pix_fmt = shape[0], shape[1], PIXELS
 
     def _encode(self, frame: Any) -> None:

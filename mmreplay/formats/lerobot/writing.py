@@ -126,7 +126,9 @@ class _Dataset:
                 if file is None or file.bytes > _VIDEO_MB << 20 or file.frames + len(ids) > _VIDEO_SECONDS * self._fps:
                     current.close()
                     name = _VIDEO_PATH.format(video_key=key, **_place(number := number + 1))
-                    file = current.enter_context(video.Writer(self._root / name, feature["shape"], self._fps))
+                    file = current.enter_context(
+                        video.Writer(self._root / name, feature["shape"], self._fps, video.FOR_LEROBOT)
+                    )
                 times = {
                     "from_timestamp": file.frames / self._fps,
                     "to_timestamp": (file.frames + len(ids)) / self._fps,

@@ -1,0 +1,1 @@
+"""A field's statistics, how they drift, and what looks wrong. It sees arrays, not stores."""
