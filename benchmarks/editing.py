@@ -23,15 +23,11 @@ import numpy as np
 import mmreplay
 from benchmarks.results import Figure
 from benchmarks.runner import BASELINE
-from benchmarks.timing import in_turns, repeated, warm
+from benchmarks.timing import counter, in_turns, repeated, warm
 from benchmarks.workloads import MS_PACMAN, VECTOR, Workload
 
 MILLION = 1_000_000
 RELEASE = "2432677"  # version 1.0
-
-
-def _counter(file: str, name: str) -> int:
-    return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self", file).read_text())[0])
 
 
 def _filled(workload: Workload, path: Path, steps: int, library: Any = mmreplay, **options: Any) -> Any:
@@ -46,23 +42,23 @@ def _bytes_a_commit(buffer: mmreplay.ReplayBuffer, change: Callable[[], Any]) ->
     """The mean of 100. The first of a field's edits, which writes its column once, comes before them."""
     change()
     buffer.commit()
-    before = _counter("io", "wchar")
+    before = counter("io", "wchar")
     for _ in range(100):
         change()
         buffer.commit()
-    return (_counter("io", "wchar") - before) / 100
+    return (counter("io", "wchar") - before) / 100
 
 
 def _longest_add(path: Path, steps: list[Any], rng: np.random.Generator) -> float:
     """Twenty seconds of a DQN loop, with a commit every second."""
-    longest, end = 0.0, time.perf_counter() + 20
+    longest, end = 0.0, time.perfcounter() + 20
     with mmreplay.open(path, "r+", commit_interval=1.0) as buffer:
-        while time.perf_counter() < end:
+        while time.perfcounter() < end:
             for at in range(0, len(steps), 4):
                 for step in steps[at : at + 4]:
-                    start = time.perf_counter()
+                    start = time.perfcounter()
                     buffer.add(*step)
-                    longest = max(longest, time.perf_counter() - start)
+                    longest = max(longest, time.perfcounter() - start)
                 buffer.update_priorities(buffer.sample(256).ids, rng.random(256))
     return longest
 
@@ -116,9 +112,9 @@ def _disk(path: Path) -> int:
 def _paced(update: Callable[[], Any], pause: float, waits: list[float]) -> int:
     for _ in range(40):
         time.sleep(pause)
-        start = time.perf_counter()
+        start = time.perfcounter()
         update()
-        waits.append(time.perf_counter() - start)
+        waits.append(time.perfcounter() - start)
     return 40
 
 
@@ -148,9 +144,9 @@ def latents(scratch: Path) -> Iterator[Figure]:
     def watch() -> None:
         while not done.wait(0.05):
             peak[0] = max(peak[0], _disk(buffer.path))
-            memory.append(1024 * _counter("status", "RssAnon"))
+            memory.append(1024 * counter("status", "RssAnon"))
 
-    before = 1024 * _counter("status", "RssAnon")
+    before = 1024 * counter("status", "RssAnon")
     (watcher := threading.Thread(target=watch)).start()
     for turn in range(10_000):  # forty times the field
         updates["ours"]()
@@ -200,10 +196,10 @@ def relabelling(scratch: Path) -> Iterator[Figure]:
     for _ in range(5):
         frames = {file: file.stat().st_ino for file in path.glob("*/frames_obs/*")}
         with mmreplay.open(path, "r+") as buffer:
-            rewards, start = rng.random(MILLION).astype(np.float32), time.perf_counter()
+            rewards, start = rng.random(MILLION).astype(np.float32), time.perfcounter()
             buffer.update(buffer.ids, {"reward": rewards})
             buffer.commit()
-            times.append(time.perf_counter() - start)
+            times.append(time.perfcounter() - start)
         assert frames and frames == {file: file.stat().st_ino for file in path.glob("*/frames_obs/*")}
     yield Figure("Editing: relabelling the rewards of 1M MsPacman steps, and the commit", median(times), "s", 1)
 

@@ -37,7 +37,7 @@ def _ratios(races: list[Race]) -> str:
         ]
         for race in races
     ]
-    return _table(["Workload", "mmreplay, µs", "Fastest peer, µs", "Ratio", "With 1 thread", "Over SB3"], rows)
+    return _table(["Workload", "mmreplay, µs", "Peer, µs", "Ratio", "With 1 thread", "Over SB3"], rows)
 
 
 def _everyone(races: list[Race]) -> str:
@@ -98,7 +98,7 @@ def _chart(races: list[Race], file: Path) -> None:
     axes.set(
         xlim=(0, edge + 0.65),
         xticks=[0, 0.5, 1, edge],
-        xlabel="Time over the fastest peer's; bars stop at 1.5",
+        xlabel="Time over the peer's; bars stop at 1.5",
     )
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

@@ -11,8 +11,8 @@ from benchmarks.recordings import CACHE
 
 VIDEO, BASELINE = "BENCHMARK_VIDEO", "BENCHMARK_BASELINE"
 MODULES = {
-    **dict.fromkeys(["mspacman", "pong", "rgb", "rgb-stacks", "noise", "vector", "modes"], "sampling"),
-    **dict.fromkeys(["dqn", "add", "checkpoint"], "adding"),
+    **dict.fromkeys(["mspacman", "pong", "rgb", "rgb-stacks", "noise", "vector", "modes", "n-step"], "sampling"),
+    **dict.fromkeys(["dqn", "add", "atari-add", "adapter", "checkpoint"], "adding"),
     **dict.fromkeys(["footprint", "10m-atari", "10m-vector", "envs"], "scale"),
     **dict.fromkeys(["cameras", "recording"], "cameras"),
     **dict.fromkeys(["commits", "latents", "relabelling", "unedited"], "editing"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -9,16 +10,19 @@ from typing import Any
 
 import cpprb
 import numpy as np
+import torch
 from stable_baselines3.common.buffers import NStepReplayBuffer
 from torchrl.data import SliceSampler
 
 from benchmarks import buffers, workloads
 from benchmarks.buffers import SB3, BareRing, Cpprb, MMReplay, TorchRL
 from benchmarks.results import Race
-from benchmarks.timing import ONE_THREAD, OURS, compare, warm
+from benchmarks.timing import ONE_THREAD, OURS, Times, compare, in_turns, medians, warm
 from benchmarks.workloads import VECTOR, Workload
 
 MILLION = 1_000_000
+RAW = "mmreplay, raw"
+_MATRIX = torch.rand(256, 256)
 
 
 def _raw_copy(workload: Workload, count: int, size: int) -> Callable[[], Any]:
@@ -30,25 +34,54 @@ def _raw_copy(workload: Workload, count: int, size: int) -> Callable[[], Any]:
     return lambda: frames.take(rng.integers(0, count - workload.stack, (size, 1, 1)) + window, 0, out, "clip")
 
 
-def _race(
-    workload: Workload, ours: MMReplay, others: list[buffers.Buffer], size: int, target: float, **floors: Any
-) -> Race:
+def _times(ours: MMReplay, others: list[buffers.Buffer], size: int, **more: Any) -> Times:
     calls = {name: partial(ours.sample, size) for name in (OURS, ONE_THREAD)}
     calls["mmreplay, to_torch"] = lambda: ours.sample(size).to_torch()
-    calls.update({buffer.name: partial(buffer.sample, size) for buffer in others}, **floors)
     warm(ours.buffer)
-    return Race(f"{workload.title} `sample({size})`", compare(calls), target)
+    return compare(calls | {buffer.name: partial(buffer.sample, size) for buffer in others} | more, 11)
 
 
-def images(workload: Workload, steps: int, peer_steps: int, targets: dict[int, float], scratch: Path) -> Iterator[Race]:
+def _waits(draw: Callable[[], Any], seen: list[tuple[float, float]]) -> int:
+    """Between batches the thread multiplies matrices for a millisecond, without the GIL, as a learner does."""
+    wall = cpu = 0.0
+    for _ in range(150):
+        used, start = time.thread_time(), time.perf_counter()
+        _batch = draw()
+        wall, cpu = wall + (drawn := time.perf_counter()) - start, cpu + time.thread_time() - used
+        while time.perf_counter() < drawn + 1e-3:
+            torch.mm(_MATRIX, _MATRIX)
+    seen.append((1e6 * wall / 150, 1e6 * cpu / 150))
+    return 1
+
+
+def _prefetching(title: str, ours: MMReplay, peers: list[buffers.Buffer]) -> Race:
+    threads, seen = torch.get_num_threads(), dict[str, list[tuple[float, float]]]()
+    torch.set_num_threads(1)
+    with ours.buffer.prefetch(32) as batches:
+        draws = {OURS: batches.__next__} | {p.name: partial(p.sample, 32) for p in peers if isinstance(p, Cpprb)}
+        in_turns({name: partial(_waits, draw, seen.setdefault(name, [])) for name, draw in draws.items()}, 15)
+    torch.set_num_threads(threads)
+    return Race(f"{title}: the wait for a prefetched batch of 32", medians(seen), 0.3)
+
+
+def images(workload: Workload, steps: int, peer_steps: int, targets: dict[int, Any], scratch: Path) -> Iterator[Race]:
     """The peers hold fewer steps, so that all of them fit in RAM together. That can only make them faster."""
     ours, peers = MMReplay(workload, steps, scratch / "store"), buffers.peers(workload, peer_steps, scratch)
+    raw = MMReplay(workload, peer_steps, scratch / "raw", codecs="raw")
     buffers.fill(workload, steps, [ours])
-    buffers.fill(workload, peer_steps, peers)
-    buffers.check_equal(workload, peer_steps, [ours, *peers])
+    buffers.fill(workload, peer_steps, [raw, *peers])
+    buffers.check_equal(workload, peer_steps, [ours, raw, *peers])
+    warm(raw.buffer)
     for size, target in targets.items():
-        yield _race(workload, ours, peers, size, target, **{"floor: raw copy": _raw_copy(workload, peer_steps, size)})
+        more = {"floor: raw copy": _raw_copy(workload, peer_steps, size), RAW: partial(raw.sample, size)}
+        times, title = _times(ours, peers, size, **more), f"{workload.title} `sample({size})`"
+        uncompressed = {OURS: times.pop(RAW)} | {name: times[name] for name in times if name.startswith("cpprb")}
+        yield Race(title, times, target)
+        yield Race(f"{title}, `raw`", uncompressed, 0.7)
+    if 32 in targets:
+        yield _prefetching(workload.title, ours, peers)
     ours.buffer.close()
+    raw.buffer.close()
 
 
 def vectors(scratch: Path) -> Iterator[Race]:
@@ -56,7 +89,7 @@ def vectors(scratch: Path) -> Iterator[Race]:
     others = [*buffers.peers(VECTOR, MILLION, scratch), BareRing(VECTOR.joined(1).rows(0), MILLION)]
     buffers.fill(VECTOR, MILLION, [ours, *others])
     buffers.check_equal(VECTOR, MILLION, [ours, *others])
-    yield _race(VECTOR, ours, others, 256, 0.7)
+    yield Race("Vector `sample(256)`", _times(ours, others, 256), 0.7)
     ours.buffer.close()
 
 
@@ -97,12 +130,33 @@ def modes(scratch: Path) -> Iterator[Race]:
         buffer.buffer.close()
 
 
+def many_environments(scratch: Path) -> Iterator[Race]:
+    envs, steps = 1024, 1 << 20
+    ours = MMReplay(VECTOR, steps, scratch / "store")
+    peer = SB3(VECTOR.joined(1).rows(0), steps, envs=envs, kind=NStepReplayBuffer, n_steps=3, gamma=0.99)
+    for batch in VECTOR.in_lock_step(envs, steps):
+        for buffer in (ours, peer):
+            buffer.prepare(batch, batched=True)()
+    ours.finish()
+    np.random.seed(0)
+    expected = peer.buffer._get_samples(rows := np.arange(1000))
+    np.random.seed(0)
+    got = ours.buffer.get(rows * envs + np.random.randint(0, envs, 1000), n_step=3, gamma=0.99)
+    np.testing.assert_allclose(got.reward, expected.rewards[:, 0], atol=1e-5)
+    np.testing.assert_array_equal(got.next_obs, expected.next_observations)
+    calls = dict.fromkeys((OURS, ONE_THREAD), partial(ours.buffer.sample, 32768, n_step=3, gamma=0.99))
+    title = "Vector `sample(32768, n_step=3)`, 1,024 environments"
+    yield Race(title, compare(calls | {"SB3": partial(peer.sample, 32768)}), 0.4)
+    ours.buffer.close()
+
+
 SUITES = {
-    "mspacman": partial(images, workloads.MS_PACMAN, MILLION, 40_000, {32: 0.6, 256: 0.5}),
-    "pong": partial(images, workloads.PONG, MILLION, 40_000, {32: 0.6, 256: 0.5}),
-    "rgb": partial(images, workloads.RGB, 200_000, 80_000, {256: 1.0}),
-    "rgb-stacks": partial(images, workloads.RGB_STACKS, 200_000, 20_000, {256: 1.0}),
-    "noise": partial(images, workloads.NOISE, 200_000, 30_000, {256: 1.0}),
+    "mspacman": partial(images, workloads.MS_PACMAN, MILLION, 40_000, {32: 0.9, 256: 0.7}),
+    "pong": partial(images, workloads.PONG, MILLION, 40_000, {32: 0.9, 256: 0.7}),
+    "rgb": partial(images, workloads.RGB, 200_000, 80_000, {256: None}),
+    "rgb-stacks": partial(images, workloads.RGB_STACKS, 200_000, 20_000, {256: None}),
+    "noise": partial(images, workloads.NOISE, 200_000, 30_000, {256: None}),
     "vector": vectors,
     "modes": modes,
+    "n-step": many_environments,
 }

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import re
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -18,19 +17,15 @@ import numpy as np
 
 import mmreplay
 from benchmarks.results import Figure
-from benchmarks.timing import compare, in_turns, warm
+from benchmarks.timing import compare, counter, in_turns, warm
 from benchmarks.workloads import MS_PACMAN, PONG, VECTOR, Steps, Workload
 from mmreplay.fields.mapped import Mapped
 
 MILLION = 1_000_000
 
 
-def _counter(file: str, name: str) -> int:
-    return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self", file).read_text())[0])
-
-
 def _anonymous_bytes() -> int:
-    return 1024 * _counter("status", "RssAnon")
+    return 1024 * counter("status", "RssAnon")
 
 
 def _files(path: Path) -> list[Path]:
@@ -64,9 +59,9 @@ def _cold_batches(path: Path) -> Iterator[Figure]:
         for _ in range(41):
             contents.fields["obs"].drop_pages()
             _drop_from_cache(path)
-            before, start = _counter("io", "read_bytes"), time.perf_counter()
+            before, start = counter("io", "read_bytes"), time.perfcounter()
             ids = reader.sample(32).ids
-            took, read = time.perf_counter() - start, _counter("io", "read_bytes") - before
+            took, read = time.perfcounter() - start, counter("io", "read_bytes") - before
             rows = heap.rows(np.concatenate([contents.steps.column(name, ids) for name in ("ref_obs", "next_obs")]))
             places = (divmod(chunk, heap.spec.shard_chunks) for chunk in np.unique(rows // heap.spec.chunk_rows))
             chunks = np.array([heap.maps.ready.members[shard].table.entries[at] for shard, at in places])
@@ -96,10 +91,10 @@ def footprint(scratch: Path) -> Iterator[Figure]:
         for _ in range(5):
             if cache == "cold":
                 _drop_from_cache(path)
-            start = time.perf_counter()
+            start = time.perfcounter()
             with mmreplay.ReplayBuffer(path, MILLION, frame_stack=4) as buffer:
                 buffer.sample(32)
-                times.append(time.perf_counter() - start)
+                times.append(time.perfcounter() - start)
         yield Figure(f"Resume 1M MsPacman steps and draw a batch, {cache} cache", median(times), "s", 1)
     yield from _cold_batches(path)
 

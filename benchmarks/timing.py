@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import gc
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -32,7 +34,19 @@ def warm(buffer: mmreplay.ReplayBuffer) -> None:
         buffer.get(range(start, min(start + 2048, buffer.ids.stop), 4))
 
 
-def in_turns(turns: Mapping[str, Callable[[], int]], rounds: int) -> Times:
+def counter(file: str, name: str) -> int:
+    """A figure that Linux keeps about this process."""
+    return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self", file).read_text())[0])
+
+
+def medians(seen: Mapping[str, list[tuple[float, float]]]) -> Times:
+    """Of the wall and CPU times of each contestant's turns, but the first."""
+    return {
+        n: {"wall": median(w for w, _ in rows[1:]), "cpu": median(c for _, c in rows[1:])} for n, rows in seen.items()
+    }
+
+
+def in_turns(turns: Mapping[str, Callable[[], int]], rounds: int, tidy: Callable[[], Any] = lambda: None) -> Times:
     """Each turn returns how many operations it did. A figure is the median, over the turns, of a turn's mean."""
     seen: dict[str, list[tuple[float, float]]] = {name: [] for name in turns}
     gc.collect()
@@ -43,12 +57,11 @@ def in_turns(turns: Mapping[str, Callable[[], int]], rounds: int) -> Times:
             with _threads_for(name):
                 wall, cpu = time.perf_counter(), time.process_time()
                 count = turn()
-                seen[name].append(((time.perf_counter() - wall) / count, (time.process_time() - cpu) / count))
+                wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+            seen[name].append((1e6 * wall / count, 1e6 * cpu / count))
+            tidy()
     gc.unfreeze()
-    return {
-        name: {"wall": 1e6 * median(w for w, _ in rows[1:]), "cpu": 1e6 * median(c for _, c in rows[1:])}
-        for name, rows in seen.items()
-    }
+    return medians(seen)
 
 
 def repeated(call: Callable[[], Any], seconds: float = 0.15) -> Callable[[], int]:

@@ -26,7 +26,7 @@ class Heap:
 
     def __init__(self, group: Group, spec: layout.Spec, stack: int, outer: int, expected_rows: int) -> None:
         self._group, self.spec, self.stack = group, spec, stack
-        self.numbers = array("q", [spec.row_bytes, spec.chunk_rows.bit_length() - 1, stack, outer, 1, 0, 0])
+        self.numbers = array("q", [spec.row_bytes, spec.chunk_rows.bit_length() - 1, stack, outer, 1, 0, 0, 0])
         self.links = Ring(np.dtype(np.int32), expected_rows)
         self.maps, self.staging = Maps(group, spec.shard_rows), Staging(spec)
 

@@ -20,7 +20,7 @@ from mmreplay.memory import grown
 
 # The name is its key in Manifest.arrays: on disk, each version has a name of its own.
 PRIORITY_ARRAY = ArraySchema("priorities", np.dtype("f8"), per_step=False, most=limits.PRIORITY)
-_MOST_TREES = 4
+_MOST_TREES, _IDLE_USES = 32, 4096  # A tree goes when it has not been among this many uses of any.
 _FIRST_SLOTS = 1 << 22  # Past this, memory is set aside as the store fills.
 
 
@@ -50,6 +50,7 @@ class Priorities(Holder):
         self._site, self.steps, self._capacity, self._alpha = site, site.steps, site.capacity, alpha
         self._raw = np.zeros(min(site.capacity, _FIRST_SLOTS))
         self._trees: dict[int, SumTree] = {}  # by stride: only the steps at multiples of it in an episode have mass
+        self._uses, self._last_used = 0, dict[int, int]()
         self._known = 0  # the steps below ``_known`` have a priority
         self.top: float | None = None
 
@@ -116,15 +117,38 @@ class Priorities(Holder):
 
     def _tree(self, stride: int) -> SumTree:
         self.catch_up()
+        self._last_used[stride] = self._uses = self._uses + 1
+        if len(self._trees) > 1:
+            oldest = min(self._trees, key=self._last_used.__getitem__)
+            if len(self._trees) > _MOST_TREES or self._uses - self._last_used[oldest] > _IDLE_USES:
+                del self._trees[oldest], self._last_used[oldest]
         if stride not in self._trees:
             tree = SumTree(len(self._raw))
             for start, stop in self.steps.spans(self.steps.start):
                 ids = np.arange(start, stop)
                 tree.set(ids % self._capacity, self._mass(ids, self.get(ids), stride))
-            if len(self._trees) == _MOST_TREES:
-                del self._trees[next(iter(self._trees))]
             self._trees[stride] = tree
         return self._trees[stride]
+
+    @contextmanager
+    def hiding(self, stride: int) -> Iterator[Callable[[np.ndarray], None]]:
+        """A function that takes steps out of the draws until the block ends. The sums are then exactly as before."""
+        tree, hidden = self._tree(stride), []
+
+        def hide(ids: np.ndarray) -> None:
+            hidden.append(ids)
+            tree.set(ids % self._capacity, np.zeros(len(ids)))
+
+        def restore() -> None:
+            for ids in hidden:
+                tree.set(ids % self._capacity, self._mass(ids, self.get(ids), stride))
+
+        try:
+            yield hide
+            restore()
+        except BaseException:
+            restore()
+            raise
 
     def mass(self, ids: np.ndarray, stride: int) -> np.ndarray:
         return self._tree(stride).get(ids % self._capacity)

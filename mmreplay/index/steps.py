@@ -8,10 +8,11 @@ import numpy as np
 
 from mmreplay import kernel
 from mmreplay.index.ring import Ring
-from mmreplay.kernel.interface import ENV, EPISODE, LINK_COLUMNS, NEXT, PREV, START, STOP, T
+from mmreplay.kernel.interface import ENV, EPISODE, LINK_COLUMNS, NEXT, START, STOP
 from mmreplay.memory import grown
 
 _SCAN = 1 << 18  # rows at a time, to bound the memory of a pass over the table
+_FEW_EPISODES = 256  # The steps of this many are found by their links, and those of more by a pass.
 
 
 def contains(members: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -75,9 +76,27 @@ class Steps:
 
     def of_episodes(self, episodes: np.ndarray) -> np.ndarray:
         """The ids in [start, stop) of the steps of these episodes, in order."""
-        spans = self.spans(max(self.start, int(episodes.min(initial=self.stop))))
-        found = (at + np.flatnonzero(np.isin(self.ring.read(at, stop, EPISODE), episodes)) for at, stop in spans)
+        episodes = episodes[(episodes >= 0) & (episodes < self.stop)]
+        begun = episodes[episodes >= self.start]
+        if len(begun) == len(episodes) <= _FEW_EPISODES:
+            return self._along(np.unique(begun[self.column(EPISODE, begun) == begun]))
+        is_wanted, evicted = np.zeros(self.stop - self.start, bool), np.sort(episodes[episodes < self.start])
+        is_wanted[begun - self.start], found = True, []
+        for at, stop in self.spans(max(self.start, int(episodes.min()))):
+            column = self.ring.read(at, stop, EPISODE)
+            chosen, early = is_wanted.take(column - self.start, mode="clip"), column < self.start
+            chosen[early] = contains(evicted, column[early])
+            found.append(at + np.flatnonzero(chosen))
         return np.concatenate([np.empty(0, np.int64), *found])
+
+    def _along(self, firsts: np.ndarray) -> np.ndarray:
+        """These steps and the rest of their episodes, in order."""
+        found, length = [firsts], 64
+        while len(firsts):
+            paths = self.walk(firsts, length)[:, 1:]
+            found.append(paths[paths >= 0])
+            firsts, length = paths[paths[:, -1] >= 0, -1], min(2 * length, 4096)
+        return np.sort(np.concatenate(found))
 
     def drop(self, ids: np.ndarray) -> None:
         if len(ids):
@@ -108,50 +127,35 @@ class Steps:
         ranks = places + (self.start - ids.searchsorted(self.start))
         return ranks + others_below.searchsorted(ranks, side="right")
 
+    def newest(self) -> np.ndarray:
+        """The id of each environment's last step so far, which may be evicted, or -1."""
+        known, newest = self._newest
+        for start, stop in self.spans(max(known, self.start)):
+            ids = start + np.flatnonzero(self.ring.read(start, stop, NEXT) == 0)
+            envs = self.column(ENV, ids)
+            newest = grown(newest, int(envs.max(initial=-1)) + 1, -1).copy()
+            np.maximum.at(newest, envs, ids)
+            self._newest = stop, newest
+        return newest
+
     def are_newest(self, ids: np.ndarray) -> np.ndarray:
         """Which of these stored steps are the last so far of their environments."""
         if (found := self.column(NEXT, ids) == 0).any():  # So is a step before a reopening.
-            known, newest = self._newest
-            for start, stop in self.spans(max(known, self.start)):
-                envs = self.ring.read(start, stop, ENV)
-                newest = grown(newest, int(envs.max()) + 1)
-                np.maximum.at(newest, envs, np.arange(start, stop))
-                self._newest = stop, newest
-            found[found] = newest[self.column(ENV, ids[found])] == ids[found]
+            found[found] = self.newest()[self.column(ENV, ids[found])] == ids[found]
         return found
 
     def link_forward(self, start: int) -> None:
         """Rebuild NEXT for the steps from ``start`` on, and for the steps that they follow."""
-        data = self.ring.data
-        for at, stop in self.spans(start):
-            self.ring.write(at, np.zeros(stop - at, np.int32), NEXT)
-            back = self.ring.read(at, stop, PREV)
-            before = np.arange(at, stop) - back
-            linked = (back > 0) & (before >= self.start)
-            data[NEXT][before[linked] % len(data)] = back[linked]
+        kernel.active.link_forward(self.ring.data, self.start, self.stop, start)
 
     def walk(self, ids: np.ndarray, length: int, *, backward: bool = False, cross_episodes: bool = False) -> np.ndarray:
         """(n, length): each id and the steps that follow it (or precede it), then -1 once there are no more."""
         paths = np.full((len(ids), length), -1, np.int64)
         paths[:, 0] = ids
-        kernel.active.walk(self.ring.data, self.start, paths, backward, cross_episodes)
+        kernel.active.walk(self.ring.data, self.start, self.stop, paths, backward, cross_episodes)
         return paths
 
     def advance(self, ids: np.ndarray, by: np.ndarray) -> np.ndarray:
         """The steps ``by`` places later (earlier, if negative) in their episodes, or as far as those are stored."""
-        here, left = ids.copy(), np.abs(by)
-        sign, jump = np.where(by < 0, -1, 1), np.minimum(left, 16)
-        rows = np.flatnonzero(left)
-        while len(rows):
-            # A long jump assumes that the next gap repeats. It is checked, and shortened when that is wrong.
-            at, direction, places = here[rows], sign[rows], jump[rows]
-            gap = np.where(direction < 0, self.column(PREV, at), self.column(NEXT, at))
-            guess = at + direction * gap * places
-            right = (guess >= self.start) & (guess < self.stop)
-            right &= self.column(EPISODE, guess) == self.column(EPISODE, at)
-            right &= self.column(T, guess) == self.column(T, at) + direction * places
-            here[rows] = np.where(right, guess, at)
-            left[rows] -= places * right
-            jump[rows] = np.minimum(np.where(right, places * 2, places // 2), left[rows])
-            rows = rows[jump[rows] > 0]
-        return here
+        kernel.active.advance(self.ring.data, self.start, self.stop, found := ids.astype(np.int64), by)
+        return found

@@ -211,7 +211,7 @@ static int64_t add_steps(Loans *loans, const Destination *to, Fields *fields, Py
 }
 
 /* append(the owner of the memory, a Destination as bytes, the slots as bytes, and the arguments of add_steps) */
-PyObject *append(PyObject *module, PyObject *const *args, Py_ssize_t arity) {
+PyObject *py_append(PyObject *module, PyObject *const *args, Py_ssize_t arity) {
     (void)module;
     if (arity != 9 || !PyBytes_Check(args[1]) || !PyList_Check(args[3]) ||
         PyBytes_Size(args[2]) != PyList_Size(args[3]) * (Py_ssize_t)sizeof(Slot))

@@ -42,6 +42,6 @@ static inline Py_buffer *borrow(Loans *loans, PyObject *object, int flags) {
     return &loans->views[loans->count++];
 }
 
-PyObject *append(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *py_append(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 #endif

@@ -73,7 +73,7 @@ int guarded(void (*work)(void *), void *argument); /* 0 after a SIGBUS */
 
 /* The rest of these types mirror interface.py. */
 typedef struct __attribute__((packed)) { int64_t episode, t; int32_t env, prev, next; } Step;
-typedef struct { int64_t row_bytes, chunk_shift, stack, outer, reservation, floor, head; } Numbers;
+typedef struct { int64_t row_bytes, chunk_shift, stack, outer, reservation, floor, head, cached; } Numbers;
 typedef struct { const uint8_t *address; uint32_t size, kind; } Chunk;
 enum { OPAQUE, PLAIN, RAW, BLOSC, PLAIN_IN_BLOSC };
 
@@ -90,6 +90,12 @@ INLINE size_t offset_in_chunk(const Numbers *heap, int64_t row) {
     return (size_t)(row & (((int64_t)1 << heap->chunk_shift) - 1)) * (size_t)heap->row_bytes;
 }
 
+/* links.c */
+typedef struct { uint8_t *rows; int64_t row_size, slots, start, stop; } Table;
+void walk(const Table *table, int64_t *paths, int64_t count, int64_t length, int backward, int across);
+int64_t advance(const Table *table, int64_t id, int64_t by);
+void link_forward(const Table *table, int64_t first);
+
 /* gather.c. A read has two halves: `locate` looks at the heap, and `gather` only at the places that it found. */
 typedef struct { Chunk *chunk; int64_t row; } Place; /* A row of -1 stands for zeros. */
 typedef struct {
@@ -104,6 +110,7 @@ int locate(const Heap *heap, const int64_t *refs, int64_t count, Place *places);
 typedef struct { const Place *places; uint8_t *out; int64_t items; } Target; /* `items` for each unit of the batch */
 typedef struct {
     Numbers heap;
+    int64_t *cached; /* the heap's own: whether its last read needed nothing from the disk */
     Target targets[MAX_TARGETS];
     int64_t target_count, place_count, units, planes, outer, threads;
 } Request;

@@ -34,7 +34,6 @@ typedef struct {
 
 static pthread_key_t scratch_key;
 static uintptr_t page_mask;
-static atomic_int reading_from_disk = 1; /* whether the last call had to */
 
 void gather_init(void) {
     pthread_key_create(&scratch_key, free);
@@ -241,9 +240,9 @@ int gather(const Request *request, int64_t *row_at_fault) {
     job.streams = HAS_AVX2 && request->outer == 1 && request->heap.row_bytes >= 1024 && bytes >= STREAM_BYTES;
     prefetch_rows(request);
     long reads = disk_reads();
-    if (reading_from_disk) read_ahead(request);
+    if (!request->heap.cached) read_ahead(request);
     pool_run(work, &job, (int)threads);
-    reading_from_disk = disk_reads() != reads;
+    __atomic_store_n(request->cached, disk_reads() == reads, __ATOMIC_RELAXED);
     *row_at_fault = job.row_at_fault;
     return job.status;
 }

@@ -25,8 +25,8 @@ LINK_COLUMNS = {EPISODE: "i8", T: "i8", ENV: "i4", PREV: "i4", NEXT: "i4"}
 START, STOP, ROOM, RESETS, UNSHIFTED, ALARM, ROW_SIZE, CAPACITY = range(8)
 
 # Indices into Heap.numbers. The stored rows are [FLOOR, HEAD), and an environment takes RESERVATION rows at a time.
-# A stack's bytes are shaped (OUTER, STACK, the rest).
-ROW_BYTES, CHUNK_SHIFT, STACK, OUTER, RESERVATION, FLOOR, HEAD = range(7)
+# A stack's bytes are shaped (OUTER, STACK, the rest). Until a read finds the heap CACHED, each asks the disk ahead.
+ROW_BYTES, CHUNK_SHIFT, STACK, OUTER, RESERVATION, FLOOR, HEAD, CACHED = range(8)
 
 # Where a chunk is in memory, and in what form: rows alone, rows and a checksum, or Blosc's LZ4 and a checksum.
 CHUNK = np.dtype([("address", "u8"), ("size", "u4"), ("kind", "u4")])

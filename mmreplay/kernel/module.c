@@ -56,6 +56,7 @@ static PyObject *call_gather(Loans *loans, PyObject *const *args) {
     const Py_buffer *v = loans->views;
     if (v[0].len != sizeof(Numbers) || v[2].ndim < 1) return misuse("heap");
     request.heap = *(const Numbers *)v[0].buf;
+    request.cached = &((Numbers *)v[0].buf)->cached;
     request.planes = PyLong_AsLongLong(args[3]) * request.heap.stack;
     request.units = v[2].shape[0];
     int64_t bytes_per_item = request.units * request.planes * request.heap.row_bytes;
@@ -131,24 +132,48 @@ static PyObject *call_take(Loans *loans, PyObject *const *args) {
 }
 FUNCTION(take, 4, 2 + MOST(0, PyList_Size(args[3])), call_take)
 
+/* The functions of links.c begin with (ring, start, stop). */
+static int borrow_table(Loans *loans, PyObject *const *args, Table *table) {
+    Py_buffer *ring = borrow(loans, args[0], PyBUF_WRITABLE);
+    if (!ring) return 0;
+    int64_t start = PyLong_AsLongLong(args[1]), stop = PyLong_AsLongLong(args[2]);
+    if (ring->itemsize < (int64_t)sizeof(Step) || ring->len < ring->itemsize || start < 0) return misuse("table"), 0;
+    *table = (Table){ring->buf, ring->itemsize, ring->len / ring->itemsize, start, stop};
+    return 1;
+}
+
 static PyObject *call_walk(Loans *loans, PyObject *const *args) {
-    Py_buffer *ring = borrow(loans, args[0], PyBUF_SIMPLE), *out;
-    if (!ring || !(out = borrow(loans, args[2], PyBUF_CONTIG))) return NULL;
-    int64_t row_size = ring->itemsize, start = PyLong_AsLongLong(args[1]), length = out->ndim == 2 ? out->shape[1] : 0;
-    int backward = PyObject_IsTrue(args[3]), across = PyObject_IsTrue(args[4]);
-    if (row_size < (int64_t)sizeof(Step) || ring->len < row_size || start < 0 || length < 1) return misuse("walk");
-    int64_t *paths = out->buf, count = out->len / 8, slots = ring->len / row_size;
-#define STEP(id) ((const Step *)((const uint8_t *)ring->buf + (id) % slots * row_size))
-    for (int64_t place = 1; place < length; place++) /* a step of every path at a time, so that the misses overlap */
-        for (int64_t at = place; at < count; at += length) {
-            int64_t id = paths[at - 1];
-            if (id < 0) continue;
-            int64_t gap = backward ? STEP(id)->prev : STEP(id)->next, found = backward ? id - gap : id + gap;
-            if (gap > 0 && found >= start && (across || STEP(backward ? id : found)->t > 0)) paths[at] = found;
-        }
+    Table table;
+    Py_buffer *paths;
+    if (!borrow_table(loans, args, &table) || !(paths = borrow(loans, args[3], PyBUF_CONTIG))) return NULL;
+    if (paths->ndim != 2 || paths->itemsize != 8) return misuse("walk");
+    walk(&table, paths->buf, paths->shape[0], paths->shape[1], PyObject_IsTrue(args[4]), PyObject_IsTrue(args[5]));
     return Py_NewRef(Py_None);
 }
-FUNCTION(walk, 5, 2, call_walk)
+FUNCTION(walk, 6, 2, call_walk)
+
+static PyObject *call_advance(Loans *loans, PyObject *const *args) {
+    Table table;
+    if (!borrow_table(loans, args, &table) || !borrow_all(loans, args + 3, 2)) return NULL;
+    int64_t *ids = loans->views[1].buf, *by = loans->views[2].buf, count = loans->views[1].len / 8;
+    if (loans->views[2].len != 8 * count) return misuse("advance");
+    for (int64_t i = 0; i < count; i++) {
+        if (i + 8 < count && ids[i + 8] >= 0) __builtin_prefetch(table.rows + ids[i + 8] % table.slots * table.row_size);
+        if (ids[i] >= table.start && ids[i] < table.stop) ids[i] = advance(&table, ids[i], by[i]);
+    }
+    return Py_NewRef(Py_None);
+}
+FUNCTION(advance, 5, 3, call_advance)
+
+static PyObject *call_link_forward(Loans *loans, PyObject *const *args) {
+    Table table;
+    int64_t first = PyLong_AsLongLong(args[3]);
+    if (first < 0) return misuse("first id");
+    if (!borrow_table(loans, args, &table)) return NULL;
+    link_forward(&table, first);
+    return Py_NewRef(Py_None);
+}
+FUNCTION(link_forward, 4, 1, call_link_forward)
 
 static PyObject *call_add_checksums(Loans *loans, PyObject *const *args) {
     Py_buffer *rows = borrow(loans, args[0], PyBUF_CONTIG_RO), *out;
@@ -194,12 +219,10 @@ static PyObject *call_tree_find(Loans *loans, PyObject *const *args) {
 }
 FUNCTION(tree_find, 4, 4, call_tree_find)
 
-#define METHOD(name, function) {name, (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL}
+#define METHOD(name) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
-    METHOD("locate", py_locate), METHOD("gather", py_gather),     METHOD("add_checksums", py_add_checksums),
-    METHOD("take", py_take),     METHOD("tree_set", py_tree_set), METHOD("tree_find", py_tree_find),
-    METHOD("walk", py_walk),     METHOD("append", append),        METHOD("overwrite", py_overwrite),
-    {NULL, NULL, 0, NULL},
+    METHOD(append), METHOD(locate), METHOD(gather), METHOD(overwrite), METHOD(add_checksums), METHOD(take), METHOD(walk),
+    METHOD(advance), METHOD(link_forward), METHOD(tree_set), METHOD(tree_find), {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
 

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from mmreplay.fields.heap import Heap
 
 NAME = "kernel"
-take, walk, add_checksums = _native.take, _native.walk, _native.add_checksums
+take, add_checksums = _native.take, _native.add_checksums
+walk, advance, link_forward = _native.walk, _native.advance, _native.link_forward
 tree_set, tree_find, overwrite = _native.tree_set, _native.tree_find, _native.overwrite
 
 _PROBLEMS = "does not match its checksum", "does not decompress", "cannot be read: the file shrank, or the disk failed"

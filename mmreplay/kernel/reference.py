@@ -11,7 +11,7 @@ import numpy as np
 from mmreplay import parallel
 from mmreplay.checksums import crc32c
 from mmreplay.kernel import reference_append
-from mmreplay.kernel.interface import NEXT, PREV, Decode, Destination, T, Targets
+from mmreplay.kernel.interface import EPISODE, NEXT, PREV, Decode, Destination, T, Targets
 
 if TYPE_CHECKING:
     from mmreplay.fields.heap import Heap
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 NAME = "numpy"
 FAN = 8  # the children of a sum tree's node: one cache line
-_SLICE_BYTES = 32 << 20
+_SLICE_BYTES, _SLICE_STEPS = 32 << 20, 1 << 18
+_NEAR = 16  # rows
 overwrite = None  # Python cannot survive a failed write to a map, so without C no row is held in one.
 
 Parts = list[np.ndarray]  # one for each target
@@ -34,7 +35,7 @@ def take(ring: np.ndarray, ids: np.ndarray, offsets: list[int], outs: list[np.nd
         values[ids.ravel() < 0] = 0
 
 
-def walk(ring: np.ndarray, start: int, paths: np.ndarray, backward: bool, cross_episodes: bool) -> None:
+def walk(ring: np.ndarray, start: int, stop: int, paths: np.ndarray, backward: bool, cross_episodes: bool) -> None:
     """Continue each row of ``paths`` from its first id along its environment's steps, as far as those are stored."""
     for place in range(1, paths.shape[1]):
         ids = paths[:, place - 1]
@@ -45,6 +46,41 @@ def walk(ring: np.ndarray, start: int, paths: np.ndarray, backward: bool, cross_
         if not exists.any():
             break
         paths[exists, place] = found[exists]
+
+
+def advance(ring: np.ndarray, start: int, stop: int, ids: np.ndarray, by: np.ndarray) -> None:
+    """Move each id ``by`` places on in its episode (back, if negative), or as far as that is stored."""
+
+    def column(name: str, steps: np.ndarray) -> np.ndarray:
+        return ring[name][steps % len(ring)]
+
+    left, sign = np.abs(by), np.where(by < 0, -1, 1)
+    rows, jump, mean = np.flatnonzero(left), np.minimum(left, 16), np.zeros(len(ids))
+    origin, near = ids.copy(), np.arange(_NEAR)
+    while len(rows):
+        # A jump assumes that the gaps so far go on, and looks near where it lands. It is shortened when that fails.
+        at, direction, places = ids[rows, None], sign[rows, None], jump[rows, None]
+        gap = np.where(direction < 0, column(PREV, at), column(NEXT, at))
+        gap = np.where((places > 1) & (mean[rows, None] > 0), mean[rows, None], gap)
+        guesses = at + direction * ((gap * places).astype(np.int64) - near)
+        moved = direction * (column(T, guesses) - column(T, at))
+        right = (guesses >= start) & (guesses < stop) & (column(EPISODE, guesses) == column(EPISODE, at))
+        right &= (moved > 0) & (moved <= left[rows, None])
+        best, found = (np.arange(len(rows)), right.argmax(axis=1)), right.any(axis=1)
+        ids[rows[found]] = guesses[best][found]
+        left[rows] -= moved[best] * found
+        mean[rows] = np.abs(ids[rows] - origin[rows]) / np.maximum(np.abs(by[rows]) - left[rows], 1)
+        jump[rows] = np.minimum(np.where(found, 2 * jump[rows], jump[rows] // 2), left[rows])
+        rows = rows[jump[rows] > 0]
+
+
+def link_forward(ring: np.ndarray, start: int, stop: int, first: int) -> None:
+    """Rebuild NEXT for the steps from ``first`` on, and for the steps that they follow."""
+    for at in range(first, stop, _SLICE_STEPS):
+        ids = np.arange(at, min(at + _SLICE_STEPS, stop))
+        ring[NEXT][ids % len(ring)], back = 0, ring[PREV][ids % len(ring)]
+        linked = (back > 0) & (ids - back >= start)
+        ring[NEXT][(ids - back)[linked] % len(ring)] = back[linked]
 
 
 def add_checksums(chunks: np.ndarray, out: np.ndarray) -> None:

@@ -37,6 +37,7 @@ class Pool(NamedTuple):
     bounds: np.ndarray | None = None  # the steps that windows keep to
     skipped: int = 0  # without members: how many of the oldest live steps are left out
     first: int = 0  # No id is below this.
+    index: Callable[[], np.ndarray] | None = None  # a quicker way to all that pass, with those below ``first``
 
     def newest(self, count: int | None) -> Pool:
         if count is None or count >= self.size():
@@ -61,6 +62,12 @@ class Pool(NamedTuple):
         return ids if self.test is None or not len(ids) else ids[self.test(ids)]
 
     def everything(self) -> np.ndarray:
+        if self.index is None or self.size() <= _SURVEY:
+            return self.passing()
+        return (ids := self.index())[ids.searchsorted(self.first) :]
+
+    def passing(self) -> np.ndarray:
+        """Tests every step."""
         size = self.size()
         parts = (self.keep(self.at(np.arange(at, min(at + _SLICE, size)))) for at in range(0, size, _SLICE))
         return np.concatenate([np.empty(0, np.int64), *parts])
@@ -75,6 +82,10 @@ class Pool(NamedTuple):
             )
 
 
+def _distinct(ids: np.ndarray) -> np.ndarray:
+    return ids[np.sort(np.unique(ids, return_index=True)[1])]
+
+
 def _by_rejection(
     pool: Pool, draw: Callable[[int], np.ndarray], count: int, replace: bool, tries: int
 ) -> np.ndarray | None:
@@ -82,9 +93,7 @@ def _by_rejection(
     found = np.empty(0, np.int64)
     for _ in range(_ROUNDS):
         found = np.concatenate([found, pool.keep(draw(tries))])
-        if not replace:
-            found = found[np.sort(np.unique(found, return_index=True)[1])]
-        if len(found) >= count:
+        if len(found := found if replace else _distinct(found)) >= count:
             return found[:count]
         if tries > pool.size():
             break
@@ -146,14 +155,11 @@ class Prioritized(NamedTuple):
         count: int,
         replace: bool,
     ) -> np.ndarray | None:
-        def find(tries: int) -> np.ndarray:
-            ids = search(rng.random(tries))
-            return ids if pool.members is None else ids[contains(pool.members, ids)]
-
         if replace and pool.test is None and pool.members is None:
-            return find(count)
-        if (ids := _by_rejection(pool, find, count, replace, count + count // 4 + 4)) is not None:
-            return ids
+            return search(rng.random(count))
+        with self.priorities.hiding(pool.stride) as hide:
+            if (ids := self._by_rejection(rng, pool, count, replace, hide)) is not None:
+                return ids
         eligible = pool.everything()
         mass = self.priorities.mass(eligible, pool.stride)
         if not mass.any():
@@ -164,6 +170,27 @@ class Prioritized(NamedTuple):
             return rng.choice(eligible, count, p=mass / mass.sum())
         # The Gumbel trick, which holds up over any range of priorities.
         return eligible[np.argsort(-np.log(mass) - rng.gumbel(size=len(mass)))[:count]]
+
+    def _by_rejection(
+        self, rng: np.random.Generator, pool: Pool, count: int, replace: bool, hide: Callable[[np.ndarray], None]
+    ) -> np.ndarray | None:
+        """Where a few steps hold most of the mass, those that cannot be taken (again) are hidden from later tries."""
+        found, tries, rounds = np.empty(0, np.int64), count + count // 4 + 4, 0
+        for _ in range(_ROUNDS + count):
+            total, search = self.priorities.since(pool.first, pool.stride)
+            if not total or rounds == _ROUNDS:
+                break
+            drawn = search(rng.random(tries))
+            passed = pool.keep(drawn if pool.members is None else drawn[contains(pool.members, drawn)])
+            found = np.concatenate([found, passed])
+            if len(found := found if replace else _distinct(found)) >= count:
+                return found[:count]
+            useless = np.setdiff1d(seen := np.unique(drawn), passed if replace else passed[:0], True)
+            if 2 * len(seen) <= tries and len(useless):
+                hide(useless)
+            else:
+                tries, rounds = 4 * tries, _ROUNDS if tries > pool.size() else rounds + 1
+        return None
 
     def _log_mean_mass(self, pool: Pool, total: float, drawn: np.ndarray) -> float:
         """A step with the mean mass of its pool has a weight of 1, which puts the stores of a mix on one scale.

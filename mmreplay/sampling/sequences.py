@@ -35,7 +35,8 @@ class Sequences:
         if self.total > capacity:
             raise ArgumentError(f"length: got {self.total:,} steps with the burn-in, over the capacity of {capacity:,}")
         checks.one_of("pad", pad, "zero", "edge", None)
-        self._pad = pad
+        self._pad, self.reach = pad, (self._before, self._length)
+        self.test_key = *self.reach, self._stride, self._cross, not pad
         self._leaves = chosen(schema, list(fields) if isinstance(fields, Mapping) else fields)
         self._times: dict[Leaf, range] = dict.fromkeys(self._leaves, range(self.total))
         for field, part in fields.items() if isinstance(fields, Mapping) else ():

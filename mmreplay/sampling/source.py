@@ -19,13 +19,15 @@ from mmreplay.fields.priorities import Priorities
 from mmreplay.index.steps import contains
 from mmreplay.kernel.interface import EPISODE
 from mmreplay.sampling.drafts import Draft
+from mmreplay.sampling.eligible import Eligible
 from mmreplay.sampling.ids import as_ids, check_issued, check_stored
-from mmreplay.sampling.samplers import sampler_for
+from mmreplay.sampling.samplers import Pool, sampler_for
 from mmreplay.sampling.sequences import Sequences
 from mmreplay.sampling.transitions import Transitions
 from mmreplay.schema import Leaf
 from mmreplay.store import Contents, Lineage, Store, editing
 
+_MOST_INDEXES = 32
 IDS_ARE_MEANT = "Episodes go by their ids here, not their numbers: for number n, pass episodes()[n]"
 
 
@@ -58,6 +60,7 @@ class Source:
         self.store, self.rng = store, rng
         self.members, self.bounds, self.lineage = scope
         self._dropped: Any = None  # as the store had them when they were last taken out of ``members``
+        self._indexes: dict[Any, Eligible] = {}
         self.in_mix = False  # Its weights are set beside those of other stores.
         interruptions.watch(self, Source.after_fork)
 
@@ -119,11 +122,19 @@ class Source:
         replace, sampler = checks.flag("replace", replace), sampler_for(assembler.contents, beta, self.in_mix)
         with self.store.lock:
             self.store.readable()
-            pool = assembler.pool(self.live_members(assembler.contents), self.bounds).newest(recent)
+            pool = assembler.pool(self.live_members(assembler.contents), self.bounds)
+            if pool.test is not None:
+                pool = pool._replace(index=partial(self._eligible, assembler, pool))
+            pool = pool.newest(recent)
             ids, weights = sampler.draw(self.rng, pool, size, replace)
             draft = assembler.draft(pool, ids, self.rng)
         draft.weights = weights
         return draft
+
+    def _eligible(self, assembler: Transitions | Sequences, pool: Pool) -> np.ndarray:
+        index = self._indexes.pop(assembler.test_key, None) or Eligible(*assembler.reach)
+        self._indexes = dict([*self._indexes.items(), (assembler.test_key, index)][-_MOST_INDEXES:])
+        return index.ids(pool)
 
     def draw_ahead(self, size: Any, **options: Any) -> Draft:
         """A draft that may be finished much later."""
@@ -213,7 +224,7 @@ class Source:
             steps, within, found = contents.steps, self.live_members(contents), contents.steps.of_episodes(episodes)
             found = found[~steps.are_dropped(found)]
             members = found if within is None else found[contains(within, found)]
-            unknown = episodes[~contains(np.sort(steps.column(EPISODE, members)), episodes)]
+            unknown = episodes[~np.isin(episodes, steps.column(EPISODE, members))]
             if (unknown := unknown[(unknown >= steps.start) | (unknown < 0)]).size:
                 raise IdError(f"episodes: got {unknown[0]}, which is not the id of one of episodes(). {IDS_ARE_MEANT}")
             bounds = found if self.bounds is None else found[contains(self.bounds, found)]

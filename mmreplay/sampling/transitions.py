@@ -39,6 +39,7 @@ class Transitions:
         self._firsts = tuple(leaf for leaf in wanted if leaf.path[0] not in _FROM_LAST_STEP)
         self._lasts = tuple(leaf for leaf in wanted if leaf.path[0] in _FROM_LAST_STEP)
         test = partial(past.is_stored, contents.steps, self._history.k) if self._history else None
+        self.reach = self.test_key = self._history.k if self._history else 0, 0
         self._pool = Pool(contents.steps, None, 1, test, "steps whose history is stored" if test else "steps")
 
     def pool(self, members: np.ndarray | None, bounds: np.ndarray | None) -> Pool:

@@ -13,11 +13,9 @@ from mmreplay.kernel.interface import (
     ENV,
     EPISODE,
     NEEDS_CAST,
-    NEXT,
     PREV,
     RESTARTED,
     STOP,
-    UNSEEN,
     Destination,
     T,
 )
@@ -53,13 +51,9 @@ class Appender:
 
     def _recall_envs(self) -> np.ndarray:
         """Each environment's last step from before this opening, for a caller who continues its episode."""
-        steps, states = self._contents.steps, np.zeros((0, 4), np.int64)
-        for start, stop in steps.spans(steps.start):
-            ids = start + np.flatnonzero(steps.ring.read(start, stop, NEXT) == 0)[::-1]
-            envs, latest = np.unique(steps.column(ENV, ids), return_index=True)
-            ids, states = ids[latest], grown(states, int(envs.max(initial=-1)) + 1)
-            states[envs] = np.stack([ids, steps.column(EPISODE, ids), steps.column(T, ids), ids * 0 + RESTARTED], 1)
-        states[steps.are_dropped(states[:, 0]), 3] = UNSEEN
+        steps = self._contents.steps
+        states, ids = np.zeros((len(newest := steps.newest()), 4), np.int64), newest[live := steps.are_live(newest)]
+        states[live] = np.stack([ids, steps.column(EPISODE, ids), steps.column(T, ids), ids * 0 + RESTARTED], 1)
         return states
 
     def flush(self) -> None:
