@@ -51,14 +51,14 @@ def _bytes_a_commit(buffer: mmreplay.ReplayBuffer, change: Callable[[], Any]) ->
 
 def _longest_add(path: Path, steps: list[Any], rng: np.random.Generator) -> float:
     """Twenty seconds of a DQN loop, with a commit every second."""
-    longest, end = 0.0, time.perfcounter() + 20
+    longest, end = 0.0, time.perf_counter() + 20
     with mmreplay.open(path, "r+", commit_interval=1.0) as buffer:
-        while time.perfcounter() < end:
+        while time.perf_counter() < end:
             for at in range(0, len(steps), 4):
                 for step in steps[at : at + 4]:
-                    start = time.perfcounter()
+                    start = time.perf_counter()
                     buffer.add(*step)
-                    longest = max(longest, time.perfcounter() - start)
+                    longest = max(longest, time.perf_counter() - start)
                 buffer.update_priorities(buffer.sample(256).ids, rng.random(256))
     return longest
 
@@ -112,9 +112,9 @@ def _disk(path: Path) -> int:
 def _paced(update: Callable[[], Any], pause: float, waits: list[float]) -> int:
     for _ in range(40):
         time.sleep(pause)
-        start = time.perfcounter()
+        start = time.perf_counter()
         update()
-        waits.append(time.perfcounter() - start)
+        waits.append(time.perf_counter() - start)
     return 40
 
 
@@ -196,10 +196,10 @@ def relabelling(scratch: Path) -> Iterator[Figure]:
     for _ in range(5):
         frames = {file: file.stat().st_ino for file in path.glob("*/frames_obs/*")}
         with mmreplay.open(path, "r+") as buffer:
-            rewards, start = rng.random(MILLION).astype(np.float32), time.perfcounter()
+            rewards, start = rng.random(MILLION).astype(np.float32), time.perf_counter()
             buffer.update(buffer.ids, {"reward": rewards})
             buffer.commit()
-            times.append(time.perfcounter() - start)
+            times.append(time.perf_counter() - start)
         assert frames and frames == {file: file.stat().st_ino for file in path.glob("*/frames_obs/*")}
     yield Figure("Editing: relabelling the rewards of 1M MsPacman steps, and the commit", median(times), "s", 1)
 

@@ -69,14 +69,25 @@ def _formats(figures: list[Figure]) -> str:
     return _table(["Format", "Export, MB", "Import, MB"], cells)
 
 
+def _growth(figures: list[Figure]) -> str:
+    rows: dict[str, dict[str, str]] = {}
+    for title, value, unit, _ in figures:
+        _, shape, call = title.split(": ", 2)
+        rows.setdefault(call, {})[shape] = _number(value) + unit * (unit == "×")
+    shapes = list(next(iter(rows.values())))
+    return _table(["10M steps over 1M", *shapes], [[call, *cells.values()] for call, cells in rows.items()])
+
+
 def tables(results: list[Race | Figure]) -> dict[str, str]:
     races, figures = [r for r in results if isinstance(r, Race)], [r for r in results if isinstance(r, Figure)]
     formats = [figure for figure in figures if figure.title.startswith("Formats: ")]
-    figures = [figure for figure in figures if figure not in formats]
+    growth = [figure for figure in figures if figure.title.startswith("Growth: ")]
+    figures = [figure for figure in figures if figure not in formats + growth]
     topics = {name: [f for f in figures if name in f.title.lower()] for name in ("cameras", "editing")}
     figures = [figure for figure in figures if not any(figure in listed for listed in topics.values())]
     return {
         **{name: _figures(listed) for name, listed in topics.items() if listed},
+        **({"growth": _growth(growth)} if growth else {}),
         **({"formats": _formats(formats)} if formats else {}),
         **({"ratios": _ratios(races), "everyone": _everyone(races)} if races else {}),
         **({"figures": _figures(figures)} if figures else {}),

@@ -13,7 +13,8 @@ VIDEO, BASELINE = "BENCHMARK_VIDEO", "BENCHMARK_BASELINE"
 MODULES = {
     **dict.fromkeys(["mspacman", "pong", "rgb", "rgb-stacks", "noise", "vector", "modes", "n-step"], "sampling"),
     **dict.fromkeys(["dqn", "add", "atari-add", "adapter", "checkpoint"], "adding"),
-    **dict.fromkeys(["footprint", "10m-atari", "10m-vector", "envs"], "scale"),
+    **dict.fromkeys(["footprint", "10m-atari", "10m-vector", "envs", "report"], "scale"),
+    **dict.fromkeys(["growth-short", "growth-long", "growth-uneven"], "growth"),
     **dict.fromkeys(["cameras", "recording"], "cameras"),
     **dict.fromkeys(["commits", "latents", "relabelling", "unedited"], "editing"),
     "formats": "formats",

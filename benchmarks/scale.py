@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import mmap
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -59,9 +61,9 @@ def _cold_batches(path: Path) -> Iterator[Figure]:
         for _ in range(41):
             contents.fields["obs"].drop_pages()
             _drop_from_cache(path)
-            before, start = counter("io", "read_bytes"), time.perfcounter()
+            before, start = counter("io", "read_bytes"), time.perf_counter()
             ids = reader.sample(32).ids
-            took, read = time.perfcounter() - start, counter("io", "read_bytes") - before
+            took, read = time.perf_counter() - start, counter("io", "read_bytes") - before
             rows = heap.rows(np.concatenate([contents.steps.column(name, ids) for name in ("ref_obs", "next_obs")]))
             places = (divmod(chunk, heap.spec.shard_chunks) for chunk in np.unique(rows // heap.spec.chunk_rows))
             chunks = np.array([heap.maps.ready.members[shard].table.entries[at] for shard, at in places])
@@ -91,10 +93,10 @@ def footprint(scratch: Path) -> Iterator[Figure]:
         for _ in range(5):
             if cache == "cold":
                 _drop_from_cache(path)
-            start = time.perfcounter()
+            start = time.perf_counter()
             with mmreplay.ReplayBuffer(path, MILLION, frame_stack=4) as buffer:
                 buffer.sample(32)
-                times.append(time.perfcounter() - start)
+                times.append(time.perf_counter() - start)
         yield Figure(f"Resume 1M MsPacman steps and draw a batch, {cache} cache", median(times), "s", 1)
     yield from _cold_batches(path)
 
@@ -157,7 +159,22 @@ def many_environments(scratch: Path) -> Iterator[Figure]:
         buffer.close()
 
 
+def report(scratch: Path) -> Iterator[Figure]:
+    _filled(MS_PACMAN, scratch / "store", MILLION).close()
+    command, times = (
+        [sys.executable, "-m", "mmreplay_cli", "export", "--force", scratch / "store", page := scratch / "report.html"],
+        [],
+    )
+    for _ in range(3):
+        start = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True)
+        times.append(time.perf_counter() - start)
+    yield Figure("HTML report of 1M MsPacman steps: the whole command", median(times), "s", 15)
+    yield Figure("HTML report of 1M MsPacman steps: the page", page.stat().st_size / 1e6, "MB", 20)
+
+
 SUITES = {
+    "report": report,
     "footprint": footprint,
     "10m-atari": partial(ten_times, MS_PACMAN, 32, 15),
     "10m-vector": partial(ten_times, VECTOR, 256, 150),

@@ -19,6 +19,7 @@ from mmreplay.sampling.source import Source
 from mmreplay.sampling.view import View, source_of
 from mmreplay.settings import Settings
 from mmreplay.store import Manifest, StrPath, adding, editing, ending, opening, snapshots, store
+from mmreplay.tools import regrowing
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -66,7 +67,10 @@ class ReplayBuffer(View):
             generator=dict(checks.generator(seed).bit_generator.state),
             alpha=None if alpha is None else checks.real("alpha", alpha, 0, limits.ALPHA),
         )
-        self._attach(store.writer(opening.as_root(path), asked, checks.interval(commit_interval), resume=resume))
+        root, interval = opening.as_root(path), checks.interval(commit_interval)
+        if resume:
+            regrowing.fit(root, asked)
+        self._attach(store.writer(root, asked, interval, resume=resume))
 
     def _attach(self, opened: store.Store) -> Self:
         View.__init__(self, Source(opened, opened.rng))

@@ -45,6 +45,7 @@ def both_paths(request, monkeypatch):
 def no_fsync(monkeypatch):
     """For tests that write many small stores, and are not about durability."""
     monkeypatch.setattr(fs, "_sync", lambda descriptor: None)
+    monkeypatch.setattr(fs, "_start_syncing", lambda descriptor: None)
 
 
 @pytest.fixture

@@ -17,6 +17,21 @@ def frame(env, episode, t, shape=(24, 24), dtype=np.uint8):
     return values.reshape(shape)
 
 
+def film(kind, count, shape):
+    """Frames that are "still", "scrolling", have a few "sprites", are "busy" with many, or are "noise"."""
+    rng, size = np.random.default_rng(0), np.prod(shape)
+    if kind == "noise":
+        return rng.integers(0, 256, (count, *shape), np.uint8)
+    runs = [np.resize(rng.integers(0, 256, period), rng.integers(1, 400)) for period in rng.integers(1, 90, 400)]
+    frames = np.tile(np.resize(np.concatenate(runs), size).astype(np.uint8), (count, 1))
+    for t, frame in enumerate(frames):
+        if kind == "scrolling":
+            frame[:] = np.roll(frame, 37 * t)
+        for at in rng.integers(-20, size, {"sprites": 12, "busy": size // 60}.get(kind, 0)):
+            frame[max(0, at) : at + rng.integers(21, 70)] = rng.integers(256)
+    return frames.reshape(count, *shape)
+
+
 @dataclass(frozen=True)
 class Stacking:
     """How an environment turns frames into observations."""
@@ -277,8 +292,8 @@ class ListBuffer:
         assert [episode.labels for episode in listed] == [self.labels.get(episode.id, {}) for episode in listed]
         if self.ids:
             assert_same(buffer.get(self.ids), self.get(self.ids))
-            pairs = buffer.get_sequences(self.ids, min(2, buffer.capacity), cross_episodes=True, fields=[]).ids
-            if buffer.capacity > 1:
+            pairs = buffer.get_sequences(self.ids, min(2, self.capacity), cross_episodes=True, fields=[]).ids
+            if self.capacity > 1:
                 assert pairs[:, 1].tolist() == [self.following(i, True) or -1 for i in self.ids]
 
 

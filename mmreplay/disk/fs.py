@@ -1,10 +1,12 @@
 """The one module that changes files. Crash tests replace its ``os`` to record, fail or drop each call."""
 
+import ctypes
 import errno
 import fcntl
 import os
 import secrets
 import stat
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +16,8 @@ from mmreplay.errors import DamageError, MMReplayError, StorageError
 
 TEMPORARY = "tmp-"
 _COPY_BYTES = 8 << 20
+_MOST_OPEN, _MOST_UNSYNCED_BYTES = 24, 128 << 20
+_SYNC_FILE_RANGE, _RANGE_WRITE = getattr(ctypes.CDLL(None), "sync_file_range", None), 2
 _NO_HARD_LINK = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
 _NO_SUCH_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
 _UNREADABLE = (errno.EIO, errno.EBADMSG, errno.ELOOP)
@@ -78,16 +82,67 @@ def scratch_file(path: Path, content: Any) -> Iterator[int]:
         remove(path)
 
 
-def replace(path: Path, parts: Iterable[Any], scratch: Path, *, sync: bool = True) -> None:
-    """Put a whole file in place at once, by way of the folder ``scratch``. Durable only after ``sync_dir``."""
+@contextmanager
+def _staged(path: Path, scratch: Path) -> Iterator[Path]:
     temporary = scratch / f"{TEMPORARY}{secrets.token_hex(8)}"
     try:
-        write_new(temporary, parts, sync=sync)
+        yield temporary
         rename(temporary, path)
     except BaseException:
         with suppress(OSError):  # The first error is the one to report, and recovery removes what is left.
             os.unlink(temporary)
         raise
+
+
+def replace(path: Path, parts: Iterable[Any], scratch: Path, *, sync: bool = True) -> None:
+    """Put a whole file in place at once, by way of the folder ``scratch``. Durable only after ``sync_dir``."""
+    with _staged(path, scratch) as temporary:
+        write_new(temporary, parts, sync=sync)
+
+
+def _start_syncing(descriptor: int) -> None:
+    """Have Linux begin to write a file out. It is only a hint, so its errors are left for the sync."""
+    if _SYNC_FILE_RANGE is not None:
+        _SYNC_FILE_RANGE(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _RANGE_WRITE)
+
+
+class Unsynced:
+    """New files and changed folders that are durable only after ``sync``. The disk works on all of them at once.
+
+    A file stays open until then, because the error of a failed write may be forgotten once it is closed.
+    """
+
+    def __init__(self) -> None:
+        self._files: deque[tuple[Path, int, int]] = deque()  # each with its descriptor and its size
+        self.folders: dict[Path, None] = {}
+
+    def add(self, path: Path, parts: list[Any], scratch: Path) -> None:
+        """As ``replace``, for a name that no commit has, since a crash may leave anything under it."""
+        with _staged(path, scratch) as temporary, reporting("write", temporary):
+            descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o666)
+            self._files.append((path, descriptor, sum(map(len, parts))))
+            _write_all(descriptor, parts)
+            _start_syncing(descriptor)
+        while len(self._files) > _MOST_OPEN or sum(size for *_, size in self._files) > _MOST_UNSYNCED_BYTES:
+            self._sync_oldest()
+
+    def _sync_oldest(self) -> None:
+        path, descriptor, _ = self._files[0]
+        with reporting("write", path):
+            _sync(descriptor)
+            os.close(self._files.popleft()[1])
+
+    def sync(self) -> None:
+        while self._files:
+            self._sync_oldest()
+        for folder in self.folders:
+            sync_dir(folder)
+        self.folders.clear()
+
+    def abandon(self) -> None:
+        while self._files:
+            with suppress(OSError):  # No commit has these files.
+                os.close(self._files.popleft()[1])
 
 
 def rename(source: Path, target: Path) -> None:

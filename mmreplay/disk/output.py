@@ -16,6 +16,7 @@ class Output(NamedTuple):
     opening: str  # a random token, which stamps every file that this writer makes
     scratch: Path
     worker: Worker
+    unsynced: fs.Unsynced
 
 
 class Checkpoint(NamedTuple):
@@ -33,16 +34,20 @@ class ArrayFolder:
     def __init__(self, group: Group, output: Output, stored: StoredArray) -> None:
         self._group, self._output, self._spec, self._path = group, output, stored.spec, group.path / stored.spec.name
         self._metadata = stored.spec.metadata(stored.stop) if stored.shards else None
-        self._serial, self._unsynced = 0, False
+        self._serial = 0
         self._listed, self._written = stored.patches, {stored_patch.stamp for stored_patch in stored.patches}
 
     def new_stamp(self) -> Stamp:
         self._serial += 1
         return Stamp(self._output.opening, self._serial)
 
-    def put(self, file: Path, parts: list[Any]) -> None:
-        self._unsynced = True
-        fs.replace(file, parts, self._output.scratch)
+    def put(self, file: Path, parts: list[Any], *, is_new: bool) -> None:
+        """A file that may take the place of one that a commit has must be durable first."""
+        self._output.unsynced.folders[self._path] = None
+        if is_new:
+            self._output.unsynced.add(file, parts, self._output.scratch)
+        else:
+            fs.replace(file, parts, self._output.scratch)
 
     def patch(self, entries: Entries | None, floor: int) -> tuple[StoredPatch, ...]:
         """The patches, with these sorted entries added, and without what lies below the row ``floor``.
@@ -55,19 +60,17 @@ class ArrayFolder:
             while listed and listed[-1].entries < 2 * len(entries.rows):
                 entries = Patch(self._group, self._spec, listed.pop()).entries().then(entries)
             self._written.add(stamp := self.new_stamp())
-            self.put(self._group.patch_file(self._spec, stamp), patch.pack(self._group, self._spec, stamp, entries))
+            parts = patch.pack(self._group, self._spec, stamp, entries)
+            self.put(self._group.patch_file(self._spec, stamp), parts, is_new=True)
             listed.append(StoredPatch(stamp, len(entries.rows), int(entries.rows[0]), int(entries.rows[-1]) + 1))
         self._listed = tuple(listed)
         return self._listed
 
-    def sync(self, stop: int) -> None:
-        """Make every file durable, with Zarr's metadata for this many rows."""
+    def describe(self, stop: int) -> None:
+        """Write Zarr's metadata for this many rows."""
         if (metadata := self._spec.metadata(stop)) != self._metadata:
-            self.put(self._path / layout.METADATA, [metadata])
+            self.put(self._path / layout.METADATA, [metadata], is_new=self._metadata is None)
             self._metadata = metadata
-        if self._unsynced:
-            fs.sync_dir(self._path)
-            self._unsynced = False
 
     def delete_old_patches(self) -> None:
         for stamp in self._written - {listed.stamp for listed in self._listed}:

@@ -42,7 +42,7 @@ class Rewriter:
         fs.make_dir(self._group.path / name)
         self._older.append(name)  # in case it is never finished
         stored = ShardWriter(self._group, self._output, StoredArray(spec), 1).publish(values, 0, len(values), True)
-        fs.sync_dir(self._group.path)
+        self._output.unsynced.folders[self._group.path] = None
         self._older.remove(name)
         return stored
 
@@ -52,7 +52,7 @@ class Rewriter:
         stored = replace(self.stored, start=start, stop=stop, unfiled=stop - self.stored.filed)
         plain = np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(-1, stored.spec.row_bytes)
         patches = self._folder.patch(Entries(rows, plain).latest(), start)
-        self._folder.sync(stop)
+        self._folder.describe(stop)
         self.stored = replace(stored, patches=patches, stamps={n: stored.stamps[n] for n in stored.filed_shards})
         return self.stored
 

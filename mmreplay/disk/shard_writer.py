@@ -48,7 +48,7 @@ class ShardWriter:
 
     def _write(self, number: int, stamp: Stamp, pieces: list[Encoded]) -> None:
         parts = shard.pack(self._group, self.spec, number, stamp, self._bases.get(number, NO_STAMP), pieces)
-        self.folder.put(self._group.file(self.spec, number), parts)
+        self.folder.put(self._group.file(self.spec, number), parts, is_new=number not in self._stamps)
         self._stamps[number] = stamp
 
     def append(self, start: int, rows: Rows) -> Encoded | None:
@@ -72,7 +72,7 @@ class ShardWriter:
         return Checkpoint(self.spec.name, len(tail) * self.spec.row_bytes, write, partial(self._clean_up, floor))
 
     def publish(self, tail: Rows, start: int, stop: int, whole: bool) -> StoredArray:
-        """Make every row durable, and describe the live ones for a manifest.
+        """Write every row, and describe the live ones for a manifest.
 
         The rows of unfinished shards go into a patch, or with ``whole``, into shard files.
         """
@@ -83,7 +83,7 @@ class ShardWriter:
         else:
             self._patch(rows)
             stored = StoredArray(self.spec, start, stop, {}, self.folder.patch(None, self._filed), stop - self._filed)
-        self.folder.sync(stop)
+        self.folder.describe(stop)
         stored.stamps.update({number: self._stamps[number] for number in stored.filed_shards})
         self._published = stored.stamps
         return stored

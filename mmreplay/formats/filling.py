@@ -18,6 +18,7 @@ from mmreplay.formats.common.source import Piece, Source, ahead
 from mmreplay.kernel.interface import EPISODE
 from mmreplay.schema import STANDARD, Schema
 from mmreplay.store import Manifest, Progress, adding, editing, manifest, store
+from mmreplay.tools import regrowing
 
 _SAMPLE_BYTES = 32 << 20
 _INDEX_BYTES = 64  # more than a step's links and references take on disk
@@ -63,6 +64,7 @@ def fill(
     like: Schema | None = None,
 ) -> None:
     """Add every step in one commit, or none. A new store can be given the fields of another, as ``like``."""
+    regrowing.fit(root, asked)
     target = store.writer(root, asked, None)
     try:
         target.adviser.mute("resets", "unshifted", "unstacked")  # The caller does not choose the arguments of add.

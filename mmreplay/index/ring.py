@@ -7,6 +7,14 @@ import numpy as np
 _SMALLEST = 256
 
 
+def column_of(rows: np.ndarray, name: str | None) -> np.ndarray:
+    """A column as opaque values, which NumPy copies a row at a time, and not a number at a time."""
+    if rows.dtype.fields is None or name is None:
+        return rows
+    dtype, offset = rows.dtype.fields[name][:2]
+    return rows.getfield(f"V{dtype.itemsize}", offset) if dtype.shape else rows[name]
+
+
 class Ring:
     """Row ``i`` is ``data[i % len(data)]``. ``data`` is replaced when the ring grows, so do not hold on to it."""
 
@@ -40,14 +48,20 @@ class Ring:
 
     def read(self, start: int, stop: int, column: str | None = None) -> np.ndarray:
         """A contiguous copy of the rows [start, stop), or of one column of them."""
-        pieces = [self.data[:0], *(piece for _, piece in self.pieces(start, stop))]
-        if column is not None:
-            return np.concatenate([piece[column] for piece in pieces])
-        return np.concatenate([piece.view(np.uint8) for piece in pieces]).view(self.data.dtype)
+        if column is None:
+            return self.copy(start, np.empty(max(0, stop - start), self.data.dtype))
+        return np.concatenate([self.data[:0][column], *(piece[column] for _, piece in self.pieces(start, stop))])
+
+    def copy(self, start: int, out: np.ndarray) -> np.ndarray:
+        """Fill ``out`` with the rows from ``start`` on."""
+        for at, piece in self.pieces(start, start + len(out)):
+            out[at - start : at - start + len(piece)].view(np.uint8)[:] = piece.view(np.uint8)
+        return out
 
     def write(self, start: int, values: np.ndarray, column: str | None = None) -> None:
         for at, piece in self.pieces(start, start + len(values)):
-            (piece if column is None else piece[column])[:] = values[at - start : at - start + len(piece)]
+            part, target = values[at - start : at - start + len(piece)], column_of(piece, column)
+            target[:] = part.reshape(-1).view(target.dtype) if part.ndim > 1 else part
 
     def clear(self, start: int, stop: int) -> None:
         for _, piece in self.pieces(start, stop):

@@ -30,6 +30,7 @@ typedef struct {
 
 typedef struct {
     const uint8_t *data;
+    int64_t role, bytes, offset, heap; /* as in its slot, where they are too far apart for the loop */
     union { double f8; float f4; int64_t i8; } scalar;
 } Value;
 
@@ -98,90 +99,105 @@ static const uint8_t *frames_of(const OpenHeap *heap, const uint8_t *stack) {
     return heap->spare;
 }
 
-INLINE void write_row(const OpenHeap *heap, int64_t row, const uint8_t *bytes) {
-    uint8_t *chunk = (uint8_t *)chunk_of(heap->staged, heap->numbers, row)->address;
-    memcpy(chunk + offset_in_chunk(heap->numbers, row), bytes, heap->numbers->row_bytes);
+/* A heap, with what does not change during a call copied out of the memory that every write might alias. */
+typedef struct { int64_t size, stack, shift, reservation, most_head, block; uint8_t *rows; } Cursor;
+
+static Cursor cursor_for(const OpenHeap *heap) {
+    const Numbers *numbers = heap->numbers;
+    int64_t staged = (heap->staged->first + heap->staged->count) << heap->staged->shift;
+    return (Cursor){numbers->row_bytes, numbers->stack, heap->staged->shift, numbers->reservation,
+                    staged - 2 * numbers->stack - numbers->reservation, -1, NULL};
 }
 
-INLINE int64_t put(const OpenHeap *heap, Position *position, const uint8_t *frame, int64_t before) {
-    Numbers *numbers = heap->numbers;
-    int64_t row = position->cursor;
-    if (!(row & (numbers->reservation - 1))) row = numbers->head, numbers->head += numbers->reservation;
-    position->cursor = row + 1;
-    write_row(heap, row, frame);
-    if (numbers->stack > 1) heap->links[row % heap->link_count] = before < 0 ? 0 : (int32_t)(row - before);
-    return row;
+/* The rows of a block that is still appended to are contiguous. */
+INLINE void write_row(const OpenHeap *heap, Cursor *cursor, int64_t row, const uint8_t *bytes, int64_t size) {
+    if (UNLIKELY(row >> cursor->shift != cursor->block)) {
+        cursor->block = row >> cursor->shift;
+        cursor->rows = (uint8_t *)chunk_of(heap->staged, heap->numbers, cursor->block << cursor->shift)->address;
+    }
+    copy_value(cursor->rows + (row - (cursor->block << cursor->shift)) * size, bytes, size);
 }
 
 /* Stores a stack and makes it the environment's last. Returns whether it followed from the one before. */
-INLINE int push(const OpenHeap *heap, int64_t env, const uint8_t *frames) {
+INLINE int push(const OpenHeap *heap, Cursor *cursor, int64_t env, const uint8_t *frames, int64_t stack) {
     Position *position = &heap->positions[env];
-    int64_t size = heap->numbers->row_bytes, stack = heap->numbers->stack, frame = stack - 1, newest = position->newest;
+    int64_t size = cursor->size, frame = stack - 1, newest = position->newest, row = position->cursor;
     uint8_t *last = heap->last + env * stack * size;
-    int shifted = !frame || (newest >= 0 && !memcmp(frames, last + size, frame * size));
+    int shifted = !frame || (newest >= 0 && is_same(frames, last + size, frame * size));
     if (!shifted)
-        for (newest = -1, frame = 0; frame + 1 < stack && !memcmp(frames, frames + (frame + 1) * size, size);) frame++;
-    for (; frame < stack; frame++) newest = put(heap, position, frames + frame * size, newest);
-    position->newest = newest;
-    memcpy(last, frames, stack * size);
+        for (newest = -1, frame = 0; frame + 1 < stack && is_same(frames, frames + (frame + 1) * size, size);) frame++;
+    for (; frame < stack; frame++, newest = row++) {
+        if (!(row & (cursor->reservation - 1))) row = heap->numbers->head, heap->numbers->head += cursor->reservation;
+        write_row(heap, cursor, row, frames + frame * size, size);
+        if (stack > 1) heap->links[row % heap->link_count] = newest < 0 ? 0 : (int32_t)(row - newest);
+    }
+    *position = (Position){row, newest};
+    copy_value(last, frames, stack * size);
     return shifted;
 }
 
-static int has_room(const Destination *to, int64_t env) {
-    for (const OpenHeap *heap = to->heaps; heap < to->heaps + to->heap_count; heap++) {
-        int64_t staged = (heap->staged->first + heap->staged->count) << heap->staged->shift;
-        if (heap->numbers->head + 2 * heap->numbers->stack + heap->numbers->reservation > staged) return 0;
-    }
-    return to->counters[STOP] < to->counters[ROOM] && env < to->env_count;
+enum { DIFFERS = 1, IS_UNSHIFTED = 2 };
+
+/* Stores one step's observation, or its next one. Returns what it found. */
+INLINE int observe(const OpenHeap *heap, Cursor *cursor, int64_t env, const uint8_t *data, int is_expected, int64_t stack) {
+    const uint8_t *frames = stack > 1 ? frames_of(heap, data) : data;
+    int repeats = is_expected && is_same(frames, heap->last + env * stack * cursor->size, stack * cursor->size);
+    if (repeats && heap->positions[env].newest >= 0) return 0;
+    int shifted = push(heap, cursor, env, frames, stack);
+    return is_expected ? DIFFERS * !repeats : IS_UNSHIFTED * !shifted;
 }
 
-static int64_t add_step(const Destination *to, const Fields *fields, int64_t index, int64_t env, int first) {
-    int64_t *counters = to->counters, id = counters[STOP];
-    uint8_t *row = to->ring + id % to->ring_slots * counters[ROW_SIZE];
-    Env *before = &to->envs[env];
-    int same = 1, ended = 0, unshifted = 0, has_next = fields->has_next;
-    for (int64_t i = 0; i < fields->count; i++) {
-        const Slot *slot = &fields->slots[i];
-        const uint8_t *data = fields->values[i].data + index * slot->bytes;
-        const OpenHeap *heap = &to->heaps[slot->heap];
-        switch (slot->role) {
-        case FLAG:
-            ended |= *data;
-            /* fall through */
-        case COLUMN:
-            copy_value(row + slot->offset, data, slot->bytes);
-            break;
-        case ROW:
-            write_row(heap, id, data);
+/* The step table's counters, during a call. */
+typedef struct { int64_t start, stop, slot, room, capacity, row_size; } Progress;
+
+INLINE int has_room(const Destination *to, const Cursor *cursors, const Progress *now, int64_t env) {
+    for (int64_t h = 0; h < to->heap_count; h++)
+        if (to->heaps[h].numbers->head > cursors[h].most_head) return 0;
+    return now->stop < now->room && env < to->env_count;
+}
+
+INLINE void add_step(const Destination *to, const Fields *fields, Cursor *cursors, Progress *now, int64_t index, int64_t env, int first) {
+    const int64_t id = now->stop;
+    uint8_t *row = to->ring + now->slot * now->row_size;
+    int found = 0, ended = 0, has_next = fields->has_next;
+    __builtin_prefetch(row + 16 * now->row_size, 1);
+    for (const Value *value = fields->values, *end = value + fields->count; value < end; value++) {
+        const int64_t bytes = value->bytes, role = value->role;
+        const uint8_t *data = value->data + index * bytes;
+        const OpenHeap *heap = &to->heaps[value->heap];
+        Cursor *cursor = &cursors[value->heap];
+        if (role == FLAG) {
+            ended |= row[value->offset] = *data;
+        } else if (role == COLUMN) {
+            copy_value(row + value->offset, data, bytes);
+        } else if (role == ROW) {
+            write_row(heap, cursor, id, data, bytes);
             heap->numbers->head = id + 1;
-            break;
-        case OBS: {
-            const uint8_t *frames = frames_of(heap, data);
-            int repeats = has_next && !memcmp(frames, heap->last + env * slot->bytes, slot->bytes);
-            if (!repeats || heap->positions[env].newest < 0) unshifted |= !push(heap, env, frames) && !has_next;
-            same &= repeats || !has_next;
-            memcpy(row + slot->offset, &heap->positions[env].newest, 8);
-            break;
-        }
-        case NEXT_OBS:
-            unshifted |= !push(heap, env, frames_of(heap, data));
-            memcpy(row + slot->offset, &heap->positions[env].newest, 8);
-            break;
+        } else if (role != IGNORED) {
+            int is_expected = role == OBS && has_next; /* to repeat the last next_obs */
+            found |= cursor->stack == 1 ? observe(heap, cursor, env, data, is_expected, 1)
+                                        : observe(heap, cursor, env, data, is_expected, cursor->stack);
+            memcpy(row + value->offset, &heap->positions[env].newest, 8);
         }
     }
-    int continues = first < 0 ? before->state == RUNNING && same : !first && before->state != UNSEEN;
-    if (first < 0 && before->state == RUNNING && !same) counters[RESETS]++, counters[ALARM] = 1;
-    if (unshifted && (has_next || continues)) counters[UNSHIFTED]++, counters[ALARM] = 1;
-    int64_t start = MOST(counters[START], id + 1 - counters[CAPACITY]);
-    int linked = before->state != UNSEEN && before->id >= start && (continues || before->state != RESTARTED);
-    Step step = {continues ? before->episode : id, continues ? before->t + 1 : 0, (int32_t)env,
-                 linked ? (int32_t)(id - before->id) : 0, 0};
-    memcpy(row, &step, sizeof step);
-    if (linked) ((Step *)(to->ring + before->id % to->ring_slots * counters[ROW_SIZE]))->next = step.prev;
-    *before = (Env){id, step.episode, step.t, ended ? ENDED : RUNNING};
-    counters[START] = start;
-    counters[STOP] = id + 1;
-    return id;
+
+    const Env before = to->envs[env];
+    int continues = first < 0 ? before.state == RUNNING && !(found & DIFFERS) : !first && before.state != UNSEEN;
+    if (UNLIKELY(found)) {
+        if (first < 0 && before.state == RUNNING && (found & DIFFERS)) to->counters[RESETS]++, to->counters[ALARM] = 1;
+        if ((found & IS_UNSHIFTED) && (has_next || continues)) to->counters[UNSHIFTED]++, to->counters[ALARM] = 1;
+    }
+    now->start = MOST(now->start, id + 1 - now->capacity);
+    int linked = before.state != UNSEEN && before.id >= now->start && (continues || before.state != RESTARTED);
+    Step step = {continues ? before.episode : id, continues ? before.t + 1 : 0, (int32_t)env,
+                 linked ? (int32_t)(id - before.id) : 0, 0};
+    *(Step *)row = step;
+    if (linked) {
+        int64_t slot = now->slot - step.prev + (now->slot < step.prev ? to->ring_slots : 0);
+        ((Step *)(to->ring + slot * now->row_size))->next = step.prev;
+    }
+    to->envs[env] = (Env){id, step.episode, step.t, ended ? ENDED : RUNNING};
+    now->stop++, now->slot = now->slot + 1 < to->ring_slots ? now->slot + 1 : 0;
 }
 
 /* Takes (values, count, envs, firsts, begin, ids). Returns what reference_append.append does, or -2 on an error. */
@@ -199,14 +215,22 @@ static int64_t add_steps(Loans *loans, const Destination *to, Fields *fields, Py
     if (PyErr_Occurred()) return -2;
     for (int64_t i = 0; i < fields->count; i++) {
         if (!accept_value(loans, &fields->slots[i], PyList_GetItem(args[0], i), steps, &fields->values[i])) return NEEDS_CAST;
-        fields->has_next |= fields->slots[i].role == NEXT_OBS;
+        const Slot *slot = &fields->slots[i];
+        Value *value = &fields->values[i];
+        value->role = slot->role, value->bytes = slot->bytes, value->offset = slot->offset, value->heap = slot->heap;
+        fields->has_next |= slot->role == NEXT_OBS;
     }
+    Cursor *cursors = (Cursor *)(fields->values + fields->count);
+    for (int64_t h = 0; h < to->heap_count; h++) cursors[h] = cursor_for(&to->heaps[h]);
+    int64_t *counters = to->counters;
+    Progress now = {counters[START], counters[STOP], counters[STOP] % to->ring_slots, counters[ROOM], counters[CAPACITY], counters[ROW_SIZE]};
     for (; index < (steps < 0 ? 1 : steps); index++) {
         if (envs) env = envs[index], first = firsts[index];
-        if (env >= 0 && !has_room(to, env)) break;
-        int64_t id = env < 0 ? -1 : add_step(to, fields, index, env, (int)first);
-        if (ids) ids[index] = id;
+        if (env >= 0 && !has_room(to, cursors, &now, env)) break;
+        if (ids) ids[index] = env < 0 ? -1 : now.stop;
+        if (env >= 0) add_step(to, fields, cursors, &now, index, env, (int)first);
     }
+    counters[START] = now.start, counters[STOP] = now.stop;
     return index;
 }
 
@@ -220,7 +244,7 @@ PyObject *py_append(PyObject *module, PyObject *const *args, Py_ssize_t arity) {
     Loans loans;
     if (!loans_open(&loans, 3 + fields.count)) return NULL;
     int64_t done = -2;
-    if (!(fields.values = PyMem_Calloc(fields.count, sizeof(Value)))) PyErr_NoMemory();
+    if (!(fields.values = PyMem_Calloc(fields.count, sizeof(Value) + sizeof(Cursor)))) PyErr_NoMemory();
     else done = add_steps(&loans, (const Destination *)PyBytes_AsString(args[1]), &fields, args + 3);
     PyMem_Free(fields.values);
     loans_close(&loans);

@@ -30,12 +30,24 @@
 INLINE uint32_t load32(const uint8_t *p) { uint32_t v; memcpy(&v, p, 4); return v; }
 INLINE int64_t load64(const uint8_t *p) { int64_t v; memcpy(&v, p, 8); return v; }
 
-/* memcpy, without the call for the sizes of scalars. */
+typedef uint64_t Sixteen __attribute__((vector_size(16), aligned(1), may_alias));
+
+/* memcpy, without the call for the sizes of scalars and short vectors. */
 INLINE void copy_value(uint8_t *to, const uint8_t *from, size_t size) {
     if (size == 8) memcpy(to, from, 8);
     else if (size == 4) memcpy(to, from, 4);
     else if (size == 1) *to = *from;
-    else memcpy(to, from, size);
+    else if (size >= 16 && size <= 128) {
+        for (size_t at = 0; at + 16 < size; at += 16) *(Sixteen *)(to + at) = *(const Sixteen *)(from + at);
+        *(Sixteen *)(to + size - 16) = *(const Sixteen *)(from + size - 16);
+    } else memcpy(to, from, size);
+}
+
+INLINE int is_same(const uint8_t *a, const uint8_t *b, size_t size) {
+    if (size < 16 || size > 128) return !memcmp(a, b, size);
+    Sixteen difference = *(const Sixteen *)(a + size - 16) ^ *(const Sixteen *)(b + size - 16);
+    for (size_t at = 0; at + 16 < size; at += 16) difference |= *(const Sixteen *)(a + at) ^ *(const Sixteen *)(b + at);
+    return !(difference[0] | difference[1]);
 }
 
 /* crc32c.c */
@@ -53,6 +65,24 @@ typedef struct {
 enum { BLOSC_BAD, BLOSC_PLAIN, BLOSC_LZ4 };
 int blosc_start(Decoder *decoder, const uint8_t *source, size_t source_size, uint8_t *out, size_t size);
 int blosc_advance(Decoder *decoder, size_t wanted); /* 0 if the stream is malformed */
+
+/* rolling.c. After `rolling_advance`, `row` has the last of the first `rows` rows. 0 leaves the chunk to blosc.c. */
+typedef struct {
+    const uint8_t *in, *in_end, *literals;
+    uint8_t *row;
+    size_t size, rows, count, distance, length; /* The last three are what is left of a sequence. */
+} Rolling;
+int rolling_start(Rolling *rolling, const Decoder *started, size_t row_bytes);
+int rolling_advance(Rolling *rolling, size_t rows);
+
+/* compress.c. `out` has room for BLOSC_HEADER + 4 bytes more than each chunk. 0 if memory ran out. */
+typedef struct {
+    const uint8_t *chunks;
+    uint8_t *out;
+    int64_t *bounds;
+    size_t count, chunk_bytes, row_bytes, line_bytes;
+} Compression;
+int compress_frames(const Compression *request);
 
 /* planes.c: between `count` frames of outer * inner bytes and one stack shaped (outer, count, inner). */
 void interleave(uint8_t *stack, const uint8_t *frames, size_t outer, size_t count, size_t inner);
@@ -95,6 +125,16 @@ typedef struct { uint8_t *rows; int64_t row_size, slots, start, stop; } Table;
 void walk(const Table *table, int64_t *paths, int64_t count, int64_t length, int backward, int across);
 int64_t advance(const Table *table, int64_t id, int64_t by);
 void link_forward(const Table *table, int64_t first);
+
+/* columns.c. For `take`, a column's `memory` gets its values. For `fill_ring`, it has the chunks of the table's rows. */
+typedef struct { void *memory; int64_t offset, size, most; } Column; /* `most` is -1 if any value will do */
+typedef struct {
+    Table table;
+    const Column *columns;
+    int64_t column_count, chunk_rows, threads;
+} Filling;
+void take(const Table *table, const int64_t *ids, int64_t count, const Column *columns, int64_t column_count);
+int fill_ring(const Filling *request); /* 0 if a chunk is damaged, or is in a form that is left to Blosc */
 
 /* gather.c. A read has two halves: `locate` looks at the heap, and `gather` only at the places that it found. */
 typedef struct { Chunk *chunk; int64_t row; } Place; /* A row of -1 stands for zeros. */

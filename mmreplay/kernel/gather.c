@@ -8,6 +8,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#define PREFETCH_BYTES (8 << 10)
 #define STREAM_BYTES (4 << 20) /* more output than this would not stay in the cache anyway */
 #define READ_AHEAD_BYTES (128 << 10) /* Linux may cut a longer request short */
 #define MAX_SLOTS 16
@@ -16,7 +17,7 @@
 typedef struct {
     const Request *request;
     int64_t grab, row_at_fault;
-    int streams;
+    int streams, rolls; /* `rolls`: whether the rows of a chunk are asked for in order */
     atomic_llong next_unit;
     atomic_int status;
 } Job;
@@ -30,6 +31,9 @@ typedef struct {
     volatile int64_t row;
     int64_t held[MAX_SLOTS], just_checked[MAX_SLOTS];
     Decoder slots[MAX_SLOTS];
+    int rolls;
+    int64_t rolled; /* the chunk in `rolling` */
+    Rolling rolling;
 } Worker;
 
 static pthread_key_t scratch_key;
@@ -69,6 +73,22 @@ INLINE const uint8_t *checked(const Numbers *heap, Chunk *chunk, uint32_t kind, 
     return row;
 }
 
+/* The quick way to a row of a compressed chunk. After one chunk that it does not suit, it is not tried again. */
+INLINE const uint8_t *roll(Worker *worker, const Chunk *chunk, int64_t row) {
+    const Numbers *heap = &worker->job->request->heap;
+    size_t rows = (size_t)(row & (((int64_t)1 << heap->chunk_shift) - 1)) + 1;
+    if (worker->rolled != row >> heap->chunk_shift || worker->rolling.rows > rows) {
+        Decoder started;
+        worker->rolled = -1;
+        if (!intact(chunk) ||
+            blosc_start(&started, chunk->address, chunk->size - 4, worker->slot_memory, worker->chunk_bytes) != BLOSC_LZ4 ||
+            !rolling_start(&worker->rolling, &started, heap->row_bytes))
+            return worker->rolls = 0, NULL;
+        worker->rolled = row >> heap->chunk_shift;
+    }
+    return (worker->rolls = rolling_advance(&worker->rolling, rows)) ? worker->rolling.row : NULL;
+}
+
 /* The bytes of one row, valid until the next call. */
 INLINE const uint8_t *fetch(Worker *worker, Chunk *chunk, int64_t row) {
     Job *job = worker->job;
@@ -84,6 +104,7 @@ INLINE const uint8_t *fetch(Worker *worker, Chunk *chunk, int64_t row) {
         *last = row;
         return checked(heap, chunk, PLAIN, chunk->address + offset);
     }
+    if (worker->rolls && roll(worker, chunk, row)) return worker->rolling.row;
     int slot = 0;
     while (slot < worker->slot_count && worker->held[slot] != row >> heap->chunk_shift) slot++;
     if (slot == worker->slot_count) {
@@ -100,60 +121,87 @@ INLINE const uint8_t *fetch(Worker *worker, Chunk *chunk, int64_t row) {
     return worker->slots[slot].out + offset;
 }
 
-INLINE int read_item(Worker *worker, const Place *places, uint8_t *out) {
+/* One item of each target. Their frames go in the order of their rows, so an observation and its successor share them. */
+INLINE int read_items(Worker *worker, int count, const Place **places, uint8_t **outs) {
     const Request *request = worker->job->request;
-    size_t size = request->heap.row_bytes, planes = request->planes;
-    uint8_t *frames = request->outer > 1 ? worker->frames : out;
-    for (size_t plane = 0; plane < planes; plane++) {
-        if (places[plane].row < 0) {
-            memset(frames + plane * size, 0, size);
-            continue;
-        }
-        const uint8_t *frame = fetch(worker, places[plane].chunk, places[plane].row);
-        if (!frame) return 0;
-        if (worker->job->streams) stream(frames + plane * size, frame, size);
-        else memcpy(frames + plane * size, frame, size);
+    size_t size = request->heap.row_bytes, planes = request->planes, done[MAX_TARGETS] = {0};
+    for (size_t left = count * planes; left; left--) {
+        int t = -1;
+        for (int other = 0; other < count; other++)
+            if (done[other] < planes && (t < 0 || places[other][done[other]].row < places[t][done[t]].row)) t = other;
+        const Place *place = &places[t][done[t]];
+        uint8_t *to = (request->outer > 1 ? worker->frames + t * planes * size : outs[t]) + done[t]++ * size;
+        const uint8_t *frame = place->row < 0 ? NULL : fetch(worker, place->chunk, place->row);
+        if (place->row < 0) memset(to, 0, size);
+        else if (!frame) return 0;
+        else if (worker->job->streams) stream(to, frame, size);
+        else memcpy(to, frame, size);
     }
-    if (request->outer > 1) interleave(out, frames, request->outer, planes, size / request->outer);
+    for (int t = 0; t < count && request->outer > 1; t++)
+        interleave(outs[t], worker->frames + t * planes * size, request->outer, planes, size / request->outer);
     return 1;
 }
 
-/* The targets advance together, so that an observation and its successor share their decoded chunks. */
 INLINE int read_unit(Worker *worker, int64_t unit) {
     const Request *request = worker->job->request;
-    for (int64_t step = 0, more = 1; more; step++) {
-        more = 0;
-        for (int t = 0; t < request->target_count; t++) {
-            const Target *target = &request->targets[t];
+    for (int64_t step = 0;; step++) {
+        const Place *places[MAX_TARGETS];
+        uint8_t *outs[MAX_TARGETS];
+        int count = 0;
+        for (const Target *target = request->targets; target < request->targets + request->target_count; target++) {
             if (step >= target->items) continue;
             int64_t first = (unit * target->items + step) * request->planes;
-            if (!read_item(worker, target->places + first, target->out + first * request->heap.row_bytes)) return 0;
-            more |= step + 1 < target->items;
+            places[count] = target->places + first, outs[count++] = target->out + first * request->heap.row_bytes;
         }
+        if (!count) return 1;
+        if (!read_items(worker, count, places, outs)) return 0;
     }
-    return 1;
+}
+
+/* The bytes that reading a row touches. */
+INLINE size_t extent(const Numbers *heap, const Place *place, const uint8_t **start) {
+    const Chunk *chunk = place->chunk;
+    uint32_t kind = kind_of(chunk);
+    int whole = kind == RAW || kind == BLOSC;
+    *start = chunk->address + (whole ? 0 : offset_in_chunk(heap, place->row) + (kind == PLAIN_IN_BLOSC ? BLOSC_HEADER : 0));
+    return whole ? chunk->size : (size_t)heap->row_bytes;
+}
+
+/* Starts loading what a unit begins with, so that the cache misses overlap with the work on the units before it. */
+INLINE void prefetch_unit(const Request *request, int64_t unit) {
+    const uint8_t *start, *last = NULL;
+    for (const Target *target = request->targets; target < request->targets + request->target_count; target++)
+        for (const Place *place = target->places + unit * target->items * request->planes, *end = place + request->planes; place < end; place++) {
+            size_t size = place->row < 0 ? 0 : LEAST(extent(&request->heap, place, &start), PREFETCH_BYTES);
+            if (!size || start == last) continue;
+            for (size_t at = 0; at < size + 63; at += 64) __builtin_prefetch(start + LEAST(at, size - 1), 0, 2);
+            last = start;
+        }
 }
 
 static void read_units(void *argument) {
     Worker *worker = argument;
     Job *job = worker->job;
+    int64_t ahead = job->request->heap.row_bytes > 1024 ? 1 : 16;
     while (job->status == DONE) {
         int64_t unit = atomic_fetch_add(&job->next_unit, job->grab), stop = LEAST(unit + job->grab, job->request->units);
         if (unit >= stop) return;
-        for (; unit < stop; unit++)
+        for (; unit < stop; unit++) {
+            if (unit + ahead < job->request->units) prefetch_unit(job->request, unit + ahead);
             if (!read_unit(worker, unit)) return;
+        }
     }
 }
 
 static void work(void *argument) {
     Job *job = argument;
     const Numbers *heap = &job->request->heap;
-    Worker worker = {.job = job, .chunk_bytes = (size_t)heap->row_bytes << heap->chunk_shift};
+    Worker worker = {.job = job, .chunk_bytes = (size_t)heap->row_bytes << heap->chunk_shift, .rolls = job->rolls, .rolled = -1};
     size_t slot_bytes = worker.chunk_bytes + DECODE_SLACK;
     int64_t slots = LEAST((job->request->planes >> heap->chunk_shift) + 2, (int64_t)(MAX_SLOT_BYTES / slot_bytes));
     worker.slot_count = (int)MOST(1, LEAST(slots, MAX_SLOTS));
     for (int slot = 0; slot < MAX_SLOTS; slot++) worker.held[slot] = worker.just_checked[slot] = -1;
-    size_t stack_bytes = job->request->outer > 1 ? job->request->planes * heap->row_bytes : 0;
+    size_t stack_bytes = job->request->outer > 1 ? job->request->target_count * job->request->planes * heap->row_bytes : 0;
     if (!(worker.slot_memory = scratch(worker.slot_count * slot_bytes + stack_bytes))) {
         fail(job, NO_MEMORY, 0);
         return;
@@ -178,27 +226,6 @@ int locate(const Heap *heap, const int64_t *refs, int64_t count, Place *places) 
             __builtin_prefetch(place->chunk);
         }
     return 1;
-}
-
-/* The bytes that reading a row touches. */
-INLINE size_t extent(const Numbers *heap, const Place *place, const uint8_t **start) {
-    const Chunk *chunk = place->chunk;
-    uint32_t kind = kind_of(chunk);
-    int whole = kind == RAW || kind == BLOSC;
-    *start = chunk->address + (whole ? 0 : offset_in_chunk(heap, place->row) + (kind == PLAIN_IN_BLOSC ? BLOSC_HEADER : 0));
-    return whole ? chunk->size : (size_t)heap->row_bytes;
-}
-
-/* Starts loading the rows, whole if they are short, so that the cache misses overlap. */
-static void prefetch_rows(const Request *request) {
-    for (const Place *place = request->targets[0].places, *end = place + request->place_count; place < end; place++) {
-        if (place->row < 0) continue;
-        const uint8_t *start;
-        size_t size = extent(&request->heap, place, &start);
-        __builtin_prefetch(start);
-        if (size <= 256)
-            for (size_t at = 63; at < size + 63; at += 64) __builtin_prefetch(start + LEAST(at, size - 1));
-    }
 }
 
 /* Asks the disk for the whole batch at once. Page faults would ask for one page at a time, and wait for each. */
@@ -238,7 +265,8 @@ int gather(const Request *request, int64_t *row_at_fault) {
     int64_t threads = MOST(1, LEAST(LEAST(request->threads, request->units), bytes / BYTES_PER_THREAD));
     job.grab = threads > 1 ? MOST(1, request->units / (threads * 32)) : request->units;
     job.streams = HAS_AVX2 && request->outer == 1 && request->heap.row_bytes >= 1024 && bytes >= STREAM_BYTES;
-    prefetch_rows(request);
+    job.rolls = request->heap.chunk_shift > 0;
+    for (int t = 0; t < request->target_count; t++) job.rolls &= request->targets[t].items == 1 || request->planes == 1;
     long reads = disk_reads();
     if (!request->heap.cached) read_ahead(request);
     pool_run(work, &job, (int)threads);

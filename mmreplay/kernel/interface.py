@@ -87,7 +87,7 @@ class Destination(NamedTuple):
 
 
 def address(memory: Any) -> int:
-    return memory.buffer_info()[0] if isinstance(memory, array) else memory.__array_interface__["data"][0]
+    return memory.buffer_info()[0] if isinstance(memory, array) else memory.ctypes.data
 
 
 def frames_of(value: np.ndarray, stack: int, outer: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 /* Following the links between steps. reference.py explains each function. */
 #include "core.h"
 
+#define AHEAD 12 /* paths */
 #define FEWEST_JUMPED 4
 #define ROWS_PER_MISS 32 /* Scanning this many rows takes about as long as following one long link. */
 
@@ -16,8 +17,13 @@ INLINE int64_t neighbour(const Table *table, int64_t id, int backward, int acros
 void walk(const Table *table, int64_t *paths, int64_t count, int64_t length, int backward, int across) {
     for (int64_t place = 1, going = 1; place < length && going; place++) { /* all paths at once, so that misses overlap */
         going = 0;
-        for (int64_t at = place; at < count * length; at += length)
+        for (int64_t at = place, end = count * length; at < end; at += length) {
+            int64_t far = at + 2 * AHEAD * length < end ? paths[at + 2 * AHEAD * length - 1] : -1;
+            int64_t near = at + AHEAD * length < end && !backward ? paths[at + AHEAD * length - 1] : -1;
+            if (far >= 0) __builtin_prefetch(&step_at(table, far)->next);
+            if (near >= 0) __builtin_prefetch(&step_at(table, near + MOST(0, step_at(table, near)->next))->t);
             if (paths[at - 1] >= 0) going |= (paths[at] = neighbour(table, paths[at - 1], backward, across)) >= 0;
+        }
     }
 }
 

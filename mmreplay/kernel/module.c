@@ -96,6 +96,40 @@ static PyObject *call_overwrite(Loans *loans, PyObject *const *args) {
 }
 FUNCTION(overwrite, 6, 5, call_overwrite)
 
+/* compress_frames(chunks, out, bounds, bytes of a row, bytes of a line of pixels) */
+static PyObject *call_compress_frames(Loans *loans, PyObject *const *args) {
+    if (!borrow_all(loans, args, 3)) return NULL;
+    const Py_buffer *v = loans->views;
+    int64_t count = v[2].len / 8 - 1, row = PyLong_AsLongLong(args[3]), line = PyLong_AsLongLong(args[4]);
+    if (count < 1 || line < 1 || line > row || row < 64 || row > UINT16_MAX || v[0].len < count * row ||
+        v[1].len < v[0].len + count * (BLOSC_HEADER + 4))
+        return misuse("frames");
+    Compression request = {v[0].buf, v[1].buf, v[2].buf, count, v[0].len / count, row, line};
+    int done;
+    Py_BEGIN_ALLOW_THREADS
+    done = compress_frames(&request);
+    Py_END_ALLOW_THREADS
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+FUNCTION(compress_frames, 5, 3, call_compress_frames)
+
+/* fill_ring(ring, start, stop, an array of Column, chunk_rows, threads) -> whether it could */
+static PyObject *call_fill_ring(Loans *loans, PyObject *const *args) {
+    if (!borrow(loans, args[0], PyBUF_WRITABLE) || !borrow(loans, args[3], PyBUF_SIMPLE)) return NULL;
+    const Py_buffer *ring = loans->views, *columns = ring + 1;
+    Table table = {ring->buf, ring->itemsize, ring->len / ring->itemsize, PyLong_AsLongLong(args[1]), PyLong_AsLongLong(args[2])};
+    Filling request = {table, columns->buf, columns->len / sizeof(Column), PyLong_AsLongLong(args[4]), PyLong_AsLongLong(args[5])};
+    if (table.start < 0 || table.stop - table.start > table.slots || request.chunk_rows < 1) return misuse("rows");
+    int done;
+    guard_arm();
+    Py_BEGIN_ALLOW_THREADS
+    done = fill_ring(&request);
+    Py_END_ALLOW_THREADS
+    guard_disarm();
+    return PyBool_FromLong(done);
+}
+FUNCTION(fill_ring, 6, 2, call_fill_ring)
+
 /* From here on, reference.py explains the arguments. */
 static PyObject *call_take(Loans *loans, PyObject *const *args) {
     if (!borrow_all(loans, args, 2)) return NULL;
@@ -103,32 +137,19 @@ static PyObject *call_take(Loans *loans, PyObject *const *args) {
     int64_t row_size = ring->itemsize, count = ids->len / 8;
     if (row_size < 1 || ring->len < row_size) return misuse("ring");
     if (!count) return Py_NewRef(Py_None);
-    const uint8_t **rows = PyMem_Malloc(count * sizeof *rows);
-    if (!rows) return PyErr_NoMemory();
-    for (int64_t i = 0, slots = ring->len / row_size; i < count; i++) {
-        int64_t id = ((const int64_t *)ids->buf)[i];
-        rows[i] = id < 0 ? NULL : (const uint8_t *)ring->buf + id % slots * row_size;
-        if (!rows[i]) continue;
-        __builtin_prefetch(rows[i]);
-        __builtin_prefetch(rows[i] + row_size - 1);
-    }
-    for (Py_ssize_t column = 0; column < PyList_Size(args[3]); column++) {
-        PyObject *place = PyList_GetItem(args[2], column);
-        Py_buffer *out = place ? borrow(loans, PyList_GetItem(args[3], column), PyBUF_WRITABLE) : NULL;
+    Py_ssize_t done = 0, total = PyList_Size(args[3]);
+    Column *columns = PyMem_Calloc(MOST(total, 1), sizeof(Column));
+    if (!columns) return PyErr_NoMemory();
+    for (; done < total; done++) {
+        PyObject *place = PyList_GetItem(args[2], done);
+        Py_buffer *out = place ? borrow(loans, PyList_GetItem(args[3], done), PyBUF_WRITABLE) : NULL;
         if (!out) break;
-        int64_t offset = PyLong_AsLongLong(place), size = out->len / count;
-        if (offset < 0 || offset + size > row_size) {
-            misuse("column");
-            break;
-        }
-        uint8_t *to = out->buf;
-        for (int64_t i = 0; i < count; i++, to += size) {
-            if (rows[i]) copy_value(to, rows[i] + offset, size);
-            else memset(to, 0, size);
-        }
+        columns[done] = (Column){out->buf, PyLong_AsLongLong(place), out->len / count, -1};
+        if (columns[done].offset < 0 || columns[done].offset + columns[done].size > row_size) break;
     }
-    PyMem_Free(rows);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    if (done == total) take(&(Table){ring->buf, row_size, ring->len / row_size, 0, 0}, ids->buf, count, columns, total);
+    PyMem_Free(columns);
+    return done == total ? Py_NewRef(Py_None) : PyErr_Occurred() ? NULL : misuse("column");
 }
 FUNCTION(take, 4, 2 + MOST(0, PyList_Size(args[3])), call_take)
 
@@ -222,7 +243,7 @@ FUNCTION(tree_find, 4, 4, call_tree_find)
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
     METHOD(append), METHOD(locate), METHOD(gather), METHOD(overwrite), METHOD(add_checksums), METHOD(take), METHOD(walk),
-    METHOD(advance), METHOD(link_forward), METHOD(tree_set), METHOD(tree_find), {NULL, NULL, 0, NULL},
+    METHOD(compress_frames), METHOD(fill_ring), METHOD(advance), METHOD(link_forward), METHOD(tree_set), METHOD(tree_find), {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
 

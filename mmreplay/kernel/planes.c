@@ -12,7 +12,9 @@ INLINE void weave(uint8_t *restrict to, const uint8_t *restrict from, size_t out
 
 /* Constant sizes let the compiler turn the common layouts into shuffles. */
 INLINE void weave_any(uint8_t *to, const uint8_t *from, size_t outer, size_t count, size_t inner, int join) {
-    if (inner == 1 && count == 4) weave(to, from, outer, 4, 1, join);
+    if (inner == 1 && count == 8) weave(to, from, outer, 8, 1, join);
+    else if (inner == 1 && count == 1) memcpy(to, from, outer);
+    else if (inner == 1 && count == 4) weave(to, from, outer, 4, 1, join);
     else if (inner == 1 && count == 3) weave(to, from, outer, 3, 1, join);
     else if (inner == 1 && count == 2) weave(to, from, outer, 2, 1, join);
     else if (inner == 1) weave(to, from, outer, count, 1, join);

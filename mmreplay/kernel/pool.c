@@ -4,22 +4,20 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdatomic.h>
 #include <unistd.h>
 
 static pthread_mutex_t mutex;
-static pthread_cond_t posted;
+static pthread_cond_t posted, finished;
 static void (*job)(void *);
 static void *job_argument;
-static int helpers, seats, taken; /* `seats`: helpers that may still join. `taken`: a caller owns the pool. */
-static atomic_int working;
+static int helpers, working, seats, taken; /* `seats`: helpers that may still join. `taken`: a caller owns the pool. */
 
 /* Also runs in a forked child, which has none of the threads. */
 static void reset(void) {
     pthread_mutex_init(&mutex, NULL);
     pthread_cond_init(&posted, NULL);
-    helpers = seats = taken = 0;
-    working = 0;
+    pthread_cond_init(&finished, NULL);
+    helpers = working = seats = taken = 0;
 }
 
 void pool_init(void) {
@@ -29,13 +27,13 @@ void pool_init(void) {
 
 static void *help(void *unused) {
     (void)unused;
-    for (;;) {
-        pthread_mutex_lock(&mutex);
+    for (pthread_mutex_lock(&mutex);;) {
         while (!seats) pthread_cond_wait(&posted, &mutex);
         seats--, working++;
         pthread_mutex_unlock(&mutex);
         job(job_argument);
-        working--;
+        pthread_mutex_lock(&mutex);
+        if (!--working) pthread_cond_signal(&finished);
     }
     return NULL;
 }
@@ -84,12 +82,7 @@ void pool_run(void (*work)(void *), void *argument, int threads) {
     if (!shared) return;
     pthread_mutex_lock(&mutex);
     seats = 0;
-    pthread_mutex_unlock(&mutex);
-    for (int spins = 0; working; spins++) {
-        if (spins < 2000) sched_yield();
-        else usleep(50); /* the helper is waiting for the disk */
-    }
-    pthread_mutex_lock(&mutex);
+    while (working) pthread_cond_wait(&finished, &mutex);
     taken = 0;
     pthread_mutex_unlock(&mutex);
 }

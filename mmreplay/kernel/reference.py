@@ -22,6 +22,8 @@ FAN = 8  # the children of a sum tree's node: one cache line
 _SLICE_BYTES, _SLICE_STEPS = 32 << 20, 1 << 18
 _NEAR = 16  # rows
 overwrite = None  # Python cannot survive a failed write to a map, so without C no row is held in one.
+fill_ring = None  # A shortcut for opening a store. Without it, its columns are read a chunk at a time.
+compress_frames = None  # Blosc's own encoder stands in. Its chunks differ, and decode to the same.
 
 Parts = list[np.ndarray]  # one for each target
 

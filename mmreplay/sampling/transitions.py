@@ -7,6 +7,7 @@ import numpy as np
 
 from mmreplay import bfloat16, casting, checks
 from mmreplay.batch import Batch
+from mmreplay.caching import cached_property
 from mmreplay.errors import ArgumentError, EvictedError
 from mmreplay.fields.reading import Reading
 from mmreplay.sampling import history as past
@@ -35,12 +36,19 @@ class Transitions:
         self._nest = nester(schema, self._leaves)
         self.bytes_each = sum(leaf.nbytes for leaf in self._leaves) + INDEX_BYTES * self._n_step
         self._rewards, self._terminated = tuple(schema.under("reward")), schema.under("terminated")
+        self._flags = [schema.by_path.get((name,)) for name in FLAGS]
+        self._of_window = (*self._rewards, *filter(None, self._flags))
         wanted = [leaf for leaf in self._leaves if leaf.path[0] not in ("reward", "terminated")]
         self._firsts = tuple(leaf for leaf in wanted if leaf.path[0] not in _FROM_LAST_STEP)
         self._lasts = tuple(leaf for leaf in wanted if leaf.path[0] in _FROM_LAST_STEP)
         test = partial(past.is_stored, contents.steps, self._history.k) if self._history else None
         self.reach = self.test_key = self._history.k if self._history else 0, 0
         self._pool = Pool(contents.steps, None, 1, test, "steps whose history is stored" if test else "steps")
+
+    @cached_property
+    def _powers(self) -> np.ndarray:
+        assert self._gamma is not None
+        return self._gamma ** np.arange(self._n_step + 1)
 
     def pool(self, members: np.ndarray | None, bounds: np.ndarray | None) -> Pool:
         return self._pool if members is None else self._pool._replace(members=members)
@@ -66,35 +74,38 @@ class Transitions:
 
     def _draft_windows(self, reading: Reading, ids: np.ndarray, rng: np.random.Generator) -> Draft:
         """Each transition covers the steps of its window, up to the first that ends the episode."""
-        contents, rows = self.contents, np.arange(len(ids))
+        contents, starts = self.contents, np.arange(0, len(ids) * self._n_step, self._n_step)
         window = contents.steps.walk(ids, self._n_step)
-        terminated, truncated = (contents.flag(name, window) for name in FLAGS)
-        rewards = contents.read(reading, self._rewards, window)
+        found = dict(zip(self._of_window, contents.read(reading, self._of_window, window), strict=True))
+        terminated, truncated = (found[leaf] if leaf else np.zeros(window.shape, bool) for leaf in self._flags)
+        rewards = [found[leaf] for leaf in self._rewards]
         if (relabeller := self._relabeller) is not None:
             relabeller.plan(rng, reading, window)
 
-        def steps_taken() -> np.ndarray:
-            taken = window >= 0
-            taken[:, 1:] &= ~np.logical_or.accumulate(terminated | truncated, axis=1)[:, :-1]
-            return taken
+        def steps_taken() -> tuple[np.ndarray, np.ndarray]:
+            """Which steps of each window count, and the place of the last among those of all windows."""
+            taken, ended = window >= 0, terminated | truncated
+            ended[:, -1] = False
+            if (ended.ravel()[:-1] & taken.ravel()[1:]).any():  # It is rare for an episode to go on after a flag.
+                taken[:, 1:] &= ~np.logical_or.accumulate(ended, axis=1)[:, :-1]
+            return taken, starts + np.einsum("bn->b", taken, dtype=np.int64) - 1
 
         # Where the caller's function decides which step is the last, each one is read, and the choice is made later.
         open_ended = relabeller is not None and relabeller.hindsight.terminated is not None
         taken = steps_taken()
-        last = np.maximum(window, ids[:, None]).ravel() if open_ended else window[rows, taken.sum(axis=1) - 1]
+        last = np.maximum(window, ids[:, None]).ravel() if open_ended else window.take(taken[1])
         values, ends = self._read(reading, self._firsts, ids), self._read(reading, self._lasts, last)
 
         def build() -> Batch:
             if relabeller is not None:
                 relabeller.rescore(rewards[0], terminated)
-            included, facts = steps_taken() if open_ended else taken, {"ids": ids}
-            count = included.sum(axis=1)
-            values.update({leaf: v[rows * self._n_step + count - 1] if open_ended else v for leaf, v in ends.items()})
-            values.update(dict.fromkeys(self._terminated, ended := terminated[rows, count - 1]))
+            (included, places), facts = steps_taken() if open_ended else taken, {"ids": ids}
+            values.update({leaf: value[places] if open_ended else value for leaf, value in ends.items()})
+            values.update(dict.fromkeys(self._terminated, ended := terminated.take(places)))
             for leaf, reward in zip(self._rewards, rewards, strict=True):
                 values[leaf] = reward[:, 0] if self._n_step == 1 else self._discounted_sum(reward, included)
             if self._gamma is not None:
-                facts["discounts"] = (~ended * self._gamma**count).astype(np.float32)
+                facts["discounts"] = ~ended * self._powers[1:].astype(np.float32).take(places - starts)
             if relabeller is not None:
                 relabeller.put_goals(values, self._history)
             return Batch(self._nest([values[leaf] for leaf in self._leaves]), facts)
@@ -102,7 +113,6 @@ class Transitions:
         return Draft(reading, build, window)
 
     def _discounted_sum(self, rewards: np.ndarray, taken: np.ndarray) -> np.ndarray:
-        assert self._gamma is not None
         rewards[~taken] = 0
-        total = np.einsum("bn...,n->b...", bfloat16.widened(rewards), self._gamma ** np.arange(self._n_step))
+        total = np.einsum("bn...,n->b...", bfloat16.widened(rewards), self._powers[:-1])
         return total.astype(rewards.dtype if casting.is_float(rewards.dtype) else np.float64, order="C", copy=False)

@@ -1,6 +1,6 @@
 """The three ways to add steps. Each checks and converts its whole call, with no lock held, before anything changes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -127,6 +127,20 @@ def add_batch(
     if first is not None:
         firsts = np.full(count, _flags("first", first, (count,)), np.int64)
     return _append(store, standard, extras, count, numbers, firsts, priority)
+
+
+def batch_adder(store: Store, count: int) -> Callable[[list[Any]], bool]:
+    """For a store with just the standard fields: a quick ``add_batch``, which is False if a value needs converting."""
+    schema, counters, (envs, firsts) = store.contents.schema, store.contents.steps.counters, _defaults(count)
+    assert schema is not None and schema.is_standard
+
+    def add_as_they_are(standard: list[Any]) -> bool:
+        added = store.append(schema, standard, count, envs, firsts, None) is not None
+        if counters[ALARM]:
+            store.adviser.review(store, count)
+        return added
+
+    return add_as_they_are
 
 
 def extend(store: Store, standard: list[Any], extras: Extras, env: Any, first: Any, priority: Any) -> np.ndarray:

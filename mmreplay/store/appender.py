@@ -17,6 +17,7 @@ from mmreplay.kernel.interface import (
     RESTARTED,
     STOP,
     Destination,
+    Slot,
     T,
 )
 from mmreplay.memory import grown
@@ -46,6 +47,7 @@ class Appender:
         contents = self._contents
         assert contents.schema is not None
         self._append: Callable[..., int] = _no_room
+        self._slots: tuple[Slot, ...] = ()
         self._fields = [contents.fields[leaf.name] for leaf in contents.schema.leaves]
         self.takes_raw_values, self.schema = not any(field.convert for field in self._fields), contents.schema
 
@@ -82,9 +84,9 @@ class Appender:
         heaps = {name: heap for name, field in contents.fields.items() if (heap := field.open_heap())}
         numbers = {name: number for number, name in enumerate(heaps)}
         pairs = zip(self._fields, self.schema.leaves, strict=True)
-        slots = tuple(field.slot(leaf)._replace(heap=numbers.get(leaf.name, 0)) for field, leaf in pairs)
+        self._slots = self._slots or tuple(f.slot(leaf)._replace(heap=numbers.get(leaf.name, 0)) for f, leaf in pairs)
         self.counters[ALARM] = 1
-        destination = Destination(self.counters, steps.ring.data, self.envs, slots, list(heaps.values()))
+        destination = Destination(self.counters, steps.ring.data, self.envs, self._slots, list(heaps.values()))
         self._append = kernel.active.appender(destination)
 
     def _converted(self, values: list[Any], count: int) -> list[Any]:

@@ -31,7 +31,7 @@ class Committer:
         self._last: Task | None = None
         self.failure_reported = self._cleared = False
         self.worker = Worker()
-        self.output = Output(opening, self._scratch, self.worker)
+        self.output = Output(opening, self._scratch, self.worker, fs.Unsynced())
 
     def start_from(self, contents: Contents) -> None:
         """The holders are as the last commit has them."""
@@ -70,6 +70,7 @@ class Committer:
 
     def stop(self) -> None:
         self.worker.stop()
+        self.output.unsynced.abandon()
         self._cleared = not self.is_homeless()
         with suppress(StorageError):  # Nothing depends on it, and the next writer tries again.
             fs.remove(self._scratch)
@@ -108,6 +109,7 @@ class Committer:
             written = {**self._durable.arrays, **{part.key: part.write() for part in parts}}
             arrays = {key: stored for key, stored in written.items() if stored is not None}
             commit = replace(state, commit=self._durable.commit + 1, arrays=arrays)
+            self.output.unsynced.sync()
             folder.switch(self._root, commit, self._scratch)
             self._durable, self._durable_turn = commit, turn
             for part in parts:

@@ -1,6 +1,7 @@
 """Getting from a path to loaded contents: for a reader, for the writer of an existing store, or for a new one."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -98,6 +99,9 @@ def _stored(root: Path, resume: bool) -> Manifest:
 
 def open_locked(root: Path, asked: Manifest | None, *, resume: bool = True) -> tuple[WriterLock, Contents]:
     """Lock a store and recover it. With ``asked``, check its settings, or create it if there is none."""
+    for thread in threading.enumerate():  # A buffer that was just dropped may still be letting go of this store.
+        if thread.name == "mmreplay closer" and thread.is_alive() and thread is not threading.current_thread():
+            thread.join()
     if asked is not None:
         manifest.check_description(asked)
         choices.require(asked.settings.codecs)

@@ -85,7 +85,7 @@ class Store:
 
     def refuse_nested(self) -> None:
         """For calls that would move the store under the one that a signal handler has broken into."""
-        if is_held(self.lock):
+        if self.lock._is_owned():  # as ``is_held``, without the call that every add would pay for
             raise StateError(f"a signal handler broke into a call on {self.root}, and can only read, commit or close")
 
     @contextmanager
@@ -293,9 +293,6 @@ def close_elsewhere(close: Callable[[], None]) -> None:
 
 
 def writer(root: Path, asked: Manifest | None, commit_interval: float | None, *, resume: bool = True) -> Store:
-    for thread in threading.enumerate():  # A buffer that was just dropped may still be letting go of this store.
-        if thread.name == "mmreplay closer" and thread.is_alive() and thread is not threading.current_thread():
-            thread.join()
     claim, contents = opening.open_locked(root, asked, resume=resume)
     try:
         return Store(contents, claim, commit_interval)

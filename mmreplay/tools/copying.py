@@ -129,6 +129,7 @@ def write_copy(
     progress: Progress | None,
     *,
     codecs: Any = None,
+    sized_for: int | None = None,
     renumbering: Renumbering | None = None,
     reader: Callable[[np.ndarray, Read], Iterator[tuple[np.ndarray, list[np.ndarray]]]] = _every_step,
 ) -> None:
@@ -138,6 +139,7 @@ def write_copy(
 
     Args:
         codecs: As for ReplayBuffer. The fields that it says nothing about keep theirs.
+        sized_for: The capacity to choose the sizes of its files for, if not its own.
         renumbering: Without one, there is one source, and its steps keep their ids.
         reader: Is given some ids and a function that reads them, and yields those to copy, with their values.
     """
@@ -145,7 +147,9 @@ def write_copy(
     first_id, done, below_meta = renumbering.first_id if renumbering else spans[0].start, 0, 0
     settings = replace(like.settings, codecs=codecs or like.settings.codecs)
     empty = replace(like, group=manifest.new_group(), start=0, stop=0, schema=None, arrays={}, meta_id=None)
-    target = store.writer(root, replace(empty, settings=settings), None, resume=False)
+    target = store.writer(
+        root, replace(empty, settings=settings, capacity=sized_for or like.capacity), None, resume=False
+    )
     try:
         if renumbering is None:
             target.writable().lineage = like.lineage
@@ -171,6 +175,7 @@ def write_copy(
         if like.meta_id is not None:  # It moves with the steps.
             meta_id = min(like.meta_id, first_id + below_meta, target.contents.steps.stop)
             target.state = replace(target.state, meta_id=meta_id)
+        target.state = replace(target.state, capacity=like.capacity)
         target.commit(whole=True)
     finally:  # No caller has this store, to finish an interrupted close and free its lock.
         repeat_if_interrupted(partial(target.close, commit=False))

@@ -1,5 +1,6 @@
-/* Feeds mutated Blosc containers to the kernel's decoder, in buffers of their exact sizes so that AddressSanitizer
- * sees the first byte out of bounds. Usage: fuzz_decoder ROUNDS (CONTAINER PLAIN)... */
+/* Feeds mutated Blosc containers to the kernel's decoders, in buffers of their exact sizes so that AddressSanitizer
+ * sees the first byte out of bounds. Each sample also goes through the kernel's encoder, as rows.
+ * Usage: fuzz_decoder ROUNDS (CONTAINER PLAIN)... */
 #include "core.h"
 
 #include <stdio.h>
@@ -63,22 +64,54 @@ static uint8_t *decode(Bytes source, size_t size, int in_steps, int fill) {
     return NULL;
 }
 
+/* Whether the rows that the row decoder accepts are those of `whole`, which is NULL for a malformed chunk. */
+static int rolls_alike(Bytes source, size_t size, size_t row, const uint8_t *whole, int must_accept) {
+    Decoder decoder;
+    Rolling rolling;
+    uint8_t *out = memset(malloc(row + DECODE_SLACK), 0x5A, row + DECODE_SLACK);
+    int form = blosc_start(&decoder, source.data, source.size, out, size), alike = 1;
+    int going = form == BLOSC_LZ4 && rolling_start(&rolling, &decoder, row);
+    for (size_t rows = 1 + below(2); going && rows <= size / row; rows += 1 + below(2))
+        if ((going = rolling_advance(&rolling, rows)) && whole) alike &= !memcmp(out, whole + (rows - 1) * row, row);
+    free(out);
+    return alike && (going || form == BLOSC_PLAIN || !must_accept);
+}
+
+static Bytes encoded(Bytes plain, size_t row) {
+    int64_t bounds[2];
+    uint8_t *out = malloc(plain.size + BLOSC_HEADER + 4);
+    if (!compress_frames(&(Compression){plain.data, out, bounds, 1, plain.size, row, 1 + below(row)})) exit(2);
+    return (Bytes){realloc(out, bounds[1] - 4), bounds[1] - 4};
+}
+
+static long decoded, refused;
+
+static const char *fault_in(Bytes seed, Bytes plain, size_t row, int is_ours, long rounds) {
+    uint8_t *out = decode(seed, plain.size, 1, 0);
+    if (!out || memcmp(out, plain.data, plain.size) || !rolls_alike(seed, plain.size, row, out, is_ours)) return "decoded wrongly";
+    free(out);
+    for (long round = 0; round < rounds / (long)(1 + plain.size / 4096); round++) {
+        Bytes source = mutated(seed);
+        uint8_t *whole = decode(source, plain.size, 0, 0), *stepped = decode(source, plain.size, 1, 0xA5);
+        if (!whole != !stepped || (whole && memcmp(whole, stepped, plain.size)) || !rolls_alike(source, plain.size, row, whole, 0))
+            return "two decodings differ";
+        ++*(whole ? &decoded : &refused);
+        free(whole), free(stepped), free(source.data);
+    }
+    return NULL;
+}
+
 int main(int count, char **arguments) {
-    long rounds = atol(arguments[1]), decoded = 0, refused = 0;
+    crc32c_init();
     for (int i = 2; i + 1 < count; i += 2) {
-        Bytes seed = slurp(arguments[i]), plain = slurp(arguments[i + 1]);
-        uint8_t *out = decode(seed, plain.size, 1, 0);
-        if (!out || memcmp(out, plain.data, plain.size)) return fprintf(stderr, "%s: decoded wrongly\n", arguments[i]), 1;
-        free(out);
-        for (long round = 0; round < rounds / (long)(1 + plain.size / 4096); round++) {
-            Bytes source = mutated(seed);
-            uint8_t *whole = decode(source, plain.size, 0, 0), *stepped = decode(source, plain.size, 1, 0xA5);
-            if (!whole != !stepped || (whole && memcmp(whole, stepped, plain.size)))
-                return fprintf(stderr, "%s, round %ld: two decodings differ\n", arguments[i], round), 1;
-            ++*(whole ? &decoded : &refused);
-            free(whole), free(stepped), free(source.data);
+        Bytes theirs = slurp(arguments[i]), plain = slurp(arguments[i + 1]);
+        size_t row = LEAST(MOST(64, plain.size / 4), UINT16_MAX);
+        Bytes ours = encoded(plain, row);
+        for (int is_ours = 0; is_ours < 2; is_ours++) {
+            const char *fault = fault_in(is_ours ? ours : theirs, plain, row, is_ours, atol(arguments[1]) / 2);
+            if (fault) return fprintf(stderr, "%s, by %s: %s\n", arguments[i], is_ours ? "the kernel" : "Blosc", fault), 1;
         }
-        free(seed.data), free(plain.data);
+        free(theirs.data), free(ours.data), free(plain.data);
     }
     printf("%ld %ld\n", decoded, refused);
     return 0;

@@ -24,6 +24,7 @@ from tests.durability import fuzzing
 from tests.durability.disk import read_tree
 from tests.durability.processes import cap_memory, in_child, share_out
 from tests.durability.workloads import edited
+from tests.model import film
 
 CODECS = {codec.name: codec for codec in (Raw(), Lz4(), Zstd(), RESIDENT)}
 pytestmark = pytest.mark.usefixtures("no_fsync")
@@ -58,6 +59,7 @@ def samples():
         periods = [np.tile(rng.integers(0, 256, p), 1 + int(rng.integers(200)) // p) for p in rng.integers(1, 70, 3000)]
         yield np.concatenate(periods)[:size].astype(np.uint8)
         yield (rng.integers(0, 256, size) * (rng.random(size) < 0.05)).astype(np.uint8)
+    yield from (film(kind, 4, (2000,)).ravel() for kind in ("sprites", "scrolling", "busy"))
     yield np.zeros(5000, np.uint8)
     yield rng.integers(0, 256, 600, np.uint8)
 
@@ -67,7 +69,8 @@ def spec_of(codec, plain):
 
 
 def test_the_decoder_under_address_sanitizer(compiler, tmp_path, depth):
-    run(*compiler, f"-I{SOURCES}", HERE / "fuzz_decoder.c", SOURCES / "blosc.c", "-o", tmp_path / "fuzz")
+    sources = (SOURCES / f"{name}.c" for name in ("blosc", "rolling", "compress", "crc32c"))
+    run(*compiler, f"-I{SOURCES}", HERE / "fuzz_decoder.c", *sources, "-o", tmp_path / "fuzz")
     files = []
     for number, plain in enumerate(samples()):
         files += [tmp_path / f"{number}.blosc", tmp_path / f"{number}.plain"]

@@ -120,7 +120,7 @@ def syncing_calls():
         for file in (Path(mmreplay.__file__).parent / package).glob("*.py")
         for call in ast.walk(ast.parse(file.read_text()))
         if isinstance(call, ast.Call)
-        and ast.unparse(call.func) in {f"fs.{name}" for name in syncing}
+        and ast.unparse(call.func) in {f"fs.{name}" for name in syncing} | {"self.output.unsynced.sync"}
         and not any(keyword.arg == "sync" for keyword in call.keywords)
     }
 

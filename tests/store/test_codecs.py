@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.disk.codecs.blosc import Blosc
+from mmreplay.disk.codecs import adaptive
 from mmreplay.fields import priorities, staging
 from tests.model import assert_same
 
@@ -128,13 +128,8 @@ def frames(kind, count, shape):
     ],
 )
 def test_auto_follows_the_data(path, both_paths, monkeypatch, kinds, shape, slow_share, disk_share):
-    slow, pack = [], Blosc._pack
-
-    def watched(codec, data, *rest):
-        slow.append(data.size * (codec.compressor == "lz4hc" and codec.level > 0))
-        return pack(codec, data, *rest)
-
-    monkeypatch.setattr(Blosc, "_pack", watched)
+    slow, encode = [], adaptive._Thorough.encode
+    monkeypatch.setattr(adaptive._Thorough, "encode", lambda *a: slow.append(a[2].size) or encode(*a))
     monkeypatch.setattr(staging, "_BLOCK_BYTES", 128 << 10)
     values = np.concatenate([frames(kind, 320 if shape == (84, 84) else 8, shape) for kind in kinds])
     with mmreplay.ReplayBuffer(path, 2000) as buffer:

@@ -14,6 +14,7 @@ from mmreplay import kernel
 from mmreplay.disk import fs, mapping
 from mmreplay.disk.codecs import Codec
 from mmreplay.store import manifest
+from mmreplay.tools import regrowing
 from tests.model import ATARI, ListBuffer, Stacking, World, assert_same, play, stack
 
 
@@ -40,13 +41,13 @@ def test_a_checkpoint_writes_the_tail_and_not_the_store(path, no_fsync, monkeypa
     with mmreplay.ReplayBuffer(path, 1_000_000, commit_interval=None) as buffer:
         buffer.extend(values[:-1001], values[:-1001, :6], next_obs=values[1:-1000])
         buffer.commit()
-        written, write_new = [], fs.write_new
+        written, write = [], fs._write_all
 
-        def counting(file, parts, **options):
+        def counting(descriptor, parts):
             written.append(sum(map(len, parts)))
-            write_new(file, parts, **options)
+            write(descriptor, parts)
 
-        monkeypatch.setattr(fs, "write_new", counting)
+        monkeypatch.setattr(fs, "_write_all", counting)
         buffer.extend(values[-1001:-1], values[-1001:-1, :6], next_obs=values[-1000:])
         buffer.commit()
         assert 0 < sum(written) < size_of(path) / 8
@@ -74,6 +75,7 @@ def test_opening_reads_no_frames_and_a_batch_only_its_chunks(path, monkeypatch):
 @pytest.mark.one_in(4)
 def test_thousands_of_shards_with_few_descriptors(path, both_paths, tiny_chunks, no_fsync, monkeypatch, most_maps):
     monkeypatch.setattr(mapping, "MOST_MAPS", most_maps)
+    monkeypatch.setattr(regrowing, "fit", lambda root, asked: None)
     values = np.arange(2501 * 16, dtype=np.float32).reshape(-1, 16)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))

@@ -1,4 +1,4 @@
-"""The C kernel and the NumPy path write the same bytes and draw the same batches."""
+"""The C kernel and the NumPy path draw the same batches, and write the same bytes but for their LZ4 encoders."""
 
 import os
 import secrets

@@ -1,7 +1,10 @@
 """The default for images: LZ4, with as much effort as each block of rows repays. Any LZ4 reader decodes all of it."""
 
+import math
+
 import numpy as np
 
+from mmreplay import kernel
 from mmreplay.disk.codecs.base import Encoded, Encoder
 from mmreplay.disk.codecs.lz4 import Lz4
 from mmreplay.disk.layout import Spec
@@ -10,6 +13,7 @@ from mmreplay.disk.layout import Spec
 _MOST_LEFT = 16 << 10
 _LEAST_RATIO = 1.5  # Below this, decoding costs more time than the disk that it saves is worth.
 _LEAST_QUICK_RATIO = 1.15  # Below this at the low level, the high level will not reach the above.
+_FRAME_BYTES = range(2 << 10, 1 << 16)
 
 
 class _Quick(Lz4):
@@ -18,6 +22,19 @@ class _Quick(Lz4):
 
 class _Copy(Lz4):
     level = 0
+
+
+class _Thorough(Lz4):
+    """The kernel's encoder where it fits: several times as fast as Blosc's, for chunks that are larger and decode faster."""
+
+    def compress(self, spec: Spec, chunks: np.ndarray) -> Encoded:
+        if kernel.active.compress_frames is None or spec.row_bytes not in _FRAME_BYTES:
+            return super().compress(spec, chunks)
+        has_channels_last = len(spec.shape) > 2 and spec.shape[-1] < spec.shape[-3]
+        line = math.prod(spec.shape[-1 - has_channels_last :]) * spec.dtype.itemsize
+        out, bounds = np.empty(chunks.size + 32 * len(chunks), np.uint8), np.empty(len(chunks) + 1, np.int64)
+        kernel.active.compress_frames(chunks, out, bounds, spec.row_bytes, line)
+        return Encoded(out[: bounds[-1]].copy(), bounds)
 
 
 class Adaptive(Lz4):
@@ -35,7 +52,7 @@ class Adaptive(Lz4):
                 paying = share < try_below and share * spec.row_bytes <= _MOST_LEFT
                 try_below = min(try_below, 0.9 * share) if paying else try_below  # in case it does not pay
             if paying:
-                share = (encoded := self.encode(spec, rows)).data.size / whole
+                share = (encoded := _Thorough().encode(spec, rows)).data.size / whole
                 paying = share * _LEAST_RATIO <= 1 and share * spec.row_bytes <= _MOST_LEFT
                 try_below = 1 / _LEAST_QUICK_RATIO if paying else try_below
             return encoded if share * _LEAST_RATIO <= 1 else _Copy().encode(spec, rows)

@@ -33,9 +33,10 @@ from mmreplay.fields import choices
 from mmreplay.integrations._slots import Slots
 from mmreplay.integrations._spaces import Field
 from mmreplay.integrations.sb3 import _saving
+from mmreplay.sampling.view import store_of
 from mmreplay.schema import STANDARD
 from mmreplay.settings import Settings
-from mmreplay.store import manifest
+from mmreplay.store import Store, adding, manifest
 from mmreplay.store.advice import find_stacking
 
 _FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
@@ -80,6 +81,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     # A buffer that an earlier version saved has none of these.
     _codecs: Any = None
     _snapshots = False
+    _quick: Callable[[list[Any]], bool] | None = None
     _pending: Path | None = None  # a snapshot that is read in the store's place, until the first add goes back to it
     _bookmark: _saving.Bookmark | None = None
 
@@ -266,12 +268,28 @@ class ReplayBuffer(buffers.ReplayBuffer):
             obs, next_obs, action, reward, done: Each has a row for each environment.
             infos: A dict for each environment, whose ``"TimeLimit.truncated"`` says that its episode was cut off.
         """
+        if (quick := self._quick) is not None and type(infos) is list and len(infos) == self.n_envs:
+            for info in infos if self.handle_timeout_termination else ():
+                if info.get("TimeLimit.truncated"):
+                    break
+            else:
+                if quick([obs, action, reward, next_obs, done, self._no_timeouts]):
+                    return
         envs, observed = self.n_envs, self._obs_field.as_they_are
         obs, next_obs = observed(obs, envs), observed(next_obs, envs)
         action = self._action_field.as_they_are(action, envs)
         reward, flags = self._per_env("reward", reward, _FLOAT), self._flags(self._per_env("done", done, _BOOL), infos)
         slots = self._slots if self._writing and self._slots is not None else self._start_writing((obs, next_obs))
         slots.buffer.add_batch(obs, action, reward, next_obs, *flags)
+        if quick is None and type(obs) is np.ndarray:
+            self._find_quick_way(store_of(slots.buffer), [obs, action, reward, next_obs, *flags])
+
+    def _find_quick_way(self, store: Store, values: list[np.ndarray]) -> None:
+        """If the store holds just the spaces' dtypes, its own check of a step is enough."""
+        if (appender := store.appender) is None or not appender.schema.is_standard or not appender.takes_raw_values:
+            return
+        if [leaf.dtype for leaf in appender.schema.leaves] == [value.dtype for value in values]:
+            self._no_timeouts, self._quick = np.zeros(self.n_envs, _BOOL), adding.batch_adder(store, self.n_envs)
 
     def reset(self) -> None:
         """Sample none of the steps so far, also after a resume. They stay on disk until new ones evict them."""
@@ -329,7 +347,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """Commit, and let go of the store. A later call opens it again."""
         if self._slots is not None:
             self._slots.buffer.close()
-        self._slots, self._writing = None, False
+        self._slots, self._writing, self._quick = None, False, None
 
     def _take_snapshot(self) -> None:
         if (file := _saving.file_being_saved()) is None:
@@ -347,7 +365,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self.buffer.commit()
         slots = self._readable()
         saved = {"stop": 0 if slots is None else slots.buffer.ids.stop, "at": (*_saving.Whereabouts.of(self._root),)}
-        return self.__dict__ | {"_slots": None, "_writing": False, "_was_loaded": True, "_bookmark": None} | saved
+        unopened = {"_slots": None, "_writing": False, "_quick": None, "_was_loaded": True, "_bookmark": None}
+        return self.__dict__ | unopened | saved
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The first ``add`` takes the store over from any buffer of this process that is writing to it."""
