@@ -8,12 +8,11 @@ from benchmarks.timing import OURS, Times
 
 
 class Race(NamedTuple):
-    """mmreplay against its peers. ``target`` bounds its time over that of the fastest, or of the one ``against``."""
+    """mmreplay against its peers. ``target`` bounds its time over that of the fastest."""
 
     title: str
     times: Times
     target: float | None
-    against: str | None = None
 
     @property
     def peers(self) -> list[str]:
@@ -21,7 +20,7 @@ class Race(NamedTuple):
 
     @property
     def fastest(self) -> str:
-        return self.against or min(self.peers, key=lambda name: self.times[name]["wall"])
+        return min(self.peers, key=lambda name: self.times[name]["wall"])
 
     def ratio(self, name: str = OURS) -> float:
         return self.times[name]["wall"] / self.times[self.fastest]["wall"]

@@ -68,6 +68,22 @@ def test_same_samples_as_sb3(path, space, envs, size):
         assert_same_samples(*both)
 
 
+def test_steps_after_the_first_are_converted_and_checked_too(path):
+    env = vec_env(3, actions=TORQUE)
+    both = pair(path, env, 60)
+    feed(env, both, 5)
+    obs, action, done = env.reset(), np.ones((3, *TORQUE.shape)), np.array([0.0, 1.0, 0.0])
+    for buffer in both:
+        buffer.add(obs, obs + 1, action, [1, 2, 3], done, [{}, {}, {}])
+        buffer.add(obs, obs + 2, action, np.ones(3, np.float32), done > 0, ({}, {"TimeLimit.truncated": True}, {}))
+    with pytest.raises(mmreplay.FieldError, match="obs"):
+        both[0].add(obs[:2], obs[:2], action, np.ones(3, np.float32), done > 0, [{}, {}, {}])
+    assert_same_samples(*both)
+    both[0].close()
+    feed(env, both, 5)
+    assert_same_samples(*both)
+
+
 @pytest.mark.parametrize(
     "actions", [TORQUE, spaces.Box(-1, 1, (2, 2), np.float64), spaces.MultiDiscrete([3, 4]), spaces.MultiBinary(3)]
 )

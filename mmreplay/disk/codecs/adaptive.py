@@ -25,7 +25,7 @@ class _Copy(Lz4):
 
 
 class _Thorough(Lz4):
-    """The kernel's encoder where it fits: several times as fast as Blosc's, for chunks that are larger and decode faster."""
+    """The kernel's encoder, where it fits. It is several times as fast, and its larger chunks decode faster."""
 
     def compress(self, spec: Spec, chunks: np.ndarray) -> Encoded:
         if kernel.active.compress_frames is None or spec.row_bytes not in _FRAME_BYTES:
