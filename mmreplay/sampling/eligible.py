@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,7 +23,8 @@ class Eligible:
     """
 
     def __init__(self, before: int, after: int) -> None:
-        self._before, self._after, self._state = before, after, (None, None, 0, *[np.empty(0, np.int64)] * 3)
+        self._before, self._after, empty = before, after, np.empty(0, np.int64)
+        self._state: tuple[Any, ...] = None, None, 0, empty, empty, empty
 
     def _earlier(self, steps: Steps, ids: np.ndarray, count: int) -> list[np.ndarray]:
         """In parts: each step, and those before it."""

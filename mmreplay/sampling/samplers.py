@@ -37,7 +37,7 @@ class Pool(NamedTuple):
     bounds: np.ndarray | None = None  # the steps that windows keep to
     skipped: int = 0  # without members: how many of the oldest live steps are left out
     first: int = 0  # No id is below this.
-    index: Callable[[], np.ndarray] | None = None  # a quicker way to all that pass, with those below ``first``
+    eligible: Callable[[], np.ndarray] | None = None  # a quicker way to all that pass, with those below ``first``
 
     def newest(self, count: int | None) -> Pool:
         if count is None or count >= self.size():
@@ -62,9 +62,9 @@ class Pool(NamedTuple):
         return ids if self.test is None or not len(ids) else ids[self.test(ids)]
 
     def everything(self) -> np.ndarray:
-        if self.index is None or self.size() <= _SURVEY:
+        if self.eligible is None or self.size() <= _SURVEY:
             return self.passing()
-        return (ids := self.index())[ids.searchsorted(self.first) :]
+        return (ids := self.eligible())[ids.searchsorted(self.first) :]
 
     def passing(self) -> np.ndarray:
         """Tests every step."""

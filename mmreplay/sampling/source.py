@@ -124,7 +124,7 @@ class Source:
             self.store.readable()
             pool = assembler.pool(self.live_members(assembler.contents), self.bounds)
             if pool.test is not None:
-                pool = pool._replace(index=partial(self._eligible, assembler, pool))
+                pool = pool._replace(eligible=partial(self._eligible, assembler, pool))
             pool = pool.newest(recent)
             ids, weights = sampler.draw(self.rng, pool, size, replace)
             draft = assembler.draft(pool, ids, self.rng)
