@@ -48,7 +48,9 @@ def test_nothing_changes_but_the_sizes(path, tmp_path, small, capacity):
     assert set(view.sample(20).ids) <= set(view.ids)
     with mmreplay.ReplayBuffer(tmp_path / "new", capacity, **OPTIONS) as buffer:
         buffer.add(**world.step())
-    assert all(sizes(tmp_path / "new")[name] == sizes(path)[name] for name in ("frames_obs", "links_obs", "reward"))
+    assert all(
+        sizes(tmp_path / "new")[name] == sizes(path)[name] for name in ("frames_obs", "links_obs", "field_reward")
+    )
 
 
 def test_an_import_that_appends_many_times_the_store(path, tmp_path):
