@@ -13,7 +13,7 @@ from mmreplay import display
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
 from mmreplay.kernel.interface import EPISODE
-from mmreplay.sampling.ledger import ledger, parts_of
+from mmreplay.sampling.ledger import parts_of, plan_ledger
 from mmreplay.schema import Schema
 from mmreplay.store import Contents, Lineage
 
@@ -86,13 +86,15 @@ def lineage_of(episode: Episode, root: Path) -> Lineage | None:
 
 def plan_list(contents: Contents, members: np.ndarray | None) -> Callable[[Listing], list[Episode]]:
     """Group the steps, under the lock. The function returned needs none."""
-    book = ledger(contents, members)
+    totalled = plan_ledger(contents, members)
     ids = np.concatenate([np.empty(0, np.int64), *parts_of(contents, members)])
     ids = ids[np.argsort(contents.steps.column(EPISODE, ids), kind="stable")]
     ids.flags.writeable = False
-    labels = list(map(contents.labels.table.values.get, book.id.tolist()))
+    labelled = dict(contents.labels.table.values)
 
     def finish(listing: Listing) -> list[Episode]:
+        book = totalled()
+        labels = map(labelled.get, book.id.tolist())
         facts = (column.tolist() for column in (book.id, book.env, book.offset))
         totals, flags = book.total.tolist() if book.has_totals else repeat(None), (book.terminated, book.truncated)
         parts = (ids[start:stop] for start, stop in pairwise([0, *book.length.cumsum().tolist()]))

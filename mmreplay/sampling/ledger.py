@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from mmreplay import bfloat16
+from mmreplay.fields.packed import Packed
 from mmreplay.kernel.interface import ENV, EPISODE, T
 from mmreplay.schema import FLAGS, Leaf
 from mmreplay.store import Contents
@@ -63,14 +64,29 @@ def parts_of(contents: Contents, members: np.ndarray | None) -> Iterator[np.ndar
         yield contents.steps.at(places) if members is None else members[places]
 
 
-def ledger(contents: Contents, members: np.ndarray | None = None) -> Ledger:
-    """Of the live steps, or of these among them. Needs the lock."""
-    steps, reward, parts = contents.steps, reward_of(contents), []
+def plan_ledger(contents: Contents, members: np.ndarray | None = None) -> Callable[[], Ledger]:
+    """Of the live steps, or of these among them. Needs the lock, and the function returned needs none."""
+    steps, reward, parts, undecoded = contents.steps, reward_of(contents), [], []
     for ids in parts_of(contents, members):
-        rewards = bfloat16.widened(contents.plan_read((reward,), ids)()[0]) if reward else np.zeros(len(ids))
-        parts.append(_joined(steps.column(EPISODE, ids), np.ones_like(ids), rewards.ravel().astype(float), ids, ids))
+        owners, rewards = steps.column(EPISODE, ids), np.zeros(len(ids))
+        if reward and reward.place == Packed.place:
+            rewards = _numbers(contents.read(contents.reading(), (reward,), ids))
+        elif reward:  # Wider fields left it no room in the step table.
+            undecoded.append((owners, contents.plan_read((reward,), ids)))
+        parts.append(_joined(owners, np.ones_like(ids), rewards, ids, ids))
     columns = _joined(*map(np.concatenate, zip(*parts, strict=True))) if parts else (np.empty(0, np.int64),) * 5
     episodes, length, total, first, last = columns
     terminated, truncated = (contents.flag(name, last) for name in FLAGS)
     env, offset = steps.column(ENV, first), steps.column(T, first)
-    return Ledger(episodes, length, total, first, last, env, offset, terminated, truncated, reward is not None)
+
+    def finish() -> Ledger:
+        with np.errstate(all="ignore"):
+            for owners, decode in undecoded:
+                np.add.at(total, episodes.searchsorted(owners), _numbers(decode()))
+        return Ledger(episodes, length, total, first, last, env, offset, terminated, truncated, reward is not None)
+
+    return finish
+
+
+def _numbers(values: list[np.ndarray]) -> np.ndarray:
+    return bfloat16.widened(values[0]).ravel().astype(float)

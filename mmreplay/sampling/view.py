@@ -19,7 +19,7 @@ from mmreplay.sampling.episodes import Episode, Listing, lineage_of, plan_list
 from mmreplay.sampling.hindsight import Hindsight
 from mmreplay.sampling.history import History
 from mmreplay.sampling.ids import as_ids
-from mmreplay.sampling.ledger import ledger
+from mmreplay.sampling.ledger import plan_ledger
 from mmreplay.sampling.prefetch import Prefetcher
 from mmreplay.sampling.source import Scope, Source
 from mmreplay.schema import Leaf
@@ -68,8 +68,8 @@ class View:
     def _repr_html_(self) -> str:
         store, facts = self._source.store, {"Steps": f"{len(self):,}"}
         with store.lock:
-            book = None if store.closed else ledger(store.contents, self._source.live_members(store.contents))
-        if book is not None and len(book.id):
+            totalled = None if store.closed else plan_ledger(store.contents, self._source.live_members(store.contents))
+        if totalled is not None and len((book := totalled()).id):
             facts["Episodes"] = f"{len(book.id):,}, of {book.length.mean():,.1f} steps on average"
             if book.has_totals and len(totals := book.total[book.complete & np.isfinite(book.total)]):
                 facts["Return"] = f"mean {totals.mean():.4g}, best {totals.max():.4g}, latest {totals[-1]:.4g}"

@@ -79,10 +79,10 @@ def add(store: Store, standard: list[Any], extras: Extras, env: Any, first: Any,
 
 def _count(store: Store, standard: list[Any], extras: Extras) -> int:
     if type(obs := standard[0]) is not np.ndarray:
-        leaves = list(trees.walk({"obs": obs}))
+        leaves = list(leaves_of({"obs": obs}).items())
         if any(isinstance(value, tuple) for _, value in leaves):
             known = schema.tree if (schema := store.contents.schema) else None
-            leaves = list(trees.walk({"obs": tuples.opened(by_name(standard, extras), known, True)["obs"]}))
+            leaves = list(leaves_of({"obs": tuples.opened(by_name(standard, extras), known, True)["obs"]}).items())
         # One str may stand for the text of every step.
         path, leaf = next((pair for pair in leaves if not isinstance(pair[1], str)), leaves[0])
         obs = casting.as_values(leaf[0] if tuples.is_named(leaf) and leaf else leaf, trees.label(path))

@@ -17,7 +17,7 @@ from mmreplay.errors import IdError
 from mmreplay.fields import KINDS
 from mmreplay.kernel.interface import ENV, EPISODE, T
 from mmreplay.sampling.ids import check_stored
-from mmreplay.sampling.ledger import Ledger, ledger, parts_of, reward_of
+from mmreplay.sampling.ledger import Ledger, parts_of, plan_ledger, reward_of
 from mmreplay.sampling.source import Source
 from mmreplay.sampling.view import source_of
 from mmreplay.schema import Leaf
@@ -192,7 +192,7 @@ def inspect(
         progress: Called now and then with the work done, and all that there is.
     """
     with buffer.open(path) as reader:
-        book = ledger(contents := (source := source_of(reader)).store.contents)
+        book = plan_ledger(contents := (source := source_of(reader)).store.contents)()
         summary = _summary(contents, book) | (_values(source, progress) if stats else {})
         summary |= {} if episode is None else {"episode": _episode(contents, book, episode)}
         summary |= {} if step is None else {"step": _step(contents, book, step)}

@@ -101,6 +101,10 @@ def test_input_without_end_is_refused(path):
             for value in (loop, wide):
                 with pytest.raises(mmreplay.FieldError):
                     buffer.add(value)
+                with pytest.raises(mmreplay.FieldError):
+                    buffer.extend(value)
+                with pytest.raises(mmreplay.FieldError):
+                    buffer.add_field("more", value)
                 with pytest.raises(mmreplay.ArgumentError):
                     buffer.commit(value)
 

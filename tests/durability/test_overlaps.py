@@ -113,7 +113,7 @@ def test_no_lock_is_held_by_decoding_or_by_the_callers_code(path, both_paths, mo
         monkeypatch.setattr(Codec, "decode", watched("refresh", Codec.decode))
         reader.refresh()
     assert seen.keys() == {"__array__", "reward", "terminated", "beta", "batch", "progress", "refresh"}
-    assert all(held == {False} for held in seen.values())
+    assert seen == {name: {False} for name in seen}
 
 
 def test_a_buffer_that_is_collected_inside_another_call_is_committed_and_let_go(tmp_path, monkeypatch):

@@ -39,7 +39,7 @@ def save_folder(folder, arrays):
 def save_zarr(folder, arrays):
     group = zarr.open_group(folder)
     for key, array in arrays.items():
-        group[key] = array
+        zarr.array(array, store=group.store, path=key)
 
 
 SAVERS = {

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 
 import mmreplay
+from mmreplay.sampling.view import store_of
 from tests.model import ListBuffer, World, assert_same, play
 from tests.sampling.histories import histories, lived
 
@@ -67,3 +68,11 @@ def test_views_and_epochs_leave_out_what_is_evicted(path):
         play(buffer, model, world, 25)
         with pytest.raises(mmreplay.EmptyError):
             view.sample(1)
+
+
+def test_a_reward_that_is_not_in_the_step_table_is_summed_too(path):
+    action = {key: np.zeros((6, 16), np.float32) for key in "abc"}
+    with mmreplay.ReplayBuffer(path, 10) as buffer:
+        buffer.extend(np.zeros(6), action, np.arange(6.0), terminated=np.arange(6) == 3)
+        assert store_of(buffer).contents.schema.by_path["reward",].place != "column"
+        assert [episode.total_reward for episode in buffer.episodes()] == [6, 9]

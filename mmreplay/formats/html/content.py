@@ -13,7 +13,7 @@ from mmreplay.analysis import images, scanning
 from mmreplay.analysis.review import MOST_LINES, Review, findings_of
 from mmreplay.formats.common.source import counted, listed
 from mmreplay.formats.html.players import Players
-from mmreplay.sampling.ledger import Ledger, ledger
+from mmreplay.sampling.ledger import plan_ledger
 from mmreplay.sampling.source import Source
 from mmreplay.schema import Leaf
 from mmreplay.store import Progress
@@ -50,8 +50,9 @@ class Report:
         self.notes: list[str] = []
         with source.store.lock:
             self._contents = contents = source.store.readable()
-            self._ledger: Ledger = ledger(contents, source.live_members(contents))
+            totalled = plan_ledger(contents, source.live_members(contents))
             self._labels, self._ids = dict(contents.labels.table.values), source.ids()
+        self._ledger = totalled()
         self.steps, self.episodes = len(self._ids), len(self._ledger.id)
         self._flagged = self._ledger.flagged
 
