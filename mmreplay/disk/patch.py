@@ -31,8 +31,8 @@ class Entries(NamedTuple):
     rows: np.ndarray  # the first row of each
     values: np.ndarray  # (n, bytes of a row) for rows; for chunks, (n, 1) objects that are bytes
 
-    def where(self, chosen: Any) -> Entries:
-        return Entries(self.rows[chosen], self.values[chosen])
+    def at(self, places: np.ndarray) -> Entries:
+        return Entries(self.rows.take(places), self.values.take(places, axis=0))
 
     def then(self, later: Entries) -> Entries:
         """Both, in order of their rows. Of two entries for one row, the later wins."""
@@ -41,7 +41,7 @@ class Entries(NamedTuple):
 
     def latest(self) -> Entries:
         order = np.argsort(self.rows, kind="stable")
-        return self.where(order[np.diff(self.rows[order], append=-1) != 0])
+        return self.at(order[np.diff(self.rows[order], append=-1) != 0])
 
 
 def as_values(chunks: list[bytes]) -> np.ndarray:
@@ -116,7 +116,7 @@ class Patch:
 
     def entries(self, start: int = 0, stop: int = FULL) -> Entries:
         if has_rows(self._spec):
-            return Entries(self._index[0][:, 0], self._values).where(self._part(start, stop))
+            return Entries(self._index[0][(part := self._part(start, stop)), 0], self._values[part])
         rows, offsets, sizes = self.chunks(start, stop)
         self.file.expect(0, self.file.size)
         places = zip(offsets.tolist(), sizes.tolist(), strict=True)

@@ -118,7 +118,8 @@ class ShardWriter:
         if before is not None:
             before = before[(start - known) // step :]
             changed[: len(before)] = (values[: len(before)] != before).any(axis=1)
-        self.folder.patch(Entries(start + step * np.arange(len(values)), values).where(changed), self._filed)
+        entries = Entries(start + step * np.arange(len(values)), values)
+        self.folder.patch(entries.at(np.flatnonzero(changed)), self._filed)
         self._patched = self.final, values[(self.final - start) // step :].copy()
 
     def _clean_up(self, floor: int) -> None:

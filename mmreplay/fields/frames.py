@@ -124,7 +124,7 @@ class Frames(Mapped):
         active = np.flatnonzero(newest >= 0)
         cursors[cursors < heap.head - max(block_rows, 2 * len(active) * reserved)] = 0
         unwritten = int(cursors[cursors % reserved > 0].min(initial=heap.head))
-        oldest = heap.rows(newest[active])[:, 0]
+        oldest = newest[active] if heap.stack == 1 else heap.rows(newest[active])[:, 0]
         idle = oldest < heap.head - max(block_rows, 2 * len(active) * (2 * reserved + heap.stack))
         newest[active[idle]] = -1
         floor = round_down(int(oldest[~idle].min(initial=unwritten)), heap.spec.shard_rows)
@@ -146,7 +146,7 @@ class Frames(Mapped):
     def make_room(self, envs: int) -> None:
         heap, staging = self.heap, self.heap.staging
         self._last, self._positions = grown(self._last, envs), grown(self._positions, envs, (0, -1))
-        while staging.stop < rows_needed(heap.numbers):
+        while staging.stop < rows_needed(heap.numbers) + staging.spare_rows:
             self._make_room_for_links(staging.stop, staging.stop + staging.block_rows)
             staging.add_block(blank=heap.numbers[RESERVATION] > 1)
 

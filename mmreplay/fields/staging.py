@@ -14,7 +14,7 @@ from mmreplay.fields.segments import Segments
 from mmreplay.kernel.interface import PLAIN, ChunkTable, address
 from mmreplay.memory import Recycler
 
-_BLOCK_BYTES = 2 << 20
+_BLOCK_BYTES, _MANY_ROWS = 2 << 20, 1 << 13
 
 
 class _PlainBlock:
@@ -65,6 +65,8 @@ class Staging:
         self._spec = spec
         wanted = layout.power_of_two(_BLOCK_BYTES // spec.row_bytes)
         self.block_rows = min(spec.shard_rows, max(spec.chunk_rows, wanted))
+        # With these ready, small rows last until the step table needs room too, which halves the pauses for it.
+        self.spare_rows = self.block_rows if self.block_rows >= _MANY_ROWS else 0
         self.blocks = Segments(self.block_rows)
         self.queued = self.stop = 0
         self._encoding: deque[tuple[int, Task]] = deque()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import kernel
+from mmreplay import kernel, parallel
 from mmreplay.index.ring import Ring
 from mmreplay.kernel.interface import ENV, EPISODE, LINK_COLUMNS, NEXT, START, STOP
 from mmreplay.memory import grown
@@ -54,7 +54,7 @@ class Steps:
         """A column's values. Those for -1 are arbitrary."""
         dtype, offset = self.ring.data.dtype.fields[name][:2]
         values = np.empty(ids.shape, dtype)
-        kernel.active.take(self.ring.data, np.ascontiguousarray(ids, np.int64), [offset], [values])
+        kernel.active.take(self.ring.data, np.ascontiguousarray(ids, np.int64), [offset], [values], 1)
         return values
 
     def spans(self, start: int) -> list[tuple[int, int]]:
@@ -152,7 +152,7 @@ class Steps:
         """(n, length): each id and the steps that follow it (or precede it), then -1 once there are no more."""
         paths = np.full((len(ids), length), -1, np.int64)
         paths[:, 0] = ids
-        kernel.active.walk(self.ring.data, self.start, self.stop, paths, backward, cross_episodes)
+        kernel.active.walk(self.ring.data, self.start, self.stop, paths, backward, cross_episodes, parallel.threads)
         return paths
 
     def advance(self, ids: np.ndarray, by: np.ndarray) -> np.ndarray:

@@ -122,7 +122,7 @@ INLINE size_t offset_in_chunk(const Numbers *heap, int64_t row) {
 
 /* links.c */
 typedef struct { uint8_t *rows; int64_t row_size, slots, start, stop; } Table;
-void walk(const Table *table, int64_t *paths, int64_t count, int64_t length, int backward, int across);
+void walk(const Table *table, int64_t *paths, int64_t count, int64_t length, int backward, int across, int64_t threads);
 int64_t advance(const Table *table, int64_t id, int64_t by);
 void link_forward(const Table *table, int64_t first);
 
@@ -133,7 +133,7 @@ typedef struct {
     const Column *columns;
     int64_t column_count, chunk_rows, threads;
 } Filling;
-void take(const Table *table, const int64_t *ids, int64_t count, const Column *columns, int64_t column_count);
+void take(const Table *table, const int64_t *ids, int64_t count, const Column *columns, int64_t column_count, int64_t threads);
 int fill_ring(const Filling *request); /* 0 if a chunk is damaged, or is in a form that is left to Blosc */
 
 /* gather.c. A read has two halves: `locate` looks at the heap, and `gather` only at the places that it found. */

@@ -1,7 +1,10 @@
 /* Following the links between steps. reference.py explains each function. */
 #include "core.h"
 
+#include <stdatomic.h>
+
 #define AHEAD 12 /* paths */
+#define PATHS_AT_ONCE 2048
 #define FEWEST_JUMPED 4
 #define ROWS_PER_MISS 32 /* Scanning this many rows takes about as long as following one long link. */
 
@@ -14,7 +17,7 @@ INLINE int64_t neighbour(const Table *table, int64_t id, int backward, int acros
     return gap > 0 && found >= table->start && (across || (backward ? step : step_at(table, found))->t > 0) ? found : -1;
 }
 
-void walk(const Table *table, int64_t *paths, int64_t count, int64_t length, int backward, int across) {
+static void walk_some(const Table *table, int64_t *paths, int64_t count, int64_t length, int backward, int across) {
     for (int64_t place = 1, going = 1; place < length && going; place++) { /* all paths at once, so that misses overlap */
         going = 0;
         for (int64_t at = place, end = count * length; at < end; at += length) {
@@ -25,6 +28,19 @@ void walk(const Table *table, int64_t *paths, int64_t count, int64_t length, int
             if (paths[at - 1] >= 0) going |= (paths[at] = neighbour(table, paths[at - 1], backward, across)) >= 0;
         }
     }
+}
+
+typedef struct { const Table *table; int64_t *paths, count, length; int backward, across; atomic_llong next; } Walking;
+
+static void walk_all(void *argument) {
+    Walking *job = argument;
+    for (int64_t first; (first = atomic_fetch_add(&job->next, PATHS_AT_ONCE)) < job->count;)
+        walk_some(job->table, job->paths + first * job->length, LEAST(PATHS_AT_ONCE, job->count - first), job->length,
+                  job->backward, job->across);
+}
+
+void walk(const Table *table, int64_t *paths, int64_t count, int64_t length, int backward, int across, int64_t threads) {
+    pool_run(walk_all, &(Walking){table, paths, count, length, backward, across, 0}, (int)LEAST(threads, count / PATHS_AT_ONCE));
 }
 
 /* A step of the same episode, at most `most` places on, that is near where `jump` gaps would lead. Otherwise -1. */

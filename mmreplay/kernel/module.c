@@ -147,11 +147,12 @@ static PyObject *call_take(Loans *loans, PyObject *const *args) {
         columns[done] = (Column){out->buf, PyLong_AsLongLong(place), out->len / count, -1};
         if (columns[done].offset < 0 || columns[done].offset + columns[done].size > row_size) break;
     }
-    if (done == total) take(&(Table){ring->buf, row_size, ring->len / row_size, 0, 0}, ids->buf, count, columns, total);
+    Table table = {ring->buf, row_size, ring->len / row_size, 0, 0};
+    if (done == total) take(&table, ids->buf, count, columns, total, PyLong_AsLongLong(args[4]));
     PyMem_Free(columns);
     return done == total ? Py_NewRef(Py_None) : PyErr_Occurred() ? NULL : misuse("column");
 }
-FUNCTION(take, 4, 2 + MOST(0, PyList_Size(args[3])), call_take)
+FUNCTION(take, 5, 2 + MOST(0, PyList_Size(args[3])), call_take)
 
 /* The functions of links.c begin with (ring, start, stop). */
 static int borrow_table(Loans *loans, PyObject *const *args, Table *table) {
@@ -168,10 +169,11 @@ static PyObject *call_walk(Loans *loans, PyObject *const *args) {
     Py_buffer *paths;
     if (!borrow_table(loans, args, &table) || !(paths = borrow(loans, args[3], PyBUF_CONTIG))) return NULL;
     if (paths->ndim != 2 || paths->itemsize != 8) return misuse("walk");
-    walk(&table, paths->buf, paths->shape[0], paths->shape[1], PyObject_IsTrue(args[4]), PyObject_IsTrue(args[5]));
+    walk(&table, paths->buf, paths->shape[0], paths->shape[1], PyObject_IsTrue(args[4]), PyObject_IsTrue(args[5]),
+         PyLong_AsLongLong(args[6]));
     return Py_NewRef(Py_None);
 }
-FUNCTION(walk, 6, 2, call_walk)
+FUNCTION(walk, 7, 2, call_walk)
 
 static PyObject *call_advance(Loans *loans, PyObject *const *args) {
     Table table;

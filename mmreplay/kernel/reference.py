@@ -28,7 +28,7 @@ compress_frames = None  # Blosc's own encoder stands in. Its chunks differ, and 
 Parts = list[np.ndarray]  # one for each target
 
 
-def take(ring: np.ndarray, ids: np.ndarray, offsets: list[int], outs: list[np.ndarray]) -> None:
+def take(ring: np.ndarray, ids: np.ndarray, offsets: list[int], outs: list[np.ndarray], threads: int) -> None:
     """Fill each of ``outs`` with the column at its offset in the rows of ``ids``, and with zeros for an id of -1."""
     rows, slots = ring.view(np.uint8).reshape(len(ring), -1), ids.ravel() % len(ring)
     for offset, out in zip(offsets, outs, strict=True) if ids.size else ():
@@ -37,7 +37,9 @@ def take(ring: np.ndarray, ids: np.ndarray, offsets: list[int], outs: list[np.nd
         values[ids.ravel() < 0] = 0
 
 
-def walk(ring: np.ndarray, start: int, stop: int, paths: np.ndarray, backward: bool, cross_episodes: bool) -> None:
+def walk(
+    ring: np.ndarray, start: int, stop: int, paths: np.ndarray, backward: bool, cross_episodes: bool, threads: int
+) -> None:
     """Continue each row of ``paths`` from its first id along its environment's steps, as far as those are stored."""
     for place in range(1, paths.shape[1]):
         ids = paths[:, place - 1]

@@ -59,7 +59,7 @@ class Appender:
         return states
 
     def flush(self) -> None:
-        for holder in self._contents.holders:
+        for holder in reversed(self._contents.holders):  # The step table is last, as its work takes the GIL the most.
             holder.flush()
 
     def _make_room(self, env: int) -> None:

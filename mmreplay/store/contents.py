@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import kernel
+from mmreplay import kernel, parallel
 from mmreplay.errors import DamageError, EvictedError, MMReplayError
 from mmreplay.fields import KINDS, arrays_of
 from mmreplay.fields.base import Arrays, Field, Holder, Loading, Site
@@ -120,7 +120,7 @@ class Contents:
         """An array for each leaf, shaped like ``ids`` and then like the leaf. In rows of ids, -1 gives zeros."""
         plan, shape = self.plans.get(leaves) or self.keep(leaves, _Plan(self.steps, leaves, self.fields)), ids.shape
         values = [np.empty(shape, dtype) for dtype in plan.dtypes]
-        kernel.active.take(self.steps.ring.data, ids, plan.offsets, values)
+        kernel.active.take(self.steps.ring.data, ids, plan.offsets, values, parallel.threads)
         for position, field, leaf, has_column in plan.readers:
             values.insert(position, field.read(reading, leaf, ids, values.pop(position) if has_column else None))
         return values

@@ -8,7 +8,7 @@ import pytest
 from numcodecs import blosc
 
 import mmreplay
-from mmreplay import kernel
+from mmreplay import kernel, parallel
 from mmreplay.disk.codecs import Lz4
 from mmreplay.disk.codecs.adaptive import _Thorough
 from mmreplay.disk.layout import Spec
@@ -87,3 +87,14 @@ def test_a_cached_field_does_not_stop_another_from_reading_ahead(path):
         pytest.skip("this file system keeps its pages")
     blocks, faults = cold_batch(range(50, 2000, 20))
     assert blocks and faults < 20
+
+
+def test_threads_share_the_steps_of_a_large_batch(path, no_fsync, monkeypatch):
+    monkeypatch.setattr(parallel, "threads", 3)
+    with mmreplay.ReplayBuffer(path, 30_000) as buffer:
+        for t in range(30):
+            ids = 1000.0 * t + np.arange(1000)
+            buffer.add_batch(ids, -ids, ids, ids + 1000)
+        batch = buffer.get(ids := np.random.default_rng(0).permutation(28_000)[:20_001], n_step=3, gamma=1)
+    assert (batch.action == -ids).all() and (batch.reward == 3 * ids + 3000).all()
+    assert (batch.next_obs == ids + 3000).all()
