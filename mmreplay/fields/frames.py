@@ -16,6 +16,7 @@ from mmreplay.fields.base import Arrays, ArraySchema, Loading, Moves, Site
 from mmreplay.fields.mapped import Mapped
 from mmreplay.fields.reading import Reading
 from mmreplay.fields.resident import RingArrays
+from mmreplay.index.steps import sorted_set
 from mmreplay.kernel.interface import NEXT_OBS, OBS, RESERVATION, OpenHeap, Slot
 from mmreplay.kernel.reference_append import rows_needed
 from mmreplay.memory import grown
@@ -105,9 +106,10 @@ class Frames(Mapped):
         marks = [(steps.stop, round_down(heap.head, rows))]
         for start, stop in reversed(steps.spans(steps.start)):
             oldest = heap.rows(steps.ring.read(start, stop, self._columns[0]))[:, 0]
-            floors = np.minimum.accumulate(oldest[::-1])[::-1] // rows * rows
-            for at in np.flatnonzero(np.diff(floors, prepend=-1))[::-1].tolist():
-                marks.append((start + at, min(int(floors[at]), marks[-1][1])))
+            lowest = np.minimum.accumulate(oldest[::-1])[::-1].copy()
+            floors = np.arange(round_down(int(lowest[0]), rows), lowest[-1] + 1, rows)
+            for at in sorted_set(lowest.searchsorted(floors))[::-1].tolist():
+                marks.append((start + at, min(round_down(int(lowest[at]), rows), marks[-1][1])))
         return marks[::-1]
 
     def _live_start(self) -> int:

@@ -15,6 +15,7 @@ from mmreplay.fields.maps import Maps
 from mmreplay.fields.segments import ChunkReader
 from mmreplay.fields.staging import Staging
 from mmreplay.index.ring import Ring
+from mmreplay.index.steps import sorted_set
 from mmreplay.kernel.interface import FLOOR, HEAD
 
 
@@ -60,7 +61,7 @@ class Heap:
         blocks = self.staging.blocks
         stop = min(blocks.members) * blocks.rows if blocks.members else self.head
         rows = np.concatenate([part.ravel() for part in parts])
-        self.maps.make_ready(np.unique(rows[(rows >= 0) & (rows < stop)] // self.spec.shard_rows).tolist())
+        self.maps.make_ready(sorted_set(rows[(rows >= 0) & (rows < stop)] // self.spec.shard_rows).tolist())
 
     def reader(self) -> ChunkReader:
         """For the rows that are mapped now."""

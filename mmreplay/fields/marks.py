@@ -9,6 +9,7 @@ from mmreplay import checks
 from mmreplay.disk import Checkpoint, Output
 from mmreplay.fields.base import Arrays, Holder, Loading, Moves, Site
 from mmreplay.fields.records import Records
+from mmreplay.index.steps import sorted_set
 from mmreplay.kernel.interface import EPISODE
 
 LABELS, DROPS = "labels", "drops"  # Each names a table, and the feature that a store with that table needs.
@@ -35,7 +36,7 @@ class _Marks(Holder):
         if min(self.table.values, default=steps.start) < steps.start:
             for start, stop in steps.spans(steps.start):
                 episodes = steps.ring.read(start, stop, EPISODE)
-                begun.update(np.unique(episodes[episodes < steps.start]).tolist())
+                begun.update(sorted_set(episodes[episodes < steps.start]).tolist())
         self.table.keep_only([episode for episode in self.table.values if episode >= steps.start or episode in begun])
 
     def version(self) -> Hashable:

@@ -12,6 +12,7 @@ from mmreplay.fields.base import Arrays, ArraySchema, Field, Loading, Moves, Sit
 from mmreplay.fields.frames import arrange
 from mmreplay.fields.reading import Reading
 from mmreplay.fields.records import Records, table_array
+from mmreplay.index.steps import sorted_set
 from mmreplay.kernel.interface import COLUMN, Slot
 from mmreplay.schema import FLAGS, Leaf
 
@@ -96,7 +97,7 @@ class Text(Field):
     def prune(self, running: np.ndarray) -> None:
         steps, used = self.steps, set[int]()
         for start, stop in steps.spans(steps.start):
-            used.update(*(np.unique(steps.ring.read(start, stop, name)).tolist() for name in self._columns()))
+            used.update(*(sorted_set(steps.ring.read(start, stop, name)).tolist() for name in self._columns()))
         self._numbers = {text: number for text, number in self._numbers.items() if number in used or not number}
         self._table.keep_only(sorted(used))
 

@@ -22,6 +22,13 @@ def contains(members: np.ndarray, ids: np.ndarray) -> np.ndarray:
     return members.take(np.searchsorted(members, ids), mode="clip") == ids
 
 
+def sorted_set(numbers: np.ndarray) -> np.ndarray:
+    """As ``np.unique``, which from NumPy 2.3 on hashes, and takes many times as long for millions of ids."""
+    flat = numbers.ravel()
+    ordered = flat if (flat[1:] >= flat[:-1]).all() else np.sort(flat)
+    return ordered[np.concatenate([np.ones(min(1, len(ordered)), bool), ordered[1:] != ordered[:-1]])]
+
+
 class Steps:
     """The steps with ids in [start, stop), which are live unless dropped. In arrays of ids, -1 stands for no step."""
 
@@ -79,7 +86,7 @@ class Steps:
         episodes = episodes[(episodes >= 0) & (episodes < self.stop)]
         begun = episodes[episodes >= self.start]
         if len(begun) == len(episodes) <= _FEW_EPISODES:
-            return self._along(np.unique(begun[self.column(EPISODE, begun) == begun]))
+            return self._along(sorted_set(begun[self.column(EPISODE, begun) == begun]))
         is_wanted, evicted = np.zeros(self.stop - self.start, bool), np.sort(episodes[episodes < self.start])
         is_wanted[begun - self.start], found = True, []
         for at, stop in self.spans(max(self.start, int(episodes.min()))):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mmreplay.index.steps import Steps, contains
+from mmreplay.index.steps import Steps, contains, sorted_set
 
 if TYPE_CHECKING:
     from mmreplay.sampling.samplers import Pool
@@ -41,7 +41,7 @@ class Eligible:
             extended = last[(last != newest[: len(last)]) & (last >= steps.start)]
             near = (part.ravel() for part in self._earlier(steps, extended, self._after))
             new = np.arange(max(stop, steps.start), steps.stop)
-            again = np.unique(np.concatenate([ids[oldest < steps.start], *near, new]))
+            again = sorted_set(np.concatenate([ids[oldest < steps.start], *near, new]))
             ids, oldest = ids[kept := ~contains(again, ids)], oldest[kept]
             again = again[steps.are_live(again)]
             again = again if pool.members is None else again[contains(pool.members, again)]

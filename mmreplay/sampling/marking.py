@@ -7,7 +7,7 @@ import numpy as np
 
 from mmreplay import checks
 from mmreplay.errors import ArgumentError, EvictedError, IdError
-from mmreplay.index.steps import Steps
+from mmreplay.index.steps import Steps, sorted_set
 from mmreplay.kernel.interface import EPISODE
 from mmreplay.sampling.episodes import Episode, lineage_of
 from mmreplay.sampling.ids import as_ids, check_issued
@@ -64,7 +64,7 @@ def drop(source: Source, episodes: Any) -> None:
     store.cleaner.make_way(store)
     with store.lock:
         store.writable()
-        found = np.unique(_episodes(store.contents.steps, ids))
+        found = sorted_set(_episodes(store.contents.steps, ids))
         if new := [
             episode for episode in found[found >= 0].tolist() if episode not in store.contents.drops.table.values
         ]:

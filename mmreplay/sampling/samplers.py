@@ -12,7 +12,7 @@ from mmreplay import checks
 from mmreplay.batch import Weights
 from mmreplay.errors import EmptyError
 from mmreplay.fields.priorities import Priorities
-from mmreplay.index.steps import Steps, contains
+from mmreplay.index.steps import Steps, contains, sorted_set
 from mmreplay.kernel.interface import T
 from mmreplay.store import Contents
 
@@ -185,7 +185,7 @@ class Prioritized(NamedTuple):
             found = np.concatenate([found, passed])
             if len(found := found if replace else _distinct(found)) >= count:
                 return found[:count]
-            useless = np.setdiff1d(seen := np.unique(drawn), passed if replace else passed[:0], True)
+            useless = np.setdiff1d(seen := sorted_set(drawn), passed if replace else passed[:0], True)
             if 2 * len(seen) <= tries and len(useless):
                 hide(useless)
             else:

@@ -16,7 +16,7 @@ from mmreplay import bfloat16, checks, interruptions, limits
 from mmreplay.batch import Batch, first_row
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StateError
 from mmreplay.fields.priorities import Priorities
-from mmreplay.index.steps import contains
+from mmreplay.index.steps import contains, sorted_set
 from mmreplay.kernel.interface import EPISODE
 from mmreplay.sampling.drafts import Draft
 from mmreplay.sampling.eligible import Eligible
@@ -236,6 +236,6 @@ class Source:
         with self.store.lock:
             contents = self.store.readable()
             check_issued(contents.steps, ids, -1)
-            members = np.unique(ids[contents.steps.are_live(ids)])
+            members = sorted_set(ids[contents.steps.are_live(ids)])
             self.check_stored(contents, members)
             return Source(self.store, self.rng, Scope(members, self.bounds, self.store.lineage))

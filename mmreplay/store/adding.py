@@ -9,6 +9,7 @@ import numpy as np
 from mmreplay import casting, checks, limits, trees, tuples
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.fields import priorities
+from mmreplay.index.steps import sorted_set
 from mmreplay.kernel.interface import ALARM
 from mmreplay.schema import Schema, by_name, leaves_of
 from mmreplay.store.store import Store
@@ -105,7 +106,7 @@ def _checked_envs(envs: Any, count: int) -> np.ndarray:
         raise ArgumentError(f"envs: got {array.dtype} {array.shape}, expected {count} integers, one for each step")
     if count and not 0 <= array.min() <= array.max() < limits.ENVS:
         raise ArgumentError(f"envs: got {array.min()} to {array.max()}, expected numbers from 0 to {limits.ENVS - 1:,}")
-    if len(np.unique(array)) < count:
+    if len(sorted_set(array)) < count:
         raise ArgumentError("envs: got an environment twice. For consecutive steps of one environment, use extend")
     return array.astype(np.int64)
 
