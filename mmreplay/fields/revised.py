@@ -80,8 +80,8 @@ class Revised(Mapped):
         """Step ``ids[i]`` is to get ``values[places[i]]``. Those whose rows cannot be overwritten are appended now."""
         backlog, first, refs = self.backlog, self.backlog.first, self.steps.column(self.column, ids)
         plain, rows, fresh, new = self._bytes(values), refs - 1, ids[:0], ids[:0]
-        if not (held := refs > first).all():
-            fresh = ids[~held]
+        if refs.min() <= first:
+            fresh = ids[~(held := refs > first)]
             new = self.convert(plain if len(fresh) == len(plain) else plain[places[~held]], True)
             rows, places = rows[held], places[held]
 

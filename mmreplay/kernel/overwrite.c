@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 
+#define PAGE 4096 /* or a multiple */
 #define GRAB_BYTES (64 << 10)
 
 typedef struct {
@@ -11,18 +12,27 @@ typedef struct {
     atomic_int failed;
 } Job;
 
+INLINE uint8_t *row_at(const Overwrite *request, int64_t i) {
+    return (uint8_t *)chunk_of(request->staged, request->heap, request->rows[i])->address + offset_in_chunk(request->heap, request->rows[i]);
+}
+
+/* Writes one byte of each page, as it was. */
+static void touch_rows(void *argument) {
+    const Overwrite *request = argument;
+    size_t size = request->heap->row_bytes;
+    uintptr_t last = 0;
+    for (int64_t i = 0; i < request->count; i++) {
+        uintptr_t row = (uintptr_t)row_at(request, i);
+        for (uintptr_t at = row; at < row + size; last = at / PAGE, at += PAGE - at % PAGE)
+            if (at / PAGE != last) *(volatile uint8_t *)at = *(volatile uint8_t *)at;
+    }
+}
+
 static void write_row(const Overwrite *request, int64_t i) {
     size_t size = request->heap->row_bytes;
-    uint8_t *row = (uint8_t *)chunk_of(request->staged, request->heap, request->rows[i])->address;
-    row += offset_in_chunk(request->heap, request->rows[i]);
-    if (!request->values) { /* one byte of each page, as it was */
-        volatile uint8_t *bytes = row;
-        for (size_t at = 0; at < size; at += 4096 - (uintptr_t)(row + at) % 4096) bytes[at] = bytes[at];
-    } else if (HAS_AVX2 && size >= 1024) {
-        stream(row, request->values + request->places[i] * size, size);
-    } else {
-        memcpy(row, request->values + request->places[i] * size, size);
-    }
+    const uint8_t *value = request->values + request->places[i] * size;
+    if (HAS_AVX2 && size >= 1024) stream(row_at(request, i), value, size);
+    else memcpy(row_at(request, i), value, size);
 }
 
 static void write_rows(void *argument) {
@@ -42,6 +52,7 @@ int overwrite(const Overwrite *request) {
         const Chunk *chunk = chunk_of(request->staged, request->heap, request->rows[i]);
         if (!chunk || chunk->kind != PLAIN) return 0;
     }
+    if (!request->values) return guarded(touch_rows, (void *)request);
     Job job = {.request = request};
     pool_run(work, &job, (int)LEAST(request->threads, request->count * request->heap->row_bytes / BYTES_PER_THREAD));
     return !job.failed;

@@ -81,11 +81,14 @@ def update(store: Store, ids: np.ndarray, values: Values) -> None:
 
 def _last_places(ids: np.ndarray, steps: Steps) -> np.ndarray:
     """Where each live step comes for the last time, in order."""
-    ordered = np.sort(ids)
+    are_runs = len(ids) > 2 and ids[0] < ids[1] < ids[2]  # as windows are, which a merging sort is quickest on
+    ordered = np.sort(ids, kind="stable" if are_runs else None)
     if len(ids) and ordered[0] >= steps.start and steps.dropped is None and (ordered[1:] != ordered[:-1]).all():
         return np.arange(len(ids))
-    last = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
-    return np.sort(last[steps.are_live(ids[last])])
+    last = np.argsort(ids, kind="stable")[np.diff(ordered, append=-2) != 0]
+    chosen = np.zeros(len(ids), bool)
+    chosen[last] = True
+    return np.flatnonzero(chosen & steps.are_live(ids))
 
 
 def _try_update(store: Store, ids: np.ndarray, places: np.ndarray, values: dict[Field, np.ndarray]) -> bool:
