@@ -31,7 +31,7 @@ def _threads_for(name: str) -> Iterator[None]:
 def warm(buffer: mmreplay.ReplayBuffer) -> None:
     """Touch every chunk, as a run has once it is under way. The cold cache has a measurement of its own."""
     for start in range(buffer.ids.start, buffer.ids.stop, 2048):
-        buffer.get(range(start, min(start + 2048, buffer.ids.stop), 4))
+        buffer.get(range(start, min(start + 2048, buffer.ids.stop), 2))
 
 
 def counter(file: str, name: str) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.arrays import sorted_set
 from mmreplay.casting import TEXT
 from mmreplay.disk import Checkpoint, Output
 from mmreplay.disk.layout import round_down
@@ -16,7 +17,6 @@ from mmreplay.fields.base import Arrays, ArraySchema, Loading, Moves, Site
 from mmreplay.fields.mapped import Mapped
 from mmreplay.fields.reading import Reading
 from mmreplay.fields.resident import RingArrays
-from mmreplay.index.steps import sorted_set
 from mmreplay.kernel.interface import NEXT_OBS, OBS, RESERVATION, OpenHeap, Slot
 from mmreplay.kernel.reference_append import rows_needed
 from mmreplay.memory import grown

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from mmreplay.arrays import sorted_set
 from mmreplay.disk import Checkpoint, Group, Output, ShardWriter, Stamp, StoredArray, layout
 from mmreplay.disk.stored import FULL
 from mmreplay.errors import DamageError
@@ -15,7 +16,6 @@ from mmreplay.fields.maps import Maps
 from mmreplay.fields.segments import ChunkReader
 from mmreplay.fields.staging import Staging
 from mmreplay.index.ring import Ring
-from mmreplay.index.steps import sorted_set
 from mmreplay.kernel.interface import FLOOR, HEAD
 
 

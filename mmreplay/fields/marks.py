@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from mmreplay import checks
+from mmreplay.arrays import sorted_set
 from mmreplay.disk import Checkpoint, Output
 from mmreplay.fields.base import Arrays, Holder, Loading, Moves, Site
 from mmreplay.fields.records import Records
-from mmreplay.index.steps import sorted_set
 from mmreplay.kernel.interface import EPISODE
 
 LABELS, DROPS = "labels", "drops"  # Each names a table, and the feature that a store with that table needs.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay import bfloat16, casting, limits
+from mmreplay.arrays import least, most
 from mmreplay.disk import Checkpoint, Output, Rewriter
 from mmreplay.errors import ArgumentError
 from mmreplay.fields import editable
@@ -23,6 +24,8 @@ PRIORITY_ARRAY = ArraySchema("priorities", np.dtype("f8"), per_step=False, most=
 _MOST_TREES, _IDLE_USES = 32, 4096  # A tree goes when it has not been among this many uses of any.
 _FIRST_SLOTS = 1 << 22  # Past this, memory is set aside as the store fills.
 
+Search = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # from fractions of a mass to ids, and their masses
+
 
 def checked(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Priorities as a flat float64 array: one for all of ``shape``, or one each."""
@@ -34,7 +37,7 @@ def checked(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
     if values.dtype.kind == "c":
         raise ArgumentError(f"priorities: got {values.dtype}, expected real numbers")
     values = values.astype(np.float64, copy=False).ravel()
-    if len(values) and not (values.min() >= 0 and values.max() <= limits.PRIORITY):
+    if len(values) and not (least(values) >= 0 and most(values) <= limits.PRIORITY):
         bad = values[~((values >= 0) & (values <= limits.PRIORITY))][0]
         raise ArgumentError(f"priorities: got {bad}, expected numbers from 0 to {limits.PRIORITY:g}. None was changed")
     return values
@@ -65,7 +68,7 @@ class Priorities(Holder):
         self._raw[slots] = values
         for stride, tree in self._trees.items():
             tree.set(slots, self._mass(ids, values, stride))
-        self.top = max(self.top or 0.0, float(values.max()))
+        self.top = max(self.top or 0.0, most(values))
 
     def catch_up(self) -> None:
         if self._known < self.steps.stop:
@@ -105,7 +108,7 @@ class Priorities(Holder):
         self._set(ids, self.get(ids))
 
     def _set(self, ids: np.ndarray, values: np.ndarray) -> None:
-        if len(ids) and (ids[0] if len(ids) == 1 else ids.min()) < self.steps.start:
+        if len(ids) and least(ids) < self.steps.start:
             live = ids >= self.steps.start
             ids, values = ids[live], values[live]
         if len(ids):
@@ -153,15 +156,20 @@ class Priorities(Holder):
     def mass(self, ids: np.ndarray, stride: int) -> np.ndarray:
         return self._tree(stride).get(ids % self._capacity)
 
-    def since(self, first: int, stride: int) -> tuple[float, Callable[[np.ndarray], np.ndarray]]:
-        """The mass of the steps from the id ``first`` on, and a function from fractions of that to their ids."""
+    def since(self, first: int, stride: int) -> tuple[float, Search]:
+        """The mass of the steps from the id ``first`` on, and a way to search it."""
         tree, start, capacity = self._tree(stride), self.steps.start, self._capacity
         total, find = tree.total, tree.find
         if first > start:
             low, high = first % capacity, first % capacity + self.steps.stop - first
             nodes = tree.cover([(low, min(high, capacity)), (0, max(0, high - capacity))])
             total, find = float(tree.get(nodes).sum()), partial(tree.find_under, nodes)
-        return total, lambda fractions: (find(fractions) - start) % capacity + start
+
+        def search(fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            slots = find(fractions)
+            return (slots - start) % capacity + start, tree.get(slots)
+
+        return total, search
 
     def _make_slots(self, stop: int) -> None:
         """For the ids below ``stop``. Empty slots change no sum, so the draws do not depend on how many there are."""

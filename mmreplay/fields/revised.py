@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay import kernel
+from mmreplay.arrays import least
 from mmreplay.casting import TEXT
 from mmreplay.disk import Checkpoint, Output
 from mmreplay.errors import DamageError
@@ -80,7 +81,7 @@ class Revised(Mapped):
         """Step ``ids[i]`` is to get ``values[places[i]]``. Those whose rows cannot be overwritten are appended now."""
         backlog, first, refs = self.backlog, self.backlog.first, self.steps.column(self.column, ids)
         plain, rows, fresh, new = self._bytes(values), refs - 1, ids[:0], ids[:0]
-        if refs.min() <= first:
+        if least(refs) <= first:
             fresh = ids[~(held := refs > first)]
             new = self.convert(plain if len(fresh) == len(plain) else plain[places[~held]], True)
             rows, places = rows[held], places[held]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.arrays import sorted_set
 from mmreplay.casting import TEXT
 from mmreplay.disk import Checkpoint, Output
 from mmreplay.errors import DamageError
@@ -12,7 +13,6 @@ from mmreplay.fields.base import Arrays, ArraySchema, Field, Loading, Moves, Sit
 from mmreplay.fields.frames import arrange
 from mmreplay.fields.reading import Reading
 from mmreplay.fields.records import Records, table_array
-from mmreplay.index.steps import sorted_set
 from mmreplay.kernel.interface import COLUMN, Slot
 from mmreplay.schema import FLAGS, Leaf
 

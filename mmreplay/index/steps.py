@@ -7,26 +7,13 @@ from typing import Any
 import numpy as np
 
 from mmreplay import kernel, parallel
+from mmreplay.arrays import contains, sorted_set
 from mmreplay.index.ring import Ring
 from mmreplay.kernel.interface import ENV, EPISODE, LINK_COLUMNS, NEXT, START, STOP
 from mmreplay.memory import grown
 
 _SCAN = 1 << 18  # rows at a time, to bound the memory of a pass over the table
 _FEW_EPISODES = 256  # The steps of this many are found by their links, and those of more by a pass.
-
-
-def contains(members: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """Which of ``ids`` are in the sorted array ``members``."""
-    if not len(members):
-        return np.zeros(ids.shape, bool)
-    return members.take(np.searchsorted(members, ids), mode="clip") == ids
-
-
-def sorted_set(numbers: np.ndarray) -> np.ndarray:
-    """As ``np.unique``, which from NumPy 2.3 on hashes, and takes many times as long for millions of ids."""
-    flat = numbers.ravel()
-    ordered = flat if (flat[1:] >= flat[:-1]).all() else np.sort(flat)
-    return ordered[np.concatenate([np.ones(min(1, len(ordered)), bool), ordered[1:] != ordered[:-1]])]
 
 
 class Steps:

@@ -186,6 +186,7 @@ static void read_units(void *argument) {
     while (job->status == DONE) {
         int64_t unit = atomic_fetch_add(&job->next_unit, job->grab), stop = LEAST(unit + job->grab, job->request->units);
         if (unit >= stop) return;
+        for (int64_t next = 1; !unit && next < LEAST(ahead, stop); next++) prefetch_unit(job->request, next);
         for (; unit < stop; unit++) {
             if (unit + ahead < job->request->units) prefetch_unit(job->request, unit + ahead);
             if (!read_unit(worker, unit)) return;
@@ -267,10 +268,11 @@ int gather(const Request *request, int64_t *row_at_fault) {
     job.streams = HAS_AVX2 && request->outer == 1 && request->heap.row_bytes >= 1024 && bytes >= STREAM_BYTES;
     job.rolls = request->heap.chunk_shift > 0;
     for (int t = 0; t < request->target_count; t++) job.rolls &= request->targets[t].items == 1 || request->planes == 1;
-    long reads = disk_reads();
+    static _Thread_local long reads; /* as after the last call. Any in between cost one needless read ahead. */
     if (!request->heap.cached) read_ahead(request);
     pool_run(work, &job, (int)threads);
-    __atomic_store_n(request->cached, disk_reads() == reads, __ATOMIC_RELAXED);
+    long before = reads;
+    __atomic_store_n(request->cached, (reads = disk_reads()) == before, __ATOMIC_RELAXED);
     *row_at_fault = job.row_at_fault;
     return job.status;
 }

@@ -198,6 +198,17 @@ static PyObject *call_link_forward(Loans *loans, PyObject *const *args) {
 }
 FUNCTION(link_forward, 4, 1, call_link_forward)
 
+static PyObject *call_scale(Loans *loans, PyObject *const *args) {
+    Py_buffer *fractions = borrow(loans, args[0], PyBUF_SIMPLE), *out;
+    if (!fractions || !(out = borrow(loans, args[3], PyBUF_WRITABLE))) return NULL;
+    if (out->len != fractions->len) return misuse("fractions");
+    int64_t start = PyLong_AsLongLong(args[1]), *numbers = out->buf;
+    double size = (double)(PyLong_AsLongLong(args[2]) - start);
+    for (int64_t i = 0; i < out->len / 8; i++) numbers[i] = start + (int64_t)(((const double *)fractions->buf)[i] * size);
+    return Py_NewRef(Py_None);
+}
+FUNCTION(scale, 4, 2, call_scale)
+
 static PyObject *call_add_checksums(Loans *loans, PyObject *const *args) {
     Py_buffer *rows = borrow(loans, args[0], PyBUF_CONTIG_RO), *out;
     if (!rows || !(out = borrow(loans, args[1], PyBUF_WRITABLE))) return NULL;
@@ -245,7 +256,8 @@ FUNCTION(tree_find, 4, 4, call_tree_find)
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
     METHOD(append), METHOD(locate), METHOD(gather), METHOD(overwrite), METHOD(add_checksums), METHOD(take), METHOD(walk),
-    METHOD(compress_frames), METHOD(fill_ring), METHOD(advance), METHOD(link_forward), METHOD(tree_set), METHOD(tree_find), {NULL, NULL, 0, NULL},
+    METHOD(compress_frames), METHOD(fill_ring), METHOD(advance), METHOD(link_forward), METHOD(scale), METHOD(tree_set),
+    METHOD(tree_find), {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 NAME = "kernel"
 take, add_checksums, compress_frames = _native.take, _native.add_checksums, _native.compress_frames
-walk, advance, link_forward = _native.walk, _native.advance, _native.link_forward
+walk, advance, link_forward, scale = _native.walk, _native.advance, _native.link_forward, _native.scale
 tree_set, tree_find, overwrite, fill_ring = _native.tree_set, _native.tree_find, _native.overwrite, _native.fill_ring
 
 _PROBLEMS = "does not match its checksum", "does not decompress", "cannot be read: the file shrank, or the disk failed"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mmreplay import parallel
+from mmreplay.arrays import sorted_set
 from mmreplay.checksums import crc32c
 from mmreplay.kernel import reference_append
 from mmreplay.kernel.interface import EPISODE, NEXT, PREV, Decode, Destination, T, Targets
@@ -87,6 +88,11 @@ def link_forward(ring: np.ndarray, start: int, stop: int, first: int) -> None:
         ring[NEXT][(ids - back)[linked] % len(ring)] = back[linked]
 
 
+def scale(fractions: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
+    """Whole numbers in [start, stop). From fractions with 53 random bits, they are as good as even."""
+    out[:] = (fractions * float(stop - start)).astype(np.int64) + start
+
+
 def add_checksums(chunks: np.ndarray, out: np.ndarray) -> None:
     """Copy each row of ``chunks`` to a row of ``out``, followed by its crc32c."""
     out[:, :-4] = chunks
@@ -102,7 +108,7 @@ def tree_set(nodes: np.ndarray, levels: np.ndarray, slots: np.ndarray, values: n
     slots, latest = np.unique(slots[::-1], return_index=True)
     nodes[slots] = values[::-1][latest]
     for level, start in enumerate(levels[1:]):
-        slots = np.unique(slots // FAN)
+        slots = sorted_set(slots // FAN)
         nodes[start + slots] = _children(nodes, levels, level, slots).cumsum(axis=1)[:, -1]
 
 
@@ -152,7 +158,7 @@ def _gather(reader: ChunkReader, rows: Parts, outs: Parts, planes: int, outer: i
     """Works on a slice of the batch at a time, in which each frame is decoded once."""
     step = max(1, _SLICE_BYTES // sum(out.shape[1] for out in outs))
     for at in range(0, len(outs[0]), step):
-        distinct = np.unique(np.concatenate([part[at : at + step].ravel() for part in rows]))
+        distinct = sorted_set(np.concatenate([part[at : at + step].ravel() for part in rows]))
         frames = reader.rows(distinct)
         for part, out in zip(rows, outs, strict=True):
             places = np.searchsorted(distinct, part[at : at + step]).reshape(-1, planes)

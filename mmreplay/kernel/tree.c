@@ -4,8 +4,8 @@
 void tree_set(double *nodes, const int64_t *levels, int64_t depth, const int64_t *slots, const double *values, int64_t n) {
     for (int64_t i = 0; i < n; i++) nodes[slots[i]] = values[i];
     for (int64_t level = 1; level < depth; level++)
-        for (int64_t i = 0, previous = -1; i < n; i++) {
-            int64_t parent = slots[i] >> (3 * level);
+        for (int64_t parents = (levels[level] - levels[level - 1]) / 8, i = 0, previous = -1; i < LEAST(n, parents); i++) {
+            int64_t parent = parents <= n ? i : slots[i] >> (3 * level); /* Near the top, it is quicker to add up all. */
             if (parent == previous) continue;
             const double *children = nodes + levels[level - 1] + 8 * parent;
             double sum = 0;

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mmreplay.index.steps import Steps, contains, sorted_set
+from mmreplay.arrays import contains, sorted_set
+from mmreplay.index.steps import Steps
 
 if TYPE_CHECKING:
     from mmreplay.sampling.samplers import Pool

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from mmreplay import casting, checks, limits
+from mmreplay.arrays import contains, least, most
 from mmreplay.errors import ArgumentError, EvictedError, FieldError, IdError
-from mmreplay.index.steps import Steps, contains
+from mmreplay.index.steps import Steps
 
 
 def as_ids(ids: Any, stop: int = 0) -> np.ndarray:
@@ -28,15 +29,15 @@ def as_ids(ids: Any, stop: int = 0) -> np.ndarray:
     return array.astype(np.int64, order="C")
 
 
-def check_issued(steps: Steps, ids: np.ndarray, least: int) -> None:
-    if ids.size and (ids.max() >= steps.stop or ids.min() < least):
-        bad = ids[(ids >= steps.stop) | (ids < least)].flat[0]
+def check_issued(steps: Steps, ids: np.ndarray, lowest: int) -> None:
+    if ids.size and (most(ids) >= steps.stop or least(ids) < lowest):
+        bad = ids[(ids >= steps.stop) | (ids < lowest)].flat[0]
         raise IdError(f"ids: got {bad}, which names no step. The store has range({steps.start}, {steps.stop})")
 
 
 def check_stored(steps: Steps, members: np.ndarray | None, ids: np.ndarray) -> None:
     check_issued(steps, ids, 0)
-    if ids.size and ids.min() < steps.start:
+    if ids.size and least(ids) < steps.start:
         raise EvictedError(f"ids: step {ids.min()} has been evicted. The store has range({steps.start}, {steps.stop})")
     if steps.dropped is not None and (dropped := steps.are_dropped(ids)).any():
         raise IdError(f"ids: step {ids[dropped].flat[0]} is in an episode that was dropped")

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from mmreplay import checks
+from mmreplay.arrays import sorted_set
 from mmreplay.errors import ArgumentError, EvictedError, IdError
-from mmreplay.index.steps import Steps, sorted_set
+from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import EPISODE
 from mmreplay.sampling.episodes import Episode, lineage_of
 from mmreplay.sampling.ids import as_ids, check_issued

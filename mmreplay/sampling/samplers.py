@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mmreplay import checks
+from mmreplay import checks, kernel
+from mmreplay.arrays import contains, least, sorted_set
 from mmreplay.batch import Weights
 from mmreplay.errors import EmptyError
 from mmreplay.fields.priorities import Priorities
-from mmreplay.index.steps import Steps, contains, sorted_set
-from mmreplay.kernel.interface import T
+from mmreplay.index.steps import Steps
+from mmreplay.kernel.interface import START, STOP, T
 from mmreplay.store import Contents
 
 Test = Callable[[np.ndarray], np.ndarray]
-Search = Callable[[np.ndarray], np.ndarray]  # from fractions of the total mass to ids
 Drawn = tuple[np.ndarray, Weights | None]
 
 _ROUNDS = 5
@@ -55,6 +56,15 @@ class Pool(NamedTuple):
         if self.members is not None:
             return self.members[places]
         return self.steps.at(places + self.skipped if self.skipped else places)
+
+    def evenly(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Random ids, before the stride and the test. This is faster than ``rng.integers``."""
+        counters, are_ids = self.steps.counters, self.members is None and self.steps.dropped is None
+        start, stop = (counters[START] + self.skipped, counters[STOP]) if are_ids else (0, self.size())
+        if start == stop:
+            self.check(0, count, True)
+        kernel.active.scale(rng.random(count), start, stop, found := np.empty(count, np.int64))
+        return found if are_ids else self.at(found)
 
     def keep(self, ids: np.ndarray) -> np.ndarray:
         if self.stride > 1:
@@ -101,12 +111,6 @@ def _by_rejection(
     return None
 
 
-def _places(rng: np.random.Generator, size: int, count: int) -> np.ndarray:
-    """Faster than ``rng.integers``. With 53 random bits, the product stays below ``size``, and is as good as even."""
-    fractions = rng.random(count)
-    return np.multiply(fractions, float(size), fractions).astype(np.int64)
-
-
 class Sampler(Protocol):
     def draw(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> Drawn:
         """Ids from the pool, and their importance weights unless those are all 1. Raises EmptyError."""
@@ -114,13 +118,14 @@ class Sampler(Protocol):
 
 class Uniform:
     def draw(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> Drawn:
-        size = pool.size()
-        if size < count:
+        if replace and pool.test is None and pool.stride == 1:
+            return pool.evenly(rng, count), None
+        if (size := pool.size()) < count:
             pool.check(size, count, replace)
         if pool.test is None and pool.stride == 1:
-            return pool.at(_places(rng, size, count) if replace else rng.choice(size, count, replace=False)), None
+            return pool.at(rng.choice(size, count, replace=False)), None
         tries = min((count + count // 4 + 4) * pool.stride, size + count)
-        ids = _by_rejection(pool, lambda n: pool.at(_places(rng, size, n)), count, replace, tries)
+        ids = _by_rejection(pool, partial(pool.evenly, rng), count, replace, tries)
         if ids is None:
             eligible = pool.everything()
             pool.check(len(eligible), count, replace)
@@ -140,23 +145,17 @@ class Prioritized(NamedTuple):
 
     def draw(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> Drawn:
         total, search = self.priorities.since(pool.first, pool.stride)
-        if (ids := self._choose(rng, pool, search, count, replace) if total else None) is None:
+        if total and replace and pool.test is None and pool.members is None:
+            ids, mass = search(rng.random(count))
+        elif total and (chosen := self._choose(rng, pool, count, replace)) is not None:
+            ids, mass = chosen, self.priorities.mass(chosen, pool.stride)
+        else:
             return _UNIFORM.draw(rng, pool, count, replace)
-        mass = self.priorities.mass(ids, pool.stride)
-        least = float(mass.min())
-        log_largest = self.beta * (self._log_mean_mass(pool, total, mass) - math.log(least))
-        return ids, Weights(((least / mass) ** self.beta).astype(np.float32), log_largest)
+        lightest = least(mass)
+        log_largest = self.beta * (self._log_mean_mass(pool, total, mass) - math.log(lightest))
+        return ids, Weights(((lightest / mass) ** self.beta).astype(np.float32), log_largest)
 
-    def _choose(
-        self,
-        rng: np.random.Generator,
-        pool: Pool,
-        search: Search,
-        count: int,
-        replace: bool,
-    ) -> np.ndarray | None:
-        if replace and pool.test is None and pool.members is None:
-            return search(rng.random(count))
+    def _choose(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> np.ndarray | None:
         with self.priorities.hiding(pool.stride) as hide:
             if (ids := self._by_rejection(rng, pool, count, replace, hide)) is not None:
                 return ids
@@ -180,7 +179,7 @@ class Prioritized(NamedTuple):
             total, search = self.priorities.since(pool.first, pool.stride)
             if not total or rounds == _ROUNDS:
                 break
-            drawn = search(rng.random(tries))
+            drawn = search(rng.random(tries))[0]
             passed = pool.keep(drawn if pool.members is None else drawn[contains(pool.members, drawn)])
             found = np.concatenate([found, passed])
             if len(found := found if replace else _distinct(found)) >= count:

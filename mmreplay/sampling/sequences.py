@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from mmreplay import checks
+from mmreplay.arrays import contains
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
-from mmreplay.index.steps import contains
 from mmreplay.kernel.interface import T
 from mmreplay.sampling.drafts import INDEX_BYTES, Draft, chosen, named, nester
 from mmreplay.sampling.samplers import Pool

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay import bfloat16, checks, interruptions, limits
+from mmreplay.arrays import contains, sorted_set
 from mmreplay.batch import Batch, first_row
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StateError
 from mmreplay.fields.priorities import Priorities
-from mmreplay.index.steps import contains, sorted_set
 from mmreplay.kernel.interface import EPISODE
 from mmreplay.sampling.drafts import Draft
 from mmreplay.sampling.eligible import Eligible
@@ -109,7 +109,7 @@ class Source:
             options = {**options, "fields": _Names(fields)}
         if not _PLAIN.issuperset(map(type, options.values())):
             return kind(contents, contents.schema, **options)
-        key = tuple(options.items())  # A training loop passes the same options again and again.
+        key = *options, *options.values()  # A training loop passes the same options again and again.
         known = contents.plans.get(key)
         if known is not None and known.schema is contents.schema:
             return known
@@ -117,15 +117,16 @@ class Source:
 
     def draw(self, size: Any, beta: Any, replace: Any = True, recent: Any = None, **options: Any) -> Draft:
         """Takes every option of ``sample``, or of ``sample_sequences``."""
-        assembler, recent = self._assembler(options), checked_recent(recent)
+        assembler, recent = self._assembler(options), None if recent is None else checked_recent(recent)
         checks.fits_memory("batch_size", size := checks.whole("batch_size", size, 1), assembler.bytes_each)
-        replace, sampler = checks.flag("replace", replace), sampler_for(assembler.contents, beta, self.in_mix)
+        replace = replace is True or checks.flag("replace", replace)
+        sampler = sampler_for(contents := assembler.contents, beta, self.in_mix)
         with self.store.lock:
             self.store.readable()
-            pool = assembler.pool(self.live_members(assembler.contents), self.bounds)
+            pool = assembler.pool(None if self.members is None else self.live_members(contents), self.bounds)
             if pool.test is not None:
                 pool = pool._replace(eligible=partial(self._eligible, assembler, pool))
-            pool = pool.newest(recent)
+            pool = pool if recent is None else pool.newest(recent)
             ids, weights = sampler.draw(self.rng, pool, size, replace)
             draft = assembler.draft(pool, ids, self.rng)
         draft.weights = weights

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from mmreplay import casting, checks, limits, trees, tuples
+from mmreplay.arrays import sorted_set
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.fields import priorities
-from mmreplay.index.steps import sorted_set
 from mmreplay.kernel.interface import ALARM
 from mmreplay.schema import Schema, by_name, leaves_of
 from mmreplay.store.store import Store

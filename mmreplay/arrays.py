@@ -1,0 +1,28 @@
+"""Small operations on arrays of numbers, each quicker than NumPy's own."""
+
+from typing import Any
+
+import numpy as np
+
+
+def contains(members: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Which of ``ids`` are in the sorted array ``members``."""
+    if not len(members):
+        return np.zeros(ids.shape, bool)
+    return members.take(np.searchsorted(members, ids), mode="clip") == ids
+
+
+def sorted_set(numbers: np.ndarray) -> np.ndarray:
+    """As ``np.unique``, which from NumPy 2.3 on hashes, and takes many times as long for millions of ids."""
+    flat = numbers.ravel()
+    ordered = flat if (flat[1:] >= flat[:-1]).all() else np.sort(flat)
+    return ordered[np.concatenate([np.ones(min(1, len(ordered)), bool), ordered[1:] != ordered[:-1]])]
+
+
+def least(numbers: np.ndarray) -> Any:
+    """As ``min``, whose setup takes longer than a batch's numbers do. It too gives a NaN if there is one."""
+    return numbers.item(numbers.argmin())
+
+
+def most(numbers: np.ndarray) -> Any:
+    return numbers.item(numbers.argmax())
