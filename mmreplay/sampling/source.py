@@ -117,9 +117,19 @@ class Source:
 
     def draw(self, size: Any, beta: Any, replace: Any = True, recent: Any = None, **options: Any) -> Draft:
         """Takes every option of ``sample``, or of ``sample_sequences``."""
-        assembler, recent = self._assembler(options), None if recent is None else checked_recent(recent)
+        return self.draw_with(self._assembler(options), size, beta, replace, recent)
+
+    def plain(self) -> Transitions:
+        """For ``draw_with``: transitions with no options, which it would take a tenth of a small draw to check."""
+        known = (contents := self.store.contents).plans.get(Transitions)
+        if known is not None and known.schema is contents.schema:
+            return known
+        return contents.keep(Transitions, self._assembler({"n_step": 1, "gamma": None, "history": 1, "fields": None}))
+
+    def draw_with(self, assembler: Transitions | Sequences, size: Any, beta: Any, replace: Any, recent: Any) -> Draft:
         checks.fits_memory("batch_size", size := checks.whole("batch_size", size, 1), assembler.bytes_each)
         replace = replace is True or checks.flag("replace", replace)
+        recent = None if recent is None else checked_recent(recent)
         sampler = sampler_for(contents := assembler.contents, beta, self.in_mix)
         with self.store.lock:
             self.store.readable()

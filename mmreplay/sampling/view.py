@@ -25,6 +25,8 @@ from mmreplay.sampling.source import Scope, Source
 from mmreplay.schema import Leaf
 from mmreplay.store import Progress, Store, editing
 
+_ONE = 1
+
 
 class _Type(NamedTuple):
     dtype: np.dtype
@@ -108,6 +110,8 @@ class View:
             hindsight: Replace the goals and rewards of some of the steps, as this ``Hindsight`` says.
             recent: Draw among only this many of the newest steps.
         """
+        if n_step is history is _ONE and gamma is fields is hindsight is None:
+            return self._source.draw_with(self._source.plain(), batch_size, beta, replace, recent).finish()
         options = {"n_step": n_step, "gamma": gamma, "history": history, "fields": fields, "hindsight": hindsight}
         return self._source.draw(batch_size, beta, replace, recent, **options).finish()
 
