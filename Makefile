@@ -33,11 +33,11 @@ soak: .venv/.test
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Each "NAME>=VERSION" among the dependencies, and those of three extras, becomes "NAME==VERSION".
+# Each "NAME>=VERSION" among the dependencies, and those of five extras, becomes "NAME==VERSION".
 .venv-oldest/.ready: pyproject.toml setup.py $(KERNEL)
 	$(or $(OLDEST),$(error no Python from 3.10 to 3.12 was found. Name one with OLDEST=)) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet --editable . pytest pytest-xdist hypothesis pandas pyarrow simplejpeg \
-		$$(sed -nE '/^dependencies/,/^]/p; /^(hdf5|images|bfloat16) =/p' pyproject.toml | grep -oE '[a-z0-9_-]+>=[0-9.]+' | sed 's/>/=/')
+		$$(sed -nE '/^dependencies/,/^]/p; /^(hdf5|images|video|report|bfloat16) =/p' pyproject.toml | grep -oE '[a-z0-9_-]+>=[0-9.]+' | sed 's/>/=/')
 	@touch $@
 
 $(BIN)/pip:
