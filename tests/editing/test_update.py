@@ -15,8 +15,11 @@ def edit(buffer, model, ids, seed=1):
     both(buffer, model, "update", ids, new_values(model, ids, EDITABLE, seed))
 
 
-def disk(path, name):
-    return sum(file.stat().st_size for file in path.glob(f"*/{name}/[cp].*"))
+def disk(path, name, shards=np.inf):
+    files = (
+        file for file in path.glob(f"*/{name}/[cp].*") if file.name[0] == "p" or int(file.name.split(".")[1]) < shards
+    )
+    return sum(file.stat().st_size for file in files)
 
 
 def test_skipped_and_repeated_ids(filled):
@@ -245,7 +248,9 @@ def test_a_field_that_is_updated_without_end_stays_small(path, thread, both_path
             buffer.update(ids, {"latent": values[ids], "reward": values[ids, 0]})
             if turn % 10 == 9:
                 buffer.commit()
-                assert disk(path, "field_latent") < 1.8 * values.nbytes
+                # The thread may already have written later shards, which stand beside the commit's until the next.
+                shards = manifest.read(path).arrays["field_latent"].filed_shards.stop if thread else np.inf
+                assert disk(path, "field_latent", shards) < 1.8 * values.nbytes
                 assert disk(path, "edited_*") < 1.5 * 4096 * (4 + 8)
         assert np.array_equal(buffer.get(range(4096))["latent"], values)
     assert np.array_equal(mmreplay.open(path).get(range(4096))["latent"], values) and mmreplay.verify(path) == []
