@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #define PREFETCH_BYTES (8 << 10)
+#define PAGES_AT_ONCE 256 /* well within what the CPU remembers of the page tables */
 #define STREAM_BYTES (4 << 20) /* more output than this would not stay in the cache anyway */
 #define READ_AHEAD_BYTES (128 << 10) /* Linux may cut a longer request short */
 #define MAX_SLOTS 16
@@ -179,15 +180,26 @@ INLINE void prefetch_unit(const Request *request, int64_t unit) {
         }
 }
 
+/* Each unit of a large store costs a walk of the page tables. A loop that does nothing else lets the CPU overlap them. */
+INLINE void prefetch_pages(const Request *request, int64_t unit, int64_t stop) {
+    const Target *target = request->targets;
+    for (int64_t step = target->items * request->planes; step && unit < stop; unit++) {
+        const Place *place = &target->places[unit * step];
+        const uint8_t *start;
+        if (place->row >= 0 && extent(&request->heap, place, &start)) __builtin_prefetch(start, 0, 2);
+    }
+}
+
 static void read_units(void *argument) {
     Worker *worker = argument;
     Job *job = worker->job;
-    int64_t ahead = job->request->heap.row_bytes > 1024 ? 1 : 16;
+    int64_t ahead = job->request->heap.row_bytes > 1024 ? 1 : 16, paged = 0;
     while (job->status == DONE) {
         int64_t unit = atomic_fetch_add(&job->next_unit, job->grab), stop = LEAST(unit + job->grab, job->request->units);
         if (unit >= stop) return;
         for (int64_t next = 1; !unit && next < LEAST(ahead, stop); next++) prefetch_unit(job->request, next);
         for (; unit < stop; unit++) {
+            if (unit >= paged) prefetch_pages(job->request, unit, paged = LEAST(unit + PAGES_AT_ONCE, job->request->units));
             if (unit + ahead < job->request->units) prefetch_unit(job->request, unit + ahead);
             if (!read_unit(worker, unit)) return;
         }
