@@ -215,7 +215,7 @@ def test_killed_at_any_point_one_store_is_whole(path, tmp_path, in_place, rounds
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as killer:
 
         def run(point):
-            for folder in (path, out):
+            for folder in (path, out, *tmp_path.glob(".out.*")):  # Clearing a killed run's away would shift the points.
                 shutil.rmtree(folder, ignore_errors=True)
             shutil.copytree(original, path)
             print(point, file=killer.stdin, flush=True)
