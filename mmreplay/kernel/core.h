@@ -150,13 +150,12 @@ int locate(const Heap *heap, const int64_t *refs, int64_t count, Place *places);
 typedef struct { const Place *places; uint8_t *out; int64_t items; } Target; /* `items` for each unit of the batch */
 typedef struct {
     Numbers heap;
-    int64_t *cached; /* the heap's own: whether its last read needed nothing from the disk */
     Target targets[MAX_TARGETS];
     int64_t target_count, place_count, units, planes, outer, threads;
 } Request;
 enum { DONE, BAD_CHECKSUM, BAD_STREAM, BAD_MAP, NO_MEMORY };
 void gather_init(void);
-int gather(const Request *request, int64_t *row_at_fault);
+int gather(Request *request, int64_t *row_at_fault); /* Sets `heap.cached`: whether it needed nothing from the disk. */
 
 /* overwrite.c. Without `values`, it only tries whether the rows can be written. 0 if they cannot. */
 typedef struct {

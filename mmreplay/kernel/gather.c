@@ -272,7 +272,7 @@ static long disk_reads(void) {
 #endif
 }
 
-int gather(const Request *request, int64_t *row_at_fault) {
+int gather(Request *request, int64_t *row_at_fault) {
     Job job = {.request = request};
     int64_t bytes = request->place_count * request->heap.row_bytes;
     int64_t threads = MOST(1, LEAST(LEAST(request->threads, request->units), bytes / BYTES_PER_THREAD));
@@ -284,7 +284,7 @@ int gather(const Request *request, int64_t *row_at_fault) {
     if (!request->heap.cached) read_ahead(request);
     pool_run(work, &job, (int)threads);
     long before = reads;
-    __atomic_store_n(request->cached, (reads = disk_reads()) == before, __ATOMIC_RELAXED);
+    request->heap.cached = (reads = disk_reads()) == before;
     *row_at_fault = job.row_at_fault;
     return job.status;
 }

@@ -56,7 +56,6 @@ static PyObject *call_gather(Loans *loans, PyObject *const *args) {
     const Py_buffer *v = loans->views;
     if (v[0].len != sizeof(Numbers) || v[2].ndim < 1) return misuse("heap");
     request.heap = *(const Numbers *)v[0].buf;
-    request.cached = &((Numbers *)v[0].buf)->cached;
     request.planes = PyLong_AsLongLong(args[3]) * request.heap.stack;
     request.units = v[2].shape[0];
     int64_t bytes_per_item = request.units * request.planes * request.heap.row_bytes;
@@ -75,6 +74,7 @@ static PyObject *call_gather(Loans *loans, PyObject *const *args) {
     status = gather(&request, &row);
     Py_END_ALLOW_THREADS
     guard_disarm();
+    ((Numbers *)v[0].buf)->cached = request.heap.cached;
     if (status == DONE) return Py_NewRef(Py_None);
     return status == NO_MEMORY ? PyErr_NoMemory() : Py_BuildValue("iL", status, (long long)row);
 }
