@@ -112,6 +112,7 @@ def syncing_calls():
         if isinstance(function, ast.FunctionDef)
     }
     syncing = {"_sync"}
+    late = {"self.output.unsynced.sync", "self._output.unsynced.add"}
     for _ in callees:
         syncing |= {name for name, called in callees.items() if called & syncing}
     return {
@@ -120,7 +121,7 @@ def syncing_calls():
         for file in (Path(mmreplay.__file__).parent / package).glob("*.py")
         for call in ast.walk(ast.parse(file.read_text()))
         if isinstance(call, ast.Call)
-        and ast.unparse(call.func) in {f"fs.{name}" for name in syncing} | {"self.output.unsynced.sync"}
+        and ast.unparse(call.func) in {f"fs.{name}" for name in syncing} | late
         and not any(keyword.arg == "sync" for keyword in call.keywords)
     }
 
