@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #define PREFETCH_BYTES (8 << 10)
+#define LONG_ROW 4096
 #define PAGES_AT_ONCE 256 /* well within what the CPU remembers of the page tables */
 #define STREAM_BYTES (4 << 20) /* more output than this would not stay in the cache anyway */
 #define READ_AHEAD_BYTES (128 << 10) /* Linux may cut a longer request short */
@@ -168,12 +169,19 @@ INLINE size_t extent(const Numbers *heap, const Place *place, const uint8_t **st
     return whole ? chunk->size : (size_t)heap->row_bytes;
 }
 
+/* The CPU follows a long uncompressed row by itself, and asking for all of it at once only holds that up. */
+INLINE size_t worth_prefetching(const Numbers *heap, const Chunk *chunk) {
+    int compressed = kind_of(chunk) == BLOSC && chunk->size < heap->row_bytes << heap->chunk_shift;
+    return compressed || heap->row_bytes < LONG_ROW ? PREFETCH_BYTES : 64;
+}
+
 /* Starts loading what a unit begins with, so that the cache misses overlap with the work on the units before it. */
 INLINE void prefetch_unit(const Request *request, int64_t unit) {
     const uint8_t *start, *last = NULL;
     for (const Target *target = request->targets; target < request->targets + request->target_count; target++)
         for (const Place *place = target->places + unit * target->items * request->planes, *end = place + request->planes; place < end; place++) {
-            size_t size = place->row < 0 ? 0 : LEAST(extent(&request->heap, place, &start), PREFETCH_BYTES);
+            if (place->row < 0) continue;
+            size_t size = LEAST(extent(&request->heap, place, &start), worth_prefetching(&request->heap, place->chunk));
             if (!size || start == last) continue;
             for (size_t at = 0; at < size + 63; at += 64) __builtin_prefetch(start + LEAST(at, size - 1), 0, 2);
             last = start;
