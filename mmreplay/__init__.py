@@ -37,7 +37,7 @@ from mmreplay.tools.salvage import Repair, repair
 from mmreplay.tools.summary import inspect
 from mmreplay.tools.verification import Damage, verify
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 __all__ = [
     "ArgumentError",

@@ -1,4 +1,4 @@
-"""What a release offered stays: its signatures, CLI flags and JSON keys. test_format1.py holds its stores."""
+"""What a release offered stays: its signatures, CLI flags and JSON keys. test_format1*.py hold its stores."""
 
 import json
 import runpy
