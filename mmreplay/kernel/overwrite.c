@@ -28,11 +28,16 @@ static void touch_rows(void *argument) {
     }
 }
 
+/* For each cache line that it writes, it asks for one of the next row. */
 static void write_row(const Overwrite *request, int64_t i) {
-    size_t size = request->heap->row_bytes;
+    size_t size = request->heap->row_bytes, at = 0;
     const uint8_t *value = request->values + request->places[i] * size;
-    if (HAS_AVX2 && size >= 1024) stream(row_at(request, i), value, size);
-    else memcpy(row_at(request, i), value, size);
+    uint8_t *row = row_at(request, i), *next = row_at(request, LEAST(i + 1, request->count - 1));
+    for (; at + 64 <= size; at += 64) {
+        __builtin_prefetch(next + at, 1);
+        memcpy(row + at, value + at, 64);
+    }
+    memcpy(row + at, value + at, size - at);
 }
 
 static void write_rows(void *argument) {
@@ -44,7 +49,6 @@ static void write_rows(void *argument) {
 
 static void work(void *argument) {
     if (!guarded(write_rows, argument)) ((Job *)argument)->failed = 1;
-    end_streams();
 }
 
 int overwrite(const Overwrite *request) {
