@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # A field's swelling past which the thread moves rows, and past which the caller must. The files of the last commit
 # stay until the next, so the disk holds up to twice that.
-_EARLY, _MOST = 1.15, 1.2
+_EARLY, _MOST = 1.1, 1.15
 _LARGE_BYTES = 32 << 20  # A smaller field is not worth a thread, or a backlog.
 _MOST_HELD_BYTES = 8 << 30  # The backlog of a larger one would take too many maps.
 
