@@ -1,11 +1,14 @@
 """A Ray cluster for trying things out, which stays on the loopback interface and contacts no other host."""
 
 import os
+import secrets
 import site
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
+
+TOKEN = secrets.token_hex(32)  # Ray keeps a process's first token, so each cluster that it starts needs the same.
 
 
 @contextmanager
@@ -17,6 +20,7 @@ def local_cluster(cpus):
         settings = {
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),
+            "RAY_AUTH_TOKEN": TOKEN,
             "RAY_USAGE_STATS_ENABLED": "0",
             # Despite its name this applies on Linux too. Without it, Ray finds its address by a route to 8.8.8.8.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
