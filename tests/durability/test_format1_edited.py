@@ -19,17 +19,15 @@ def store(path, no_fsync):
 
 def expected(i):
     step = made.added(i)
-    return step | step.pop("extras") | {"latent": np.ones(40, np.float32)} | (made.edit(i) if i in made.EDITED else {})
+    extras = step.pop("extras")
+    return step | extras | {"latent": np.ones(40, np.float32)} | (made.edit(i) if i in made.EDITED else {})
 
 
 def check(path, stop):
     ids = [i for i in range(stop - made.CAPACITY, stop) if i not in made.DROPPED]
-    steps = [expected(i) for i in ids]
     with mmreplay.open(path) as reader:
         assert list(reader.ids) == ids
-        numbers = [key for key in steps[0] if key not in ("task", "extras")]
-        assert_same(reader.get(ids, fields=numbers), stack([{key: step[key] for key in numbers} for step in steps]))
-        assert reader.get(ids)["task"].tolist() == [step["task"] for step in steps]
+        assert_same(reader.get(ids), stack([expected(i) for i in ids]))
         assert reader.priorities(ids).tolist() == [i if i in made.EDITED else 1 for i in ids]
         firsts = ids[:: made.EPISODE_STEPS]
         assert {e.id: e.labels for e in reader.episodes()} == {i: made.labels(i // made.EPISODE_STEPS) for i in firsts}
