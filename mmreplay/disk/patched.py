@@ -41,6 +41,10 @@ class _Patched(Shard):
         self._patches, self._stored, self._folder = patches, stored, group.path / stored.spec.name
         self.files = [*(self._own.files if self._own else ()), *(patch.file for patch in patches)]
 
+    def own_file(self) -> Shard:
+        assert self._own is not None
+        return self._own
+
     def _gap(self, row: int) -> DamageError:
         return DamageError(self._folder, f"no file has the row {row}")
 

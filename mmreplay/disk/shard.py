@@ -46,6 +46,10 @@ class Shard:
         """Check that the files are the right ones, and make the ``table`` of its chunks."""
         raise NotImplementedError
 
+    def own_file(self) -> Shard:
+        """The shard without its patches. It must have a file."""
+        return self
+
     def file_of(self, index: int) -> MappedFile:
         """The file with the chunk at this position."""
         return self.files[0]

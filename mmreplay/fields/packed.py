@@ -69,7 +69,7 @@ class Columns(Holder):
                 for ids, values in parts:
                     steps.ring.put(ids, values, name)
             steps.counters[START], steps.counters[STOP] = stored.start, stored.stop
-            steps.link_forward(known)
+            steps.link_forward(self._arrays.filled)
 
         return [*self._arrays.load(loading, known), move]
 

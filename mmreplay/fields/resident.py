@@ -7,7 +7,6 @@ import numpy as np
 
 from mmreplay import kernel, parallel
 from mmreplay.disk import ArrayFiles, Checkpoint, Group, Output, ShardWriter, layout, mapping
-from mmreplay.disk.shard import ShardFile
 from mmreplay.errors import DamageError
 from mmreplay.fields.base import Arrays, ArraySchema, Loading, Moves
 from mmreplay.index.ring import Ring, column_of
@@ -17,28 +16,39 @@ from mmreplay.memory import Recycler
 Chunks = Iterable[tuple[int, np.ndarray]]  # the first row and the values of each
 
 
-def read_chunks(group: Group, array: ArraySchema, loading: Loading, start: int, lost_value: float) -> Chunks:
-    """An array's chunks, from the one with the row ``start`` on. Rows that are lost to damage get ``lost_value``.
+class ResidentFiles:
+    """An array's files, from that with the row ``start`` on.
 
-    The files are mapped at once, so a writer that deletes them meanwhile does no harm. For a store that is being
-    opened, they are decoded only as they are used, which bounds the memory.
+    They are mapped at once, so a writer that deletes them while they are being read does no harm.
     """
-    stored = loading.after[array.name]
-    spec, start, stop = stored.spec, max(start, stored.start), stored.stop
-    files, early = ArrayFiles(group, stored), not (loading.on_damage or mapping.crowded())
-    shards = {n: files.shard(n) if early else None for n in spec.shards(start, stop)}
 
-    def lose(error: DamageError, first: int, rows: int) -> tuple[int, np.ndarray]:
-        if loading.on_damage is None:
-            raise error
-        low, high = max(first, start), min(first + rows, stop)
-        loading.on_damage(error, array, low, high)
-        return low, np.full((high - low, *spec.shape), lost_value, spec.dtype)
+    def __init__(self, group: Group, array: ArraySchema, loading: Loading, start: int) -> None:
+        self.array, self.stored, self._loading = array, loading.after[array.name], loading
+        self._files, self.are_mapped = ArrayFiles(group, self.stored), not (loading.on_damage or mapping.crowded())
+        numbers = self.stored.spec.shards(max(start, self.stored.start), self.stored.stop)
+        self._shards = {number: self._files.shard(number) for number in numbers if self.are_mapped}
 
-    def chunks() -> Iterator[tuple[int, np.ndarray]]:
-        for number, shard in shards.items():
+    def chunks(self, start: int, lost_value: float) -> Chunks:
+        """From the one with the row ``start`` on. Rows that are lost to damage get ``lost_value``.
+
+        For a store that is being opened, they are decoded only as they are used, which bounds the memory.
+        """
+        chunks = self._chunks(max(start, self.stored.start), lost_value)
+        return list(chunks) if self._loading.before else chunks
+
+    def _chunks(self, start: int, lost_value: float) -> Iterator[tuple[int, np.ndarray]]:
+        spec, stop, on_damage = self.stored.spec, self.stored.stop, self._loading.on_damage
+
+        def lose(error: DamageError, first: int, rows: int) -> tuple[int, np.ndarray]:
+            if on_damage is None:
+                raise error
+            low, high = max(first, start), min(first + rows, stop)
+            on_damage(error, self.array, low, high)
+            return low, np.full((high - low, *spec.shape), lost_value, spec.dtype)
+
+        for number in spec.shards(start, stop):
             try:
-                shard = (shard or files.shard(number)).checked()
+                shard = (self._shards.get(number) or self._files.shard(number)).checked()
             except DamageError as error:
                 yield lose(error, number * spec.shard_rows, spec.shard_rows)
                 continue
@@ -46,13 +56,33 @@ def read_chunks(group: Group, array: ArraySchema, loading: Loading, start: int, 
                 first = shard.first_row + index * spec.chunk_rows
                 try:
                     values = shard.decode(index).view(spec.dtype).reshape(-1, *spec.shape)[: stop - first]
-                    if not array.allows(values):
+                    if not self.array.allows(values):
                         raise shard.chunk_damage(index, "holds a value that is out of range")
                 except DamageError as error:
                     first, values = lose(error, first, spec.chunk_rows)
                 yield first, values
 
-    return list(chunks()) if loading.before else chunks()
+    @property
+    def unpatched(self) -> int:
+        """The shard files have the last word on the rows below this."""
+        return min([self.stored.filed, *(patch.start for patch in self.stored.patches)])
+
+    def table(self, start: int, stop: int) -> np.ndarray:
+        """Where the chunks of some unpatched rows are mapped. The disk is asked for them."""
+        spec = self.stored.spec
+        shards = [self._shards[number].own_file().checked() for number in spec.shards(start, stop)]
+        for shard in shards:
+            shard.files[0].expect(0, shard.files[0].size)
+        entries = np.concatenate([shard.table.entries for shard in shards]) if shards[1:] else shards[0].table.entries
+        return entries[(start - shards[0].first_row) // spec.chunk_rows :]
+
+
+def read_chunks(group: Group, array: ArraySchema, loading: Loading, start: int, lost_value: float) -> Chunks:
+    return ResidentFiles(group, array, loading, start).chunks(start, lost_value)
+
+
+def _most(array: ArraySchema) -> float:
+    return -1 if array.most is None else min(array.most, 2**63 - 1)
 
 
 def _append(writers: list[ShardWriter], start: int, rows: np.ndarray, floor: int) -> None:
@@ -64,7 +94,8 @@ def _append(writers: list[ShardWriter], start: int, rows: np.ndarray, floor: int
 class RingArrays:
     """The files of a ring: an array for each of its columns, or one for a ring of plain numbers.
 
-    The rows below ``queued`` have been handed to the worker.
+    The rows below ``queued`` have been handed to the worker. After a load, those below ``filled`` were either there
+    already or read by the kernel, which also links steps forward.
     """
 
     def __init__(self, ring: Ring, arrays: list[ArraySchema], group: Group, lost_value: int = 0) -> None:
@@ -77,49 +108,43 @@ class RingArrays:
     def load(self, loading: Loading, start: int) -> Moves:
         """Read the rows from ``start`` on. The first array must not be an edited one.
 
-        The ring of a store that is being opened is in nobody's use, and may be filled at once.
+        For a store that is being opened, nothing is decoded until the move, when all of its files have been mapped.
         """
         ring, name = self._ring, self._arrays[0].name
         stored, used = loading.after[name], loading.before[name].stop if loading.before else 0
-        if not loading.before and loading.on_damage is None and kernel.active.fill_ring and not mapping.crowded():
-            start = max(start, self._fill(loading.after))
-        columns = {
-            a.name: read_chunks(self._group, a, loading, start, self._lost_value) for a in self._appended(loading.after)
-        }
+        columns = [ResidentFiles(self._group, array, loading, start) for array in self._appended(loading.after)]
+        added = [column.chunks(start, self._lost_value) for column in columns] if loading.before else None
 
         def move() -> None:
             ring.reserve(layout.round_down(stored.start, stored.spec.chunk_rows), used, stored.stop)
-            for column, chunks in columns.items():
+            self.filled = start if added else max(start, self._fill(columns))
+            rest = added or [column.chunks(self.filled, self._lost_value) for column in columns]
+            for column, chunks in zip(columns, rest, strict=True):
                 for first, values in chunks:
-                    ring.write(first, values, column if ring.data.dtype.fields else None)
+                    ring.write(first, values, column.array.name if ring.data.dtype.fields else None)
 
         return [move]
 
-    def _fill(self, arrays: Arrays) -> int:
+    def _fill(self, columns: list[ResidentFiles]) -> int:
         """Have the kernel read the first whole chunks, as far as no patch touches them. Returns where it stopped.
 
-        It stops at the start if it meets anything amiss, so that it is ``read_chunks`` that says what.
+        That is 0 if it meets anything amiss, so that it is ``chunks`` that says what. Each thread takes a shard's rows
+        at a time: one checks files while another decodes, and two seldom fault in the same huge page.
         """
-        stored, first = {array: arrays[array.name] for array in self._appended(arrays)}, arrays[self._arrays[0].name]
-        rows, fields = first.spec.chunk_rows, self._ring.data.dtype.fields
-        start = layout.round_down(first.start, rows)
-        ends = (row for array in stored.values() for row in (array.filed, *(patch.start for patch in array.patches)))
-        if (stop := layout.round_down(min(ends), rows)) <= start:
-            return start
-        shards = {a: [ShardFile(self._group, s, n) for n in s.spec.shards(start, stop)] for a, s in stored.items()}
-        tables, columns = [], []
-        for array, files in shards.items():
-            for shard in files:
-                shard.checked().files[0].expect(0, shard.files[0].size)
-            skipped = (start - files[0].first_row) // rows
-            tables.append(np.concatenate([shard.table.entries for shard in files])[skipped:])
-            most = -1 if array.most is None else min(array.most, 2**63 - 1)
-            columns.append((address(tables[-1]), fields[array.name][1] if fields else 0, array.row_bytes, most))
-        self._ring.reserve(start, 0, first.stop)  # only now that the files bear the manifest out
-        done = kernel.active.fill_ring(
-            self._ring.data, start, stop, np.array(columns, np.int64), rows, parallel.threads
-        )
-        return stop if done else start
+        stored, data, fields = columns[0].stored, self._ring.data, self._ring.data.dtype.fields
+        rows, span = stored.spec.chunk_rows, stored.spec.shard_rows
+        start, stop = (layout.round_down(row, rows) for row in (stored.start, min(c.unpatched for c in columns)))
+        if stop <= start or kernel.active.fill_ring is None or not all(column.are_mapped for column in columns):
+            return 0
+        places = [(fields[c.array.name][1] if fields else 0, c.array.row_bytes, _most(c.array)) for c in columns]
+
+        def fill(number: int) -> bool:
+            low, high = max(start, number * span), min(stop, (number + 1) * span)
+            tables = [column.table(low, high) for column in columns]
+            described = np.array([(address(t), *place) for t, place in zip(tables, places, strict=True)], np.int64)
+            return kernel.active.fill_ring(data, low, high, described, rows, stored.start if fields else -1)
+
+        return stop if all(parallel.apply(fill, stored.spec.shards(start, stop), span * data.itemsize)) else 0
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
         self._memory = Recycler(4, 16 << 20)

@@ -37,6 +37,7 @@ INLINE void copy_value(uint8_t *to, const uint8_t *from, size_t size) {
     if (size == 8) memcpy(to, from, 8);
     else if (size == 4) memcpy(to, from, 4);
     else if (size == 1) *to = *from;
+    else if (size > 8 && size < 16) memcpy(to, from, 8), memcpy(to + size - 8, from + size - 8, 8);
     else if (size >= 16 && size <= 128) {
         for (size_t at = 0; at + 16 < size; at += 16) *(Sixteen *)(to + at) = *(const Sixteen *)(from + at);
         *(Sixteen *)(to + size - 16) = *(const Sixteen *)(from + size - 16);
@@ -124,14 +125,14 @@ INLINE size_t offset_in_chunk(const Numbers *heap, int64_t row) {
 typedef struct { uint8_t *rows; int64_t row_size, slots, start, stop; } Table;
 void walk(const Table *table, int64_t *paths, int64_t count, int64_t length, int backward, int across, int64_t threads);
 int64_t advance(const Table *table, int64_t id, int64_t by);
-void link_forward(const Table *table, int64_t first);
+void link_forward(const Table *table, int64_t first, int clear); /* Without `clear`, every `next` must be 0. */
 
-/* columns.c. For `take`, a column's `memory` gets its values. For `fill_ring`, it has the chunks of the table's rows. */
+/* columns.c and fill.c. For `take`, a column's `memory` gets its values. For `fill_ring`, it has the chunks of the table's rows. */
 typedef struct { void *memory; int64_t offset, size, most; } Column; /* `most` is -1 if any value will do */
 typedef struct {
     Table table;
     const Column *columns;
-    int64_t column_count, chunk_rows, threads;
+    int64_t column_count, chunk_rows, linked_from; /* the oldest live step, or -1 if the rows are no steps */
 } Filling;
 void take(const Table *table, const int64_t *ids, int64_t count, const Column *columns, int64_t column_count, int64_t threads);
 int fill_ring(const Filling *request); /* 0 if a chunk is damaged, or is in a form that is left to Blosc */

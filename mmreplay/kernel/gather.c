@@ -181,7 +181,8 @@ INLINE void prefetch_unit(const Request *request, int64_t unit) {
     for (const Target *target = request->targets; target < request->targets + request->target_count; target++)
         for (const Place *place = target->places + unit * target->items * request->planes, *end = place + request->planes; place < end; place++) {
             if (place->row < 0) continue;
-            size_t size = LEAST(extent(&request->heap, place, &start), worth_prefetching(&request->heap, place->chunk));
+            size_t needed = extent(&request->heap, place, &start), most = worth_prefetching(&request->heap, place->chunk);
+            size_t size = LEAST(needed, most);
             if (!size || start == last) continue;
             for (size_t at = 0; at < size + 63; at += 64) __builtin_prefetch(start + LEAST(at, size - 1), 0, 2);
             last = start;

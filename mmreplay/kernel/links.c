@@ -76,11 +76,12 @@ int64_t advance(const Table *table, int64_t id, int64_t by) {
     return id;
 }
 
-void link_forward(const Table *table, int64_t first) {
+void link_forward(const Table *given, int64_t first, int clear) {
+    const Table copy = *given, *table = &copy; /* which no store to a row can change */
     for (int64_t id = first, slot = first % table->slots; id < table->stop; id++, slot = slot + 1 < table->slots ? slot + 1 : 0) {
         Step *step = (Step *)(table->rows + slot * table->row_size);
         int64_t back = step->prev;
-        step->next = 0;
+        if (clear) step->next = 0;
         if (back > 0 && back < table->slots && id - back >= table->start)
             ((Step *)(table->rows + (slot < back ? slot - back + table->slots : slot - back) * table->row_size))->next = step->prev;
     }

@@ -113,13 +113,14 @@ static PyObject *call_compress_frames(Loans *loans, PyObject *const *args) {
 }
 FUNCTION(compress_frames, 5, 3, call_compress_frames)
 
-/* fill_ring(ring, start, stop, an array of Column, chunk_rows, threads) -> whether it could */
+/* fill_ring(ring, start, stop, an array of Column, chunk_rows, linked_from) -> whether it could */
 static PyObject *call_fill_ring(Loans *loans, PyObject *const *args) {
     if (!borrow(loans, args[0], PyBUF_WRITABLE) || !borrow(loans, args[3], PyBUF_SIMPLE)) return NULL;
     const Py_buffer *ring = loans->views, *columns = ring + 1;
     Table table = {ring->buf, ring->itemsize, ring->len / ring->itemsize, PyLong_AsLongLong(args[1]), PyLong_AsLongLong(args[2])};
     Filling request = {table, columns->buf, columns->len / sizeof(Column), PyLong_AsLongLong(args[4]), PyLong_AsLongLong(args[5])};
     if (table.start < 0 || table.stop - table.start > table.slots || request.chunk_rows < 1) return misuse("rows");
+    if (request.linked_from >= 0 && table.row_size < (int64_t)sizeof(Step)) return misuse("table");
     int done;
     guard_arm();
     Py_BEGIN_ALLOW_THREADS
@@ -193,7 +194,7 @@ static PyObject *call_link_forward(Loans *loans, PyObject *const *args) {
     int64_t first = PyLong_AsLongLong(args[3]);
     if (first < 0) return misuse("first id");
     if (!borrow_table(loans, args, &table)) return NULL;
-    link_forward(&table, first);
+    link_forward(&table, first, 1);
     return Py_NewRef(Py_None);
 }
 FUNCTION(link_forward, 4, 1, call_link_forward)

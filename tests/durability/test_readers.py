@@ -9,6 +9,7 @@ import pytest
 
 import mmreplay
 from mmreplay.disk import mapping
+from mmreplay.fields.resident import RingArrays
 from mmreplay.store import opening
 from tests.durability.processes import Child, in_child
 from tests.durability.test_kills import CAPACITY, open_writer, steps_of
@@ -98,6 +99,24 @@ def test_opening_starts_again_if_the_writer_evicts_meanwhile(script, monkeypatch
     monkeypatch.setattr(opening, "load", overtaken)
     with mmreplay.open(script.buffer.path) as reader:
         script.now.check(reader)
+
+
+def test_an_opening_that_has_begun_to_decode_is_not_overtaken(script, both_paths, monkeypatch):
+    """Or a writer that commits more often than a large store takes to open would keep its readers out."""
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(RingArrays, "_fill", fill)
+        script.add(50)
+        script.commit()
+        return fill(*arguments)
+
+    script.add(30)
+    script.commit()
+    held, fill = script.promises[-1].version, RingArrays._fill
+    monkeypatch.setattr(RingArrays, "_fill", overtaken)
+    with mmreplay.open(script.buffer.path) as reader:
+        held.check(reader)
+        assert reader.ids.stop == script.buffer.ids.stop - 50
 
 
 @pytest.mark.parametrize("change", ["evict", "reopen", "compact"])

@@ -44,26 +44,36 @@ def test_rows_are_decoded_in_any_order(path, no_fsync, kind, axis):
     np.testing.assert_array_equal(reader.get_sequences(ids, 5).obs, stacks[ids[:, None] + np.arange(5)])
 
 
-def test_the_kernel_loads_columns_as_numpy_does(path, no_fsync, monkeypatch):
-    rng, count = np.random.default_rng(0), 30_000
-    extras = {
-        "noise": rng.integers(0, 2**63, count),
-        "short": np.arange(count, dtype=np.int16),
-        "three": rng.integers(0, 3, (count, 3), np.uint8),
-        "complex": np.arange(count) * 1j,
-    }
-    with mmreplay.ReplayBuffer(path, 20_000) as buffer:
-        buffer.extend(
-            np.zeros(count), rng.random((count, 6), np.float32), truncated=rng.random(count) < 0.1, extras=extras
-        )
-    filled, fill = [], kernel.active.fill_ring
-    monkeypatch.setattr(kernel.active, "fill_ring", lambda *a: filled.append(fill(*a)) or filled[-1])
-    quick = store_of(mmreplay.open(path)).contents.steps
-    monkeypatch.setattr(kernel.active, "fill_ring", None)
-    plain = store_of(mmreplay.open(path)).contents.steps
-    assert filled == [True]
-    for name in quick.columns:
-        np.testing.assert_array_equal(quick.ring.read(10_000, count, name), plain.ring.read(10_000, count, name))
+@pytest.mark.parametrize("closed", [True, False])
+@pytest.mark.parametrize("capacity", [20_000, 140_000])  # The larger has threads, and columns in several Blosc blocks.
+def test_the_kernel_loads_columns_as_numpy_does(path, no_fsync, monkeypatch, capacity, closed):
+    rng, envs = np.random.default_rng(0), 500
+    with mmreplay.ReplayBuffer(path, capacity, commit_interval=None) as buffer:
+        while buffer.ids.stop < 1.5 * capacity:
+            extras = {
+                "noise": rng.integers(0, 2**63, envs),
+                "short": np.arange(envs, dtype=np.int16),
+                "three": rng.integers(0, 3, (envs, 3), np.uint8),
+                "twelve": rng.integers(0, 9, (envs, 3), np.int32),
+                "complex": np.arange(envs) * 1j,
+                "wide": rng.integers(0, 9, (envs, 8)),
+            }
+            action, ends = rng.random((envs, 6), np.float32), rng.random(envs) < 0.1
+            where = rng.random(envs) < np.geomspace(1, 0.01, envs)
+            buffer.add_batch(np.zeros(envs), action, truncated=ends, extras=extras, where=where)
+            if rng.random() < 0.01:
+                buffer.commit()
+        buffer.close() if closed else buffer.commit()
+        written, filled, fill = store_of(buffer).contents.steps, [], kernel.active.fill_ring
+        monkeypatch.setattr(kernel.active, "fill_ring", lambda *a: filled.append(done := fill(*a)) or done)
+        quick = store_of(mmreplay.open(path)).contents.steps
+        monkeypatch.setattr(kernel.active, "fill_ring", None)
+        plain = store_of(mmreplay.open(path)).contents.steps
+        assert len(filled) > 4 and all(filled)
+        for name in quick.columns:
+            expected = plain.ring.read(plain.start, plain.stop, name)
+            for steps in [quick] if closed else [quick, written]:
+                np.testing.assert_array_equal(steps.ring.read(plain.start, plain.stop, name), expected)
 
 
 def test_a_cached_field_does_not_stop_another_from_reading_ahead(path):
