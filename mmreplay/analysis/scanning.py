@@ -47,7 +47,9 @@ class Scan(NamedTuple):
         """Ids, and values shaped (elements, steps, pixels). ``advance`` is told how many numbers each piece had."""
         width, at = math.prod(self.leaf.shape), images.sides_at(self.leaf)
         for start in range(0, len(self.ids) if width else 0, size := max(1, _PIECE_NUMBERS // max(1, width))):
-            ids, values = self.read(self.leaf, wanted := np.asarray(self.ids[start : start + size]))
+            part = self.ids[start : start + size]
+            wanted = np.arange(part.start, part.stop, part.step) if isinstance(part, range) else part
+            ids, values = self.read(self.leaf, wanted)
             if len(ids):
                 values = np.moveaxis(values, *(([0], [-1]) if at is None else ([0, at + 1, at + 2], [-3, -2, -1])))
                 yield ids, np.ascontiguousarray(values).reshape(math.prod(self.shape), len(ids), -1)

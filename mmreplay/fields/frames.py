@@ -103,13 +103,19 @@ class Frames(Mapped):
 
     def _recall_marks(self) -> list[tuple[int, int]]:
         steps, heap, rows = self.steps, self.heap, self.heap.spec.shard_rows
-        marks = [(steps.stop, round_down(heap.head, rows))]
-        for start, stop in reversed(steps.spans(steps.start)):
+
+        def within(start: int, stop: int) -> list[tuple[int, int]]:
             oldest = heap.rows(steps.ring.read(start, stop, self._columns[0]))[:, 0]
+            if oldest.min() >= round_down(int(oldest[-1]), rows):  # No later step of these has a higher floor.
+                return [(start, round_down(int(oldest[-1]), rows))]
             lowest = np.minimum.accumulate(oldest[::-1])[::-1].copy()
             floors = np.arange(round_down(int(lowest[0]), rows), lowest[-1] + 1, rows)
-            for at in sorted_set(lowest.searchsorted(floors))[::-1].tolist():
-                marks.append((start + at, min(round_down(int(lowest[at]), rows), marks[-1][1])))
+            places = sorted_set(lowest.searchsorted(floors)).tolist()
+            return [(start + at, round_down(int(lowest[at]), rows)) for at in places]
+
+        marks = [(steps.stop, round_down(heap.head, rows))]
+        for step, floor in reversed([mark for found in steps.scan(within, steps.start) for mark in found]):
+            marks.append((step, min(floor, marks[-1][1])))
         return marks[::-1]
 
     def _live_start(self) -> int:

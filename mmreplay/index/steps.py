@@ -1,7 +1,7 @@
 """The step table: one packed row for each live step, so that a sample costs one cache miss."""
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from mmreplay.memory import grown
 
 _SCAN = 1 << 18  # rows at a time, to bound the memory of a pass over the table
 _FEW_EPISODES = 256  # The steps of this many are found by their links, and those of more by a pass.
+_LINK_COST = 16  # A pass gets through about this many steps in the time that it takes to follow a link.
 
 
 class Steps:
@@ -55,6 +56,10 @@ class Steps:
         """The ids from ``start`` on, in ranges small enough to work on at once."""
         return [(at, min(at + _SCAN, self.stop)) for at in range(start, self.stop, _SCAN)]
 
+    def scan(self, function: Callable[[int, int], Any], start: int) -> list[Any]:
+        """``function`` of each span, on several threads."""
+        return parallel.apply(lambda span: function(*span), self.spans(start), _SCAN * self.dtype.itemsize)
+
     def widened(self, columns: Mapping[str, np.dtype]) -> np.ndarray:
         """A copy of the ring's data with more columns, which are zeros. The others stay at their offsets."""
         old, fields = self.ring.data, dict[str, Any](self.dtype.fields or {})
@@ -73,20 +78,28 @@ class Steps:
         episodes = episodes[(episodes >= 0) & (episodes < self.stop)]
         begun = episodes[episodes >= self.start]
         if len(begun) == len(episodes) <= _FEW_EPISODES:
-            return self._along(sorted_set(begun[self.column(EPISODE, begun) == begun]))
+            found = self._along(sorted_set(begun[self.column(EPISODE, begun) == begun]))
+            if found is not None:
+                return found
         is_wanted, evicted = np.zeros(self.stop - self.start, bool), np.sort(episodes[episodes < self.start])
-        is_wanted[begun - self.start], found = True, []
-        for at, stop in self.spans(max(self.start, int(episodes.min()))):
+        is_wanted[begun - self.start] = True
+
+        def wanted(at: int, stop: int) -> np.ndarray:
             column = self.ring.read(at, stop, EPISODE)
             chosen, early = is_wanted.take(column - self.start, mode="clip"), column < self.start
             chosen[early] = contains(evicted, column[early])
-            found.append(at + np.flatnonzero(chosen))
-        return np.concatenate([np.empty(0, np.int64), *found])
+            return chosen
 
-    def _along(self, firsts: np.ndarray) -> np.ndarray:
-        """These steps and the rest of their episodes, in order."""
+        first = max(self.start, int(episodes.min()))
+        found = np.flatnonzero(np.concatenate([is_wanted[:0], *self.scan(wanted, first)]))
+        return np.add(found, first, out=found)
+
+    def _along(self, firsts: np.ndarray) -> np.ndarray | None:
+        """These steps and the rest of their episodes, in order. None once they are so many that a pass is quicker."""
         found, length = [firsts], 64
         while len(firsts):
+            if sum(map(len, found)) > (self.stop - self.start) // _LINK_COST:
+                return None
             paths = self.walk(firsts, length)[:, 1:]
             found.append(paths[paths >= 0])
             firsts, length = paths[paths[:, -1] >= 0, -1], min(2 * length, 4096)
@@ -101,6 +114,9 @@ class Steps:
 
     def are_dropped(self, ids: np.ndarray) -> np.ndarray:
         return contains(self.dropped[0] if self.dropped else ids.ravel()[:0], ids)
+
+    def undropped(self, ids: np.ndarray) -> np.ndarray:
+        return ids if self.dropped is None else ids[~self.are_dropped(ids)]
 
     def are_live(self, ids: np.ndarray) -> np.ndarray:
         """Which of these ids, which have been issued, are neither evicted nor dropped."""
@@ -117,20 +133,28 @@ class Steps:
         """The ids of the live steps at these places among them."""
         if self.dropped is None:
             return places + self.counters[START]
-        ids, others_below = self.dropped
-        ranks = places + (self.start - ids.searchsorted(self.start))
-        return ranks + others_below.searchsorted(ranks, side="right")
+        return self.numbering()(places)
+
+    def numbering(self) -> Callable[[np.ndarray], np.ndarray]:
+        """``at`` as it is now, whatever is evicted or dropped later."""
+        start, dropped = self.start, self.dropped
+        if dropped is None:
+            return lambda places: places + start
+        first, others_below = start - dropped[0].searchsorted(start), dropped[1]
+        return lambda places: (ranks := places + first) + others_below.searchsorted(ranks, side="right")
 
     def newest(self) -> np.ndarray:
         """The id of each environment's last step so far, which may be evicted, or -1."""
-        known, newest = self._newest
-        for start, stop in self.spans(max(known, self.start)):
-            ids = start + np.flatnonzero(self.ring.read(start, stop, NEXT) == 0)
+        (known, newest), stop = self._newest, self.stop
+        for ids in self.scan(self._unfollowed, max(known, self.start)):
             envs = self.column(ENV, ids)
             newest = grown(newest, int(envs.max(initial=-1)) + 1, -1).copy()
             np.maximum.at(newest, envs, ids)
-            self._newest = stop, newest
+        self._newest = stop, newest
         return newest
+
+    def _unfollowed(self, start: int, stop: int) -> np.ndarray:
+        return start + np.flatnonzero(self.ring.read(start, stop, NEXT) == 0)
 
     def are_newest(self, ids: np.ndarray) -> np.ndarray:
         """Which of these stored steps are the last so far of their environments."""

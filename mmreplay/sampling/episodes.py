@@ -1,7 +1,8 @@
 """The stored steps, grouped into episodes."""
 
 import copy
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from dataclasses import InitVar, dataclass, field
 from itertools import pairwise, repeat
 from pathlib import Path
@@ -12,10 +13,11 @@ import numpy as np
 from mmreplay import display
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
-from mmreplay.kernel.interface import EPISODE
-from mmreplay.sampling.ledger import parts_of, plan_ledger
+from mmreplay.sampling.ledger import plan_ledger
 from mmreplay.schema import Schema
 from mmreplay.store import Contents, Lineage
+
+_MANY = 20_000  # episodes
 
 
 class Listing(NamedTuple):
@@ -43,7 +45,8 @@ class Episode:
     _labels: InitVar[dict[str, Any] | None]
 
     def __post_init__(self, listing: Listing, labels: dict[str, Any] | None) -> None:
-        vars(self).update(_listing=listing, _labels=labels)
+        object.__setattr__(self, "_listing", listing)  # Unlike ``vars``, this makes no dict for each episode.
+        object.__setattr__(self, "_labels", labels)
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -86,9 +89,8 @@ def lineage_of(episode: Episode, root: Path) -> Lineage | None:
 
 def plan_list(contents: Contents, members: np.ndarray | None) -> Callable[[Listing], list[Episode]]:
     """Group the steps, under the lock. The function returned needs none."""
-    totalled = plan_ledger(contents, members)
-    ids = np.concatenate([np.empty(0, np.int64), *parts_of(contents, members)])
-    ids = ids[np.argsort(contents.steps.column(EPISODE, ids), kind="stable")]
+    ids = np.empty(contents.steps.count() if members is None else len(members), np.int64)
+    totalled = plan_ledger(contents, members, ids)
     ids.flags.writeable = False
     labelled = dict(contents.labels.table.values)
 
@@ -98,6 +100,16 @@ def plan_list(contents: Contents, members: np.ndarray | None) -> Callable[[Listi
         facts = (column.tolist() for column in (book.id, book.env, book.offset))
         totals, flags = book.total.tolist() if book.has_totals else repeat(None), (book.terminated, book.truncated)
         parts = (ids[start:stop] for start, stop in pairwise([0, *book.length.cumsum().tolist()]))
-        return list(map(Episode, *facts, totals, *(flag.tolist() for flag in flags), parts, repeat(listing), labels))
+        made = map(Episode, *facts, totals, *(flag.tolist() for flag in flags), parts, repeat(listing), labels)
+        return _uncollected(made) if len(book.id) > _MANY and gc.isenabled() else list(made)
 
     return finish
+
+
+def _uncollected(episodes: Iterator[Episode]) -> list[Episode]:
+    """As the list grows, the collector would search all of it again and again, for cycles that it does not have."""
+    try:
+        gc.disable()
+        return list(episodes)
+    finally:
+        gc.enable()

@@ -4,14 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import casting, checks, limits
-from mmreplay.arrays import contains, least, most
+from mmreplay import casting, checks, limits, parallel
+from mmreplay.arrays import contains, least, most, sorted_set
 from mmreplay.errors import ArgumentError, EvictedError, FieldError, IdError
 from mmreplay.index.steps import Steps
 
+_PART = 1 << 16
 
-def as_ids(ids: Any, stop: int = 0) -> np.ndarray:
-    """A new int64 array of the same shape. Refuses a dtype too narrow for ids up to ``stop``, which may be cut."""
+
+def as_ids(ids: Any, stop: int = 0, *, copy: bool = True) -> np.ndarray:
+    """An int64 array of the same shape. Refuses a dtype too narrow for ids up to ``stop``, which may be cut."""
     if isinstance(ids, range) and ids and max(abs(ids[0]), abs(ids[-1])) < 2 * limits.ID:
         checks.fits_memory("ids", len(ids), 64)
         return np.arange(len(ids)) * (ids.step if len(ids) > 1 else 0) + ids.start
@@ -26,7 +28,18 @@ def as_ids(ids: Any, stop: int = 0) -> np.ndarray:
             f"ids: got {array.dtype}, which is too narrow for these ids: JAX cuts int64 short. "
             "Pass the ids of the batch as it was sampled"
         )
-    return array.astype(np.int64, order="C")
+    return array.astype(np.int64, order="C", copy=copy)
+
+
+def sorted_copy(ids: np.ndarray) -> np.ndarray:
+    """Each id once, in order. Ids that are so already are read from memory only once."""
+    copy = np.empty_like(ids)
+
+    def rises(at: int) -> bool:
+        copy[at : at + _PART], part = ids[at : at + _PART], ids[at : at + _PART + 1]
+        return bool((part[1:] > part[:-1]).all())
+
+    return copy if all(parallel.apply(rises, range(0, len(ids), _PART), _PART)) else sorted_set(copy)
 
 
 def check_issued(steps: Steps, ids: np.ndarray, lowest: int) -> None:

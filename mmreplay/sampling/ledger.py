@@ -9,6 +9,7 @@ import numpy as np
 
 from mmreplay import bfloat16
 from mmreplay.fields.packed import Packed
+from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import ENV, EPISODE, T
 from mmreplay.schema import FLAGS, Leaf
 from mmreplay.store import Contents
@@ -46,12 +47,14 @@ def reward_of(contents: Contents) -> Leaf | None:
     return reward if reward and reward.nbytes == reward.dtype.itemsize and reward.dtype.kind != "c" else None
 
 
+def _runs(episodes: np.ndarray) -> np.ndarray:
+    """Where each run of equal ids starts."""
+    return np.flatnonzero(np.concatenate([[True], episodes[1:] != episodes[:-1]]))
+
+
 def _joined(episodes: np.ndarray, *columns: np.ndarray) -> tuple[np.ndarray, ...]:
-    """One row for each episode, from rows in the order of their steps. ``columns`` are as in Ledger."""
-    if (episodes[1:] < episodes[:-1]).any():
-        order = np.argsort(episodes, kind="stable")
-        episodes, columns = episodes[order], tuple(column[order] for column in columns)
-    starts, (length, total, first, last) = np.flatnonzero(np.diff(episodes, prepend=-1)), columns
+    """One row for each run of rows of an episode. ``columns`` are as in Ledger."""
+    starts, (length, total, first, last) = _runs(episodes), columns
     with np.errstate(all="ignore"):
         sums = np.add.reduceat(length, starts), np.add.reduceat(total, starts)
     return episodes[starts], *sums, first[starts], last[np.append(starts[1:], len(last)) - 1]
@@ -64,18 +67,46 @@ def parts_of(contents: Contents, members: np.ndarray | None) -> Iterator[np.ndar
         yield contents.steps.at(places) if members is None else members[places]
 
 
-def plan_ledger(contents: Contents, members: np.ndarray | None = None) -> Callable[[], Ledger]:
-    """Of the live steps, or of these among them. Needs the lock, and the function returned needs none."""
+def _in_runs(steps: Steps, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ids with those of an episode together, and their episodes. Sorting by environment takes linear time."""
+    owners = steps.column(EPISODE, ids)
+    if (owners[1:] >= owners[:-1]).all():
+        return ids, owners
+    order = np.argsort(steps.column(ENV, ids).astype(np.uint16), kind="stable")
+    return ids[order], owners[order]
+
+
+def _reorder(listed: np.ndarray, lengths: np.ndarray, order: np.ndarray) -> None:
+    """Put runs of these lengths into another order."""
+    if (order[1:] < order[:-1]).any():
+        shifts = np.cumsum(lengths)[order] - np.cumsum(lengths[order])
+        places = np.repeat(shifts, lengths[order])
+        places += np.arange(len(places))
+        listed[:] = listed[places]
+
+
+def plan_ledger(
+    contents: Contents, members: np.ndarray | None = None, listed: np.ndarray | None = None
+) -> Callable[[], Ledger]:
+    """Of the live steps, or of these among them. Needs the lock, and the function returned needs none.
+
+    ``listed`` is filled with the ids of the steps, one episode after another.
+    """
     steps, reward, parts, undecoded = contents.steps, reward_of(contents), [], []
-    for ids in parts_of(contents, members):
-        owners, rewards = steps.column(EPISODE, ids), np.zeros(len(ids))
+    for number, part in enumerate(parts_of(contents, members)):
+        (ids, owners), rewards = _in_runs(steps, part), np.zeros(len(part))
+        if listed is not None:
+            listed[number * _PART :][:_PART] = ids
         if reward and reward.place == Packed.place:
             rewards = _numbers(contents.read(contents.reading(), (reward,), ids))
         elif reward:  # Wider fields left it no room in the step table.
             undecoded.append((owners, contents.plan_read((reward,), ids)))
         parts.append(_joined(owners, np.ones_like(ids), rewards, ids, ids))
-    columns = _joined(*map(np.concatenate, zip(*parts, strict=True))) if parts else (np.empty(0, np.int64),) * 5
-    episodes, length, total, first, last = columns
+    columns = [np.concatenate(column) for column in zip(*parts, strict=True)] or [np.empty(0, np.int64)] * 5
+    order = np.argsort(columns[0], kind="stable")
+    if listed is not None:
+        _reorder(listed, columns[1], order)
+    episodes, length, total, first, last = _joined(*(column[order] for column in columns)) if parts else columns
     terminated, truncated = (contents.flag(name, last) for name in FLAGS)
     env, offset = steps.column(ENV, first), steps.column(T, first)
 

@@ -76,6 +76,14 @@ class Pool(NamedTuple):
             return self.passing()
         return (ids := self.eligible())[ids.searchsorted(self.first) :]
 
+    def frozen(self) -> tuple[int, Callable[[np.ndarray], np.ndarray]]:
+        """How many ids there are, and a function from places to them that outlasts any change to the store."""
+        listed = self.members if self.test is None and self.stride == 1 else self.everything()
+        if listed is not None:
+            return len(listed), listed.__getitem__
+        at, skipped = self.steps.numbering(), self.skipped
+        return self.size(), lambda places: at(places + skipped)
+
     def passing(self) -> np.ndarray:
         """Tests every step."""
         size = self.size()

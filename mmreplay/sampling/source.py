@@ -13,16 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay import bfloat16, checks, interruptions, limits
-from mmreplay.arrays import contains, sorted_set
+from mmreplay.arrays import contains
 from mmreplay.batch import Batch, first_row
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StateError
 from mmreplay.fields.priorities import Priorities
 from mmreplay.kernel.interface import EPISODE
 from mmreplay.sampling.drafts import Draft
 from mmreplay.sampling.eligible import Eligible
-from mmreplay.sampling.ids import as_ids, check_issued, check_stored
+from mmreplay.sampling.ids import as_ids, check_issued, check_stored, sorted_copy
 from mmreplay.sampling.samplers import Pool, sampler_for
 from mmreplay.sampling.sequences import Sequences
+from mmreplay.sampling.shuffling import shuffled
 from mmreplay.sampling.transitions import Transitions
 from mmreplay.schema import Leaf
 from mmreplay.store import Contents, Lineage, Store, editing
@@ -84,7 +85,7 @@ class Source:
         if self.members is None:
             return None
         if (dropped := contents.steps.dropped) is not self._dropped:
-            self.members, self._dropped = self.members[~contents.steps.are_dropped(self.members)], dropped
+            self.members, self._dropped = contents.steps.undropped(self.members), dropped
         live = self.members[slice(*np.searchsorted(self.members, [contents.steps.start, contents.steps.stop]))]
         self.check_meaning(self.lineage, live[-1:])
         return live
@@ -179,13 +180,13 @@ class Source:
         assembler, recent = self._assembler(options), checked_recent(recent)
         with self.store.lock:
             pool = assembler.pool(self.live_members(assembler.contents), self.bounds).newest(recent)
-            order, lineage = pool.everything(), self.store.lineage
-            checks.fits_memory("batch_size", min(size, len(order)), assembler.bytes_each)
-            self.rng.shuffle(order)
+            (count, ids_at), lineage = pool.frozen(), self.store.lineage
+            checks.fits_memory("batch_size", min(size, count), assembler.bytes_each)
+            order = shuffled(self.rng, count, size)
 
         def batches() -> Iterator[Batch]:
-            for at in range(0, len(order), size):
-                assembler, ids = self._assembler(options), order[at : at + size]
+            for places in order:
+                assembler, ids = self._assembler(options), ids_at(places)
                 with self.store.lock:
                     pool = assembler.pool(self.check_stored(assembler.contents, ids[:0]), self.bounds)
                     ids = pool.keep(ids[pool.steps.are_live(ids) & (ids < pool.steps.stop)])
@@ -233,10 +234,11 @@ class Source:
         with self.store.lock:
             contents = self.store.readable()
             steps, within, found = contents.steps, self.live_members(contents), contents.steps.of_episodes(episodes)
-            found = found[~steps.are_dropped(found)]
+            found = steps.undropped(found)
             members = found if within is None else found[contains(within, found)]
-            unknown = episodes[~np.isin(episodes, steps.column(EPISODE, members))]
-            if (unknown := unknown[(unknown >= steps.start) | (unknown < 0)]).size:
+            begins = contains(members, episodes) & (steps.column(EPISODE, episodes) == episodes)
+            unsure = episodes[~begins & ((episodes >= steps.start) | (episodes < 0))]
+            if unsure.size and (unknown := unsure[~np.isin(unsure, steps.column(EPISODE, members))]).size:
                 raise IdError(f"episodes: got {unknown[0]}, which is not the id of one of episodes(). {IDS_ARE_MEANT}")
             bounds = found if self.bounds is None else found[contains(self.bounds, found)]
             bounds = members if len(bounds) == len(members) else bounds
@@ -244,9 +246,10 @@ class Source:
 
     def of_steps(self, ids: np.ndarray) -> Source:
         """A source that draws only these steps. Evicted and dropped ones, and -1, are skipped."""
+        ids = sorted_copy(ids)
         with self.store.lock:
-            contents = self.store.readable()
-            check_issued(contents.steps, ids, -1)
-            members = sorted_set(ids[contents.steps.are_live(ids)])
-            self.check_stored(contents, members)
+            steps = (contents := self.store.readable()).steps
+            check_issued(steps, np.concatenate([ids[:1], ids[-1:]]), -1)
+            members = steps.undropped(ids[ids.searchsorted(steps.start) :])
+            self.check_stored(contents, members[-1:] if self.members is None else members)
             return Source(self.store, self.rng, Scope(members, self.bounds, self.store.lineage))

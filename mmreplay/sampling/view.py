@@ -256,7 +256,7 @@ class View:
             for newest in by_listing.values():
                 source.check_meaning(lineage_of(newest, source.store.root), newest.ids[:1])
             source = source.of_episodes(as_ids([e.id if isinstance(e, Episode) else e for e in listed]).reshape(-1))
-        return View(source if ids is None else source.of_steps(as_ids(ids).reshape(-1)), self)
+        return View(source if ids is None else source.of_steps(as_ids(ids, copy=False).reshape(-1)), self)
 
     def epoch(
         self,

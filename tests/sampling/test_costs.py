@@ -123,3 +123,9 @@ def test_strides_in_turn_each_build_their_tree_once(path, monkeypatch):
             add_episodes(buffer, 100)
             assert not (buffer.sample_sequences(16, 4, stride=stride).anchors % 100 % stride).any()
         assert len(built) == 5
+
+
+def test_an_epoch_lists_no_steps(path, looked_at):
+    with mmreplay.ReplayBuffer(path, STEPS) as buffer:
+        add_episodes(buffer, STEPS)
+        assert len(next(buffer.epoch(8)).ids) == 8 and not looked_at

@@ -1,5 +1,7 @@
 """Episodes, views and epochs."""
 
+import gc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,6 +10,13 @@ import mmreplay
 from mmreplay.sampling.view import store_of
 from tests.model import ListBuffer, World, assert_same, play
 from tests.sampling.histories import histories, lived
+
+
+@pytest.fixture(autouse=True)
+def short_passes(monkeypatch):
+    """So that episodes lie across the parts of a pass over the store."""
+    for name in ("index.steps._SCAN", "sampling.ledger._PART", "sampling.ids._PART"):
+        monkeypatch.setattr(f"mmreplay.{name}", 11)
 
 
 @settings(max_examples=10)
@@ -42,6 +51,29 @@ def test_a_view_reaches_only_its_episodes(life):
             assert sorted(np.concatenate([batch.ids for batch in batches])) == expected
             assert_same(batches[-1], model.get(batches[-1].ids))
             assert [len(batch.ids) for batch in source.epoch(4, drop_last=True)] == [4] * (len(expected) // 4)
+
+
+@pytest.mark.parametrize("given", [range(30), [*range(11), *range(10, 30)], [*range(19, 30), *range(-1, 19)]])
+def test_a_view_keeps_its_own_sorted_ids(path, given):
+    with mmreplay.ReplayBuffer(path, 25) as buffer:
+        buffer.extend(np.arange(30))
+        view = buffer.view(ids=(ids := np.array(given)))
+        assert ids.tolist() == list(given)
+        ids[:] = 7
+        assert view.ids.tolist() == list(range(5, 30))
+        for bad in (-2, 30):
+            with pytest.raises(mmreplay.IdError, match=f"got {bad}, which names no step"):
+                buffer.view(ids=[9, bad, 8])
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_listing_many_episodes_leaves_the_collector_as_it_was(path, monkeypatch, request, collecting):
+    monkeypatch.setattr("mmreplay.sampling.episodes._MANY", 2)
+    request.addfinalizer(gc.enable)
+    with mmreplay.ReplayBuffer(path, 10) as buffer:
+        buffer.extend(np.arange(5), terminated=np.ones(5, bool))
+        gc.enable() if collecting else gc.disable()
+        assert [episode.id for episode in buffer.episodes()] == list(range(5)) and gc.isenabled() == collecting
 
 
 def test_a_view_has_its_own_generator(tmp_path):

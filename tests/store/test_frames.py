@@ -107,3 +107,17 @@ def test_the_disk_is_bounded_between_commits(path, tiny_chunks):
         assert len(list(path.rglob("c.*"))) <= 2.2 * files
         committed.check(mmreplay.open(path))
     model.check(mmreplay.open(path))
+
+
+@pytest.mark.parametrize("kind", ["vector", "channel-first"])
+@pytest.mark.parametrize("envs", [1, 3])
+def test_a_resumed_store_knows_which_frames_each_step_still_needs(path, tiny_chunks, monkeypatch, kind, envs):
+    monkeypatch.setattr("mmreplay.index.steps._SCAN", 11)
+    world = World(KINDS[kind], wide=True)
+    with mmreplay.ReplayBuffer(path, 150, **world.kind.settings) as buffer:
+        play(buffer, ListBuffer(150), world, 200, envs=envs)
+    with mmreplay.open(path, "r+") as buffer:
+        frames, ids = buffer._store.contents.fields["obs"], np.array(buffer.ids)
+        needed = [frames.rows_of(ids[at:]).min() for at in range(len(ids))]
+        marked = [max(row for step, row in frames._marks if step <= i) for i in ids]
+        assert marked == [row - row % frames.heap.spec.shard_rows for row in needed] and len(set(marked)) > 3
