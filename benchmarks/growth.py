@@ -142,7 +142,8 @@ def _jobs(run: Run) -> Calls:
         "`episodes`": reader.episodes,
         "`view` of nine episodes in ten": partial(reader.view, most),
         "`view(ids=)` of half the steps": partial(reader.view, ids=np.array(reader.ids[::2])),
-        "Starting an `epoch`": partial(reader.epoch, 256),
+        "An `epoch`'s first batch": lambda: next(reader.epoch(256)),
+        "The same, with a `stride`": lambda: next(reader.epoch(16, length=4, stride=4)),
         "`stats`": reader.stats,
         "`snapshot`": partial(reader.snapshot, out),
         "`restore` and `add_field`": partial(edit, lambda buffer: buffer.add_field("value", np.float32(0))),
@@ -158,30 +159,31 @@ def _jobs(run: Run) -> Calls:
     }
 
 
-def _seconds(run: Run, call: Callable[[], Any], budget: float) -> float:
-    """The median of as many calls as fit into the budget, from one to five."""
-    seen: list[float] = []
-    while len(seen) < 5 and sum(seen) < budget:
-        gc.collect()
-        start, _result = time.perf_counter(), call()
-        seen.append(time.perf_counter() - start)
-        del _result
-        run.clear()
-    return median(seen)
-
-
-def _resume(run: Run) -> None:
-    run.writer().close()
+def _seconds(calls: Mapping[Run, Callable[[], Any]]) -> list[float]:
+    """The median time of each call. They take turns: nine, or as few as three if those take over ten seconds."""
+    seen: dict[Run, list[float]] = {run: [] for run in calls}
+    for turn in range(9):
+        if turn >= 3 and sum(map(sum, seen.values())) > 10:
+            break
+        for run, call in calls.items():
+            gc.collect()
+            start, _result = time.perf_counter(), call()
+            gc.collect(0)  # in case the call has put it off
+            seen[run].append(time.perf_counter() - start)
+            del _result
+            run.clear()
+    return [median(times) for times in seen.values()]
 
 
 def growth(shape: Shape, scratch: Path) -> Iterator[Figure]:
     runs = {name: Run(shape, scratch / name, size) for name, size in SIZES.items()}
-    for title, call in (("open", lambda run: mmreplay.open(run.path)), ("resume and close", _resume)):
-        seconds = _seconds(runs["10M"], partial(call, runs["10M"]), 5)
-        yield Figure(f"Growth: {shape.title}: Seconds to {title} 10M steps", seconds, "s", 0.5)
-    jobs = {name: _jobs(run) for name, run in runs.items()}
-    for title in jobs["1M"]:
-        small, large = (_seconds(runs[name], jobs[name][title], 3) for name in SIZES)
+    largest = runs["10M"]
+    openings = {"open": partial(mmreplay.open, largest.path), "resume and close": lambda: largest.writer().close()}
+    for title, call in openings.items():
+        yield Figure(f"Growth: {shape.title}: Seconds to {title} 10M steps", *_seconds({largest: call}), "s", 0.5)
+    jobs = {run: _jobs(run) for run in runs.values()}
+    for title in jobs[largest]:
+        small, large = _seconds({run: calls[title] for run, calls in jobs.items()})
         yield Figure(f"Growth: {shape.title}: {title}", large / small, "×", 12)
     del jobs
     for make, alpha in ((_draws, None), (_prioritized, 0.6), (_changes, 0.6)):

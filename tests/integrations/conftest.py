@@ -16,6 +16,12 @@ def close_stores(monkeypatch):
         store.close()
 
 
+@pytest.fixture(autouse=True)
+def sb3_logs(monkeypatch, tmp_path_factory):
+    """Or each model that learns would leave a folder among the system's temporary files."""
+    monkeypatch.setenv("SB3_LOGDIR", str(tmp_path_factory.getbasetemp() / "sb3"))
+
+
 class Tree:
     """TorchRL's segment trees, as a flat array."""
 
