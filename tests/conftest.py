@@ -17,7 +17,11 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of the cases of a test that is marked ``one_in(n)``, a fixed share runs by default, and the rest in the soak."""
+    """Of the cases of a test that is marked ``one_in(n)``, a fixed share runs by default, and the rest in the soak.
+
+    Ray's tests come first. No other worker takes any over from there, so only one has to start a cluster.
+    """
+    items.sort(key=lambda item: "cluster" not in item.fixturenames)
     cases = {}
     for item in items:
         if (mark := item.get_closest_marker("one_in")) and not item.get_closest_marker("soak"):
