@@ -48,13 +48,17 @@ class Slots:
         """The slot of the next step."""
         return self.written % self.capacity
 
+    def _shown(self) -> range:
+        """The ids of the steps that are in a slot."""
+        return range(max((ids := self._range()).start, self._origin), ids.stop)
+
     def __len__(self) -> int:
-        return min(self.written, len(self.buffer))
+        return len(self._shown())
 
     def ids(self, slots: np.ndarray) -> np.ndarray:
         """The ids of the steps in these slots, each of which is below ``len``."""
-        oldest = self._range().stop - len(self)
-        return oldest + (slots + (self._origin - oldest)) % len(self)
+        shown = self._shown()
+        return shown.start + (slots + (self._origin - shown.start)) % len(shown)
 
     def empty(self) -> None:
         """Hide every step. They stay in the store until new ones evict them."""

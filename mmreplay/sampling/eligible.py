@@ -12,7 +12,7 @@ from mmreplay.index.steps import Steps
 if TYPE_CHECKING:
     from mmreplay.sampling.samplers import Pool
 
-_SLICE = 1 << 14
+_FEW, _SLICE = 1 << 12, 1 << 14
 _WINDOW_CELLS = 1 << 20
 
 
@@ -31,6 +31,11 @@ class Eligible:
         """In parts: each step, and those before it."""
         parts = np.array_split(ids, 1 + len(ids) * count // _WINDOW_CELLS)
         return [steps.walk(part, count + 1, backward=True, cross_episodes=True) for part in parts]
+
+    def is_cheap(self, steps: Steps) -> bool:
+        """Whether the list is short, and has little to catch up on."""
+        table, dropped, stop, _, ids, _ = self._state
+        return table is steps and dropped is steps.dropped and len(ids) + steps.stop - stop <= _FEW
 
     def ids(self, pool: Pool) -> np.ndarray:
         """Needs the lock. The pool must have the same test and members each time, but for evicted and dropped ones."""

@@ -135,13 +135,20 @@ class Source:
         with self.store.lock:
             self.store.readable()
             pool = assembler.pool(None if self.members is None else self.live_members(contents), self.bounds)
-            if pool.test is not None:
-                pool = pool._replace(eligible=partial(self._eligible, assembler, pool))
+            pool = pool if pool.test is None else self._indexed(assembler, pool)
             pool = pool if recent is None else pool.newest(recent)
             ids, weights = sampler.draw(self.rng, pool, size, replace)
             draft = assembler.draft(pool, ids, self.rng)
         draft.weights = weights
         return draft
+
+    def _indexed(self, assembler: Transitions | Sequences, pool: Pool) -> Pool:
+        """Where few steps are known to pass, tries are looked up among those. The draw is the same either way."""
+        eligible, index = partial(self._eligible, assembler, pool), self._indexes.get(assembler.test_key)
+        if index is None or not index.is_cheap(pool.steps):
+            return pool._replace(eligible=eligible)
+        ids = eligible()
+        return pool._replace(eligible=lambda: ids, test=partial(contains, ids))
 
     def _eligible(self, assembler: Transitions | Sequences, pool: Pool) -> np.ndarray:
         index = self._indexes.pop(assembler.test_key, None) or Eligible(*assembler.reach)

@@ -1,5 +1,7 @@
 """A draw's work follows the batch, not the store. Work is counted here, and timed in the benchmarks."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import mmreplay
 from mmreplay.fields import priorities
 from mmreplay.index.steps import Steps
 from mmreplay.sampling import samplers
-from mmreplay.sampling.view import store_of
+from mmreplay.sampling.view import source_of, store_of
 from tests.model import ListBuffer, World, play
 from tests.sampling.histories import assert_frequencies
 
@@ -78,6 +80,25 @@ def test_rare_anchors_are_looked_for_once(path, monkeypatch, alpha):
             anchors |= set(add_episodes(buffer, 31, 10)[:2].tolist())
             assert set(buffer.sample_sequences(64, 30, pad=None).anchors.tolist()) == anchors
         assert passes == [0]
+
+
+@pytest.mark.parametrize("alpha", [None, 0.6])
+def test_known_anchors_are_not_tested_again_and_a_seed_holds(path, monkeypatch, alpha):
+    with mmreplay.ReplayBuffer(path, STEPS, alpha=alpha) as buffer:
+        add_episodes(buffer, *[10] * 1000)
+        knowing, tested = buffer.view(seed=0), counting(monkeypatch, Steps, "advance", len)
+        with pytest.raises(mmreplay.EmptyError):
+            knowing.sample_sequences(1, 30, pad=None)
+        for size in (1, 64, 1):
+            add_episodes(buffer, 35)
+            fresh = buffer.view()
+            source_of(fresh).rng = copy.deepcopy(source_of(knowing).rng)
+            expected = fresh.sample_sequences(size, 30, pad=None).anchors
+            assert sum(tested) > 200
+            tested.clear()
+            assert knowing.sample_sequences(size, 30, pad=None).anchors.tolist() == expected.tolist()
+            assert sum(tested) < 200
+            tested.clear()
 
 
 @pytest.mark.parametrize(

@@ -302,11 +302,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
         rows, odd = divmod(len(slots), self.n_envs)
         if odd:  # The store was begun with another number of environments.
             return self._read(slots, np.random.randint(0, len(slots), size=count), env)
-        return self._get_samples(np.random.randint(0, rows, size=count), env)
+        return self._read(slots, self._places(np.random.randint(0, rows, size=count)), env)
+
+    def _places(self, rows: np.ndarray) -> np.ndarray:
+        """Of a random environment in each row. For one environment, SB3's draw takes nothing from the generator."""
+        return rows if self.n_envs == 1 else rows * self.n_envs + np.random.randint(0, self.n_envs, size=len(rows))
 
     def _get_samples(self, batch_inds: np.ndarray, env: Any = None) -> Any:
-        envs = np.random.randint(0, self.n_envs, size=len(batch_inds))
-        return self._read(self._stocked(), batch_inds * self.n_envs + envs, env)
+        return self._read(self._stocked(), self._places(batch_inds), env)
 
     def _read(self, slots: Slots, places: np.ndarray, env: Any) -> Any:
         buffer, ids, discounts = slots.buffer, slots.ids(places), None
