@@ -9,6 +9,8 @@ from mmreplay.disk.patch import Entries, Patch
 from mmreplay.disk.stored import Group, Stamp, StoredArray, StoredPatch
 from mmreplay.disk.worker import Worker
 
+_AHEAD = 64  # shards. Replacing a file takes a sync of its own, which the disk cannot work on with the others.
+
 
 class Output(NamedTuple):
     """What the arrays of one writer share."""
@@ -33,7 +35,7 @@ class ArrayFolder:
 
     def __init__(self, group: Group, output: Output, stored: StoredArray) -> None:
         self._group, self._output, self._spec, self._path = group, output, stored.spec, group.path / stored.spec.name
-        self._metadata = stored.spec.metadata(stored.stop) if stored.shards else None
+        self._length = layout.round_up(stored.stop, self._spec.shard_rows) if stored.shards else None  # for Zarr
         self._serial = 0
         self._listed, self._written = stored.patches, {stored_patch.stamp for stored_patch in stored.patches}
 
@@ -67,10 +69,13 @@ class ArrayFolder:
         return self._listed
 
     def describe(self, stop: int) -> None:
-        """Write Zarr's metadata for this many rows."""
-        if (metadata := self._spec.metadata(stop)) != self._metadata:
-            self.put(self._path / layout.METADATA, [metadata], is_new=self._metadata is None)
-            self._metadata = metadata
+        """Have Zarr's metadata cover this many rows. While there are patches, it also covers some still to come."""
+        length = layout.round_up(stop, self._spec.shard_rows)
+        if self._listed:
+            length = self._length if self._length and stop <= self._length else length + _AHEAD * self._spec.shard_rows
+        if length != self._length:
+            self.put(self._path / layout.METADATA, [self._spec.metadata(length)], is_new=self._length is None)
+            self._length = length
 
     def delete_old_patches(self) -> None:
         for stamp in self._written - {listed.stamp for listed in self._listed}:

@@ -5,7 +5,7 @@ import pytest
 
 import mmreplay
 from mmreplay.disk import fs, mapping
-from mmreplay.store import manifest
+from mmreplay.store import folder, manifest
 from tests.durability.workloads import Script, check_no_leftovers, check_readable
 
 
@@ -53,6 +53,22 @@ def test_a_commit_after_an_update_does_not_rewrite_a_column(path, written, field
             reader.refresh()
             assert np.array_equal(reader.priorities(ids) if field == "priorities" else reader.get(ids)[field], values)
         assert sum(written) / 20 < 80_000
+
+
+def test_commits_leave_zarrs_metadata_alone_until_the_store_closes(path, monkeypatch):
+    replaced, replace = [], fs.replace
+    with mmreplay.ReplayBuffer(path, 800) as buffer:
+        buffer.extend(np.arange(1), reward=np.zeros(1))
+        buffer.commit()
+        monkeypatch.setattr(fs, "replace", lambda file, *a, **k: (replaced.append(file), replace(file, *a, **k)))
+        for _ in range(10):
+            buffer.extend(np.arange(102), reward=np.zeros(102))  # more than a shard
+            buffer.commit()
+        assert not {*replaced} & {*folder.metadata_files(path, manifest.read(path))}
+        assert mmreplay.verify(path) == []
+    arrays = {file: array for file, array in folder.metadata_files(path, manifest.read(path)).items() if array}
+    assert {*replaced} >= {*arrays}
+    assert all(file.read_bytes() == array.spec.metadata(array.stop) for file, array in arrays.items())
 
 
 def test_a_store_that_was_never_edited_closes_as_format_1(path, tmp_path, tiny_chunks):
