@@ -90,9 +90,19 @@ class Steps:
             chosen[early] = contains(evicted, column[early])
             return chosen
 
-        first = max(self.start, int(episodes.min()))
-        found = np.flatnonzero(np.concatenate([is_wanted[:0], *self.scan(wanted, first)]))
-        return np.add(found, first, out=found)
+        return self._where(wanted, max(self.start, int(episodes.min())))
+
+    def _where(self, flags_of: Callable[[int, int], np.ndarray], start: int) -> np.ndarray:
+        """The ids from ``start`` on whose flags are true. The threads also share the page faults of the result."""
+        flags = self.scan(flags_of, start)
+        places = np.cumsum([0, *map(np.count_nonzero, flags)])
+        found = np.empty(places[-1], np.int64)
+
+        def fill(span: int) -> None:
+            np.add(np.flatnonzero(flags[span]), start + span * _SCAN, out=found[places[span] : places[span + 1]])
+
+        parallel.apply(fill, range(len(flags)), _SCAN * found.itemsize)
+        return found
 
     def _along(self, firsts: np.ndarray) -> np.ndarray | None:
         """These steps and the rest of their episodes, in order. None once they are so many that a pass is quicker."""

@@ -243,7 +243,8 @@ class Source:
             steps, within, found = contents.steps, self.live_members(contents), contents.steps.of_episodes(episodes)
             found = steps.undropped(found)
             members = found if within is None else found[contains(within, found)]
-            begins = contains(members, episodes) & (steps.column(EPISODE, episodes) == episodes)
+            seen = (episodes < steps.stop) & steps.are_live(episodes) if within is None else contains(members, episodes)
+            begins = seen & (steps.column(EPISODE, episodes) == episodes)
             unsure = episodes[~begins & ((episodes >= steps.start) | (episodes < 0))]
             if unsure.size and (unknown := unsure[~np.isin(unsure, steps.column(EPISODE, members))]).size:
                 raise IdError(f"episodes: got {unknown[0]}, which is not the id of one of episodes(). {IDS_ARE_MEANT}")
