@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,19 @@ from mmreplay.memory import Recycler
 _BLOCK_BYTES, _MANY_ROWS = 2 << 20, 1 << 13
 
 
+@lru_cache(64)
+def _offsets(size: int, chunk_bytes: int) -> np.ndarray:
+    """Kept, since ``arange`` lets go of the GIL just when the worker has been given a block."""
+    return np.arange(0, size, chunk_bytes)
+
+
 class _PlainBlock:
     """The kernel appends to ``data``. A row that is written never changes, unless a ``Backlog`` holds it."""
 
     def __init__(self, spec: layout.Spec, data: np.ndarray) -> None:
         self.data, self._spec = data, spec
         self.rows: Any = data  # as the ShardWriter takes them
-        self.table = ChunkTable(address(data) + np.arange(0, data.size, spec.chunk_bytes), spec.chunk_bytes, PLAIN)
+        self.table = ChunkTable(address(data) + _offsets(data.size, spec.chunk_bytes), spec.chunk_bytes, PLAIN)
 
     def decode(self, index: int, out: np.ndarray | None = None) -> np.ndarray:
         return self.data[index * self._spec.chunk_rows : (index + 1) * self._spec.chunk_rows]

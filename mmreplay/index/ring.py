@@ -53,9 +53,9 @@ class Ring:
         return np.concatenate([self.data[:0][column], *(piece[column] for _, piece in self.pieces(start, stop))])
 
     def copy(self, start: int, out: np.ndarray) -> np.ndarray:
-        """Fill ``out`` with the rows from ``start`` on."""
+        """Fill ``out`` with the rows from ``start`` on. NumPy would let go of the GIL, and wait to get it back."""
         for at, piece in self.pieces(start, start + len(out)):
-            out[at - start : at - start + len(piece)].view(np.uint8)[:] = piece.view(np.uint8)
+            out[at - start : at - start + len(piece)].view(np.uint8).data[:] = piece.view(np.uint8).data
         return out
 
     def write(self, start: int, values: np.ndarray, column: str | None = None) -> None:
