@@ -56,21 +56,33 @@ class Renumbering:
 
     def __init__(self, first_id: int, env_shifts: Sequence[int] = (0,), evicted: int = 0) -> None:
         self.first_id, self._next_id, self._env_shifts, self._evicted = first_id, first_id, env_shifts, evicted
-        self._last: dict[int, tuple[int, int, int, int]] = {}  # by environment: old id; new id, episode and t
+        self._last: dict[int, list[int]] = {}  # by environment: old id; new id, episode and t
 
     def links(self, source: int, steps: Steps, ids: np.ndarray) -> np.ndarray:
-        rows, envs = [], steps.column(ENV, ids) + self._env_shifts[source]
-        columns = (ids, envs, *(steps.column(name, ids) for name in (EPISODE, T, PREV)))
-        for old, env, old_episode, old_t, back in zip(*(column.tolist() for column in columns), strict=True):
-            before, new_before, episode, t = self._last.get(env, (-1, 0, 0, 0))
-            linked = back > 0 and before == old - back
-            episode, t = (episode, t + 1) if linked and old_t else (self._next_id, 0)
-            if old_episode < self._evicted:
-                episode, t = old_episode, old_t
-            rows.append((env, episode, t, (self._next_id - new_before) * linked))
-            self._last[env] = old, self._next_id, episode, t
-            self._next_id += 1
-        return np.array(rows).T
+        """The new ENV, EPISODE, T and PREV columns, which are worked out with each environment's steps side by side."""
+        envs = steps.column(ENV, ids) + self._env_shifts[source]
+        order, places = np.argsort(envs, kind="stable"), np.arange(len(ids))
+        envs, old, new = envs[order], ids[order], self._next_id + order
+        old_episode, old_t, back = (steps.column(name, old) for name in (EPISODE, T, PREV))
+        heads = np.flatnonzero(np.diff(envs, prepend=-1))
+        carried = np.array([self._last.get(env, (-1, 0, 0, 0)) for env in envs[heads].tolist()]).T
+        before, new_before = np.roll(old, 1), np.roll(new, 1)
+        before[heads], new_before[heads] = carried[:2]
+        linked, kept = (back > 0) & (before == old - back), old_episode < self._evicted
+        follows = linked & (old_t != 0) & ~kept
+        episode, t = np.where(kept, old_episode, new), np.where(kept, old_t, 0)
+        episode[heads] = np.where(follows[heads], carried[2], episode[heads])
+        t[heads] = np.where(follows[heads], carried[3] + 1, t[heads])
+        follows[heads] = False
+        leader = np.maximum.accumulate(np.where(follows, 0, places))  # the nearest step whose episode and t are known
+        episode, t = episode[leader], t[leader] + places - leader
+        tails = np.append(heads[1:], len(ids)) - 1
+        for env, *last in np.stack([column[tails] for column in (envs, old, new, episode, t)], 1).tolist():
+            self._last[env] = last
+        self._next_id += len(ids)
+        links = np.empty((len(_LINKS), len(ids)), np.int64)
+        links[:, order] = envs, episode, t, (new - new_before) * linked
+        return links
 
 
 def _unrevised(schema: Schema) -> Schema:
