@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import site
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,8 +31,10 @@ def local_cluster(cpus):
 
             # Ray reads the last of those once, and may have been imported already.
             with mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
+                handler = signal.getsignal(signal.SIGTERM)
                 try:
                     ray.init("local", num_cpus=cpus, include_dashboard=False, object_store_memory=2**27, _temp_dir=home)
                     yield
                 finally:
                     ray.shutdown()
+                    signal.signal(signal.SIGTERM, handler)  # Ray leaves its own behind.

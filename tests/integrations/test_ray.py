@@ -16,9 +16,11 @@ from tests.store.test_jpeg import film, through_a_file
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
+    handler = signal.getsignal(signal.SIGTERM)
     with local_cluster(2):
         assert ray.util.get_node_ip_address() == "127.0.0.1"
         yield
+    assert signal.getsignal(signal.SIGTERM) == handler
 
 
 @pytest.fixture
