@@ -155,4 +155,5 @@ class Heap:
 
     def release(self) -> None:
         self.maps, self.staging = Maps(self._group, self.spec.shard_rows), Staging(self.spec)
-        self.__dict__.pop("_writer", None)  # It holds the last shard's chunks.
+        if hasattr(self, "_writer"):
+            del self._writer  # It holds the last shard's chunks.

@@ -51,7 +51,7 @@ class Episode:
     @property
     def labels(self) -> dict[str, Any]:
         """A copy of the labels that ``label`` had given it."""
-        return copy.deepcopy(vars(self)["_labels"] or {})
+        return copy.deepcopy(object.__getattribute__(self, "_labels") or {})
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -78,7 +78,7 @@ class Episode:
 
 
 def _listing_of(episode: Episode) -> Listing:
-    return vars(episode)["_listing"]
+    return object.__getattribute__(episode, "_listing")
 
 
 def lineage_of(episode: Episode, root: Path) -> Lineage | None:
