@@ -41,7 +41,7 @@ class Settings:
     frame_stack: Any
     stack_axis: Any
     dtypes: dict[str, Any]
-    codecs: Any = None  # matters only until the store has fields: then each array has its own
+    codecs: Any = None  # for the fields that are yet to come: each stored array has its own
 
     @classmethod
     def checked(cls, frame_stack: Any = 1, stack_axis: Any = 0, dtypes: Any = None, codecs: Any = None) -> Settings:

@@ -94,8 +94,11 @@ class Staging:
         self.blocks = self.blocks.changed({start // self.block_rows: _PlainBlock(self._spec, data)})
 
     def hand_over(self, final: int, writer: ShardWriter, worker: Worker) -> None:
-        """Have the whole blocks below the row ``final`` encoded."""
-        while (stop := self.queued + self.block_rows) <= final:
+        """Have the whole blocks below the row ``final`` encoded.
+
+        An array that begins in the middle of a shard has final rows before any block is staged for them.
+        """
+        while (stop := self.queued + self.block_rows) <= min(final, self.stop):
             block = self.blocks.at(self.queued)
             task = worker.submit(partial(writer.append, self.queued, block.rows), block.data.nbytes)
             self._encoding.append((self.queued, task))

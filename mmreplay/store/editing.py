@@ -160,7 +160,8 @@ def add_field(store: Store, name: Any, default: Any) -> None:
         schema = Schema(leaves, contents.schema.has_next)
         manifest.check_description(replace(state, schema=schema))
         had = {array.name for array in arrays_of(contents.schema)}
-        every = sizing.new_arrays(schema, state.capacity, 0, {}).items()
+        chosen = choices.for_added(schema, contents.commit.arrays, state.settings.codecs)
+        every = sizing.new_arrays(schema, state.capacity, 0, chosen).items()
         heaps = {array.name for array in choices.mapped_arrays(schema).values()} - had
         site = contents.site._replace(arrays={key: stored for key, stored in every if key in heaps})
         if heaps:

@@ -109,7 +109,7 @@ class Manifest:
             "unlimited": self.unlimited,
             "steps": [self.start, self.stop],
             "settings": {key: value for key, value in asdict(self.settings).items() if key != "codecs"},
-            "codecs": self.settings.codecs if self.schema is None else None,
+            "codecs": self.settings.codecs,
             "fields": leaves if self.schema else [],
             "added": [] if self.schema else leaves,
             "has_next_obs": bool(self.schema and self.schema.has_next),

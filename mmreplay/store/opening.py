@@ -88,7 +88,9 @@ def _reconciled(root: Path, stored: Manifest, asked: Manifest) -> Manifest:
         raise ArgumentError(f"alpha: got None, but the store is prioritized. Pass alpha={stored.alpha}")
     schema = asked.settings.reconcile(stored.schema)
     choices.check_resumed(schema, stored.arrays, asked.settings.codecs)
-    return replace(stored, capacity=asked.capacity, unlimited=asked.unlimited, schema=schema, alpha=asked.alpha)
+    settings = replace(stored.settings, codecs=choices.combined(stored.settings.codecs, asked.settings.codecs))
+    resumed = replace(stored, schema=schema, settings=settings)
+    return replace(resumed, capacity=asked.capacity, unlimited=asked.unlimited, alpha=asked.alpha)
 
 
 def _stored(root: Path, resume: bool) -> Manifest:

@@ -101,6 +101,8 @@ def merge(
     alpha = next((contents.commit.alpha for contents in sources if contents.commit.alpha is not None), None)
     like = replace(first, store_id=secrets.token_hex(8), commit=0, capacity=capacity, alpha=alpha)
     like = replace(like, unlimited=unlimited, meta_id=None, notes={})  # The last two speak of ids that are not kept.
+    if any(contents.commit.settings.codecs != first.settings.codecs for contents in sources):
+        like = replace(like, settings=replace(like.settings, codecs=None))
     renumbering = copying.Renumbering(0, [sum(envs[:number]) for number in range(len(envs))])
     with placing.destination(target, roots, force) as partial:
         copying.write_copy(partial, like, sources, progress, renumbering=renumbering)

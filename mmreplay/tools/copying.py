@@ -157,7 +157,7 @@ def write_copy(
     """
     spans = [newest(source.steps, like.capacity) for source in sources]
     first_id, done, below_meta = renumbering.first_id if renumbering else spans[0].start, 0, 0
-    settings = replace(like.settings, codecs=codecs or like.settings.codecs)
+    settings = replace(like.settings, codecs=choices.combined(like.settings.codecs, codecs))
     empty = replace(like, group=manifest.new_group(), start=0, stop=0, schema=None, arrays={}, meta_id=None)
     target = store.writer(
         root, replace(empty, settings=settings, capacity=sized_for or like.capacity), None, resume=False
