@@ -56,5 +56,6 @@ def test_flags_and_keys(released, now, part):
 def test_the_kernel_takes_its_own_references():
     """The macros of newer headers take none, so a wheel that was built with them would abort on Python 3.11."""
     root = Path(__file__).parent.parent
-    assert not [file for file in root.glob("mmreplay/kernel/*.c") if "Py_RETURN_" in file.read_text()]
+    sources = list(root.glob("mmreplay/**/*.c"))
+    assert sources and not [file for file in sources if "Py_RETURN_" in file.read_text()]
     runpy.run_path(str(root / ".ci" / "check_wheel.py"))

@@ -149,7 +149,7 @@ def test_the_command_knows_every_format():
 
 def test_the_command_uses_only_the_public_api():
     used = set()
-    for file in Path(mmreplay_cli.__file__).parent.glob("*.py"):
+    for file in Path(mmreplay_cli.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "mmreplay":
                 used.add(node.attr)

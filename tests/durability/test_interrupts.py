@@ -7,27 +7,26 @@ import shutil
 import signal
 import sys
 import time
+import weakref
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import mmreplay
+from mmreplay import interruptions
 from tests.durability.processes import Child, share_out
 from tests.durability.workloads import Script, check_no_leftovers, some
 from tests.model import KINDS, ListBuffer, World, assert_same, stack
 
 pytestmark = pytest.mark.usefixtures("tiny_chunks", "no_fsync")
 LIBRARY = str(Path(mmreplay.__file__).parent)
-HANDING_OVER = ("frames.py", "heap.py", "mapped.py", "maps.py", "resident.py", "staging.py")
+FINALIZING = weakref.finalize.__call__.__code__
 
 
 def interrupt():
     raise KeyboardInterrupt
-
-
-def is_in_the_store(place):
-    return Path(place[0][0]).parent.name in ("store", "fields")
 
 
 class Trap:
@@ -35,16 +34,18 @@ class Trap:
 
     def __init__(self, line=None, nth=1, action=interrupt):
         self._line, self._left, self._action = line, nth, action
-        self.visits, self.sprung = {}, False
+        self.visits, self.locked, self.sprung = {}, set(), False
 
     def _trace(self, frame, event, argument):
         code = frame.f_code
-        if not code.co_filename.startswith(LIBRARY) or code.co_name == "_unmap":  # Finalizers drop their errors.
+        if not code.co_filename.startswith(LIBRARY) or frame.f_back.f_code is FINALIZING:  # That drops its errors.
             return None
         line = code.co_filename, frame.f_lineno
         # On these lines tracing can raise outside any handler, where the interpreter never takes a signal.
         if event == "line" and not linecache.getline(*line).lstrip().startswith(("with ", "try:")):
             self.visits[line] = self.visits.get(line, 0) + 1
+            if self._line is None and interruptions.holds_any_lock():
+                self.locked.add(line)
             self._left -= line == self._line
             if not self._left and not self.sprung:
                 self.sprung = True
@@ -64,6 +65,10 @@ class Trap:
     def places(self, most):
         """The first visits to each line."""
         return [(line, nth) for line, count in sorted(self.visits.items()) for nth in range(1, min(count, most) + 1)]
+
+    def places_under_a_lock(self):
+        """Of a survey, which is a trap at no line."""
+        return [(line, 1) for line in sorted(self.locked)]
 
 
 class Run:
@@ -128,7 +133,7 @@ def test_the_first_add(handler, both_paths, tmp_path, depth):
         run.finish()
         return trap.sprung
 
-    places = [place for place in survey.places(1) if depth.soak or is_in_the_store(place)]
+    places = survey.places(1) if depth.soak else survey.places_under_a_lock()
     places = some(places, depth(14, None if handler == "interrupt" else 60))
     sprung = sum(share_out(check, places, tmp_path))
     assert sprung > 0.9 * len(places)
@@ -140,9 +145,11 @@ def test_the_first_add(handler, both_paths, tmp_path, depth):
 @pytest.mark.one_in(4)
 def test_later_adds(handler, many, both_paths, tmp_path, depth):
     """One store takes many interrupts, through every hand-over of a block and a shard, and through eviction."""
-    survey, run = Trap(), Run(tmp_path / "store")
+    survey, run, adds_through = Trap(), Run(tmp_path / "store"), Counter()
     for step in range(50):
+        before = dict(survey.visits)
         run.add(survey.run if step >= 10 else Trap().run, many)
+        adds_through.update(line for line, visits in survey.visits.items() if visits > before.get(line, 0))
     run.finish()
 
     def check(folder, places):
@@ -160,9 +167,13 @@ def test_later_adds(handler, many, both_paths, tmp_path, depth):
         return sprung
 
     places = survey.places(depth(1, 3) if handler == "interrupt" else 1)
-    handing_over = [place for place in places if Path(place[0][0]).name in HANDING_OVER]
-    if not depth.soak:
-        places = some(places, 12) + (handing_over if handler == "interrupt" and not many else [])
+    if not depth.soak and handler == "interrupt" and not many:
+        # What only some adds do under the lock is to hand rows over, make room and evict.
+        handing_over = [place for place in survey.places_under_a_lock() if adds_through[place[0]] < 40]
+        assert len(handing_over) > 100
+        places = some(places, 12) + handing_over
+    elif not depth.soak:
+        places = some(places, 12)
     sprung = sum(share_out(check, [places[at : at + 30] for at in range(0, len(places), 30)], tmp_path))
     assert sprung > len(places) / 2
     depth.report(f"{'add_batch' if many else 'add'}, {handler}, {both_paths}", places=sprung)
@@ -210,8 +221,8 @@ def test_other_calls(call, tmp_path, depth, monkeypatch):
         return trap.sprung
 
     check(tmp_path, survey := Trap())
-    places = [place for place in survey.places(1) if is_in_the_store(place) or "worker" in place[0][0]]
-    sprung = sum(share_out(lambda own, place: check(own, Trap(*place)), some(places, depth(20, None)), tmp_path))
+    places = survey.places(1) if depth.soak else some(survey.places_under_a_lock(), 14) + some(survey.places(1), 6)
+    sprung = sum(share_out(lambda own, place: check(own, Trap(*place)), places, tmp_path))
     assert sprung >= 10
     depth.report(f"interrupts {call.__name__.replace('_', ' ')}", places=sprung)
 

@@ -1,6 +1,8 @@
 """Every folder that a power cut could leave opens as one commit, no older than the last that returned."""
 
 import ast
+import importlib.util
+import inspect
 import random
 import shutil
 from pathlib import Path
@@ -104,7 +106,7 @@ def sites(history):
 
 
 def syncing_calls():
-    """(file, line) of each call in the library of an I/O function that can sync."""
+    """(file, line) of each call in the library of an I/O function that can sync, but for those that write no store."""
     module = ast.parse(Path(fs.__file__).read_text())
     callees = {
         function.name: {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
@@ -112,23 +114,22 @@ def syncing_calls():
         if isinstance(function, ast.FunctionDef)
     }
     syncing = {"_sync"}
-    late = {"self.output.unsynced.sync", "self._output.unsynced.add"}
     for _ in callees:
         syncing |= {name for name, called in callees.items() if called & syncing}
+    endings = (*(f"fs.{name}" for name in syncing), "unsynced.sync", "unsynced.add")
+    torchrl_files = Path(importlib.util.find_spec("mmreplay.integrations.torchrl").origin)
+    others = {Path(inspect.getfile(mmreplay.export)), torchrl_files}
     return {
         (str(file), call.lineno)
-        for package in ("disk", "fields", "store", "tools")
-        for file in (Path(mmreplay.__file__).parent / package).glob("*.py")
+        for file in set(Path(mmreplay.__file__).parent.rglob("*.py")) - others
         for call in ast.walk(ast.parse(file.read_text()))
         if isinstance(call, ast.Call)
-        and ast.unparse(call.func) in {f"fs.{name}" for name in syncing} | late
+        and ast.unparse(call.func).endswith(endings)
         and not any(keyword.arg == "sync" for keyword in call.keywords)
     }
 
 
-@pytest.mark.soak
-def test_removing_any_one_fsync_fails(tmp_path, path, depth):
-    base = tmp_path / "live"
+def histories_with_every_sync(base):
     histories = [History(base, workload) for workload in WORKLOADS.values()]
     histories.append(History(base, workloads.snapshots, hard_links=False))
     # Some syncs make up for those that a killed process did not reach: kill it just before each kind, the last time.
@@ -136,11 +137,20 @@ def test_removing_any_one_fsync_fails(tmp_path, path, depth):
         step.site: (history, time)
         for history in histories[2::-1]
         for time, step in enumerate(history.log)
-        if isinstance(step, Sync) and step.node.is_folder and step.site[-1][0] == folder.__file__
+        if isinstance(step, Sync) and step.node.is_folder and step.site[-1][0] == inspect.getfile(folder.recover)
     }
-    histories += [recovery(base, *kill) for kill in kills.values()]
+    return histories + [recovery(base, *kill) for kill in kills.values()]
+
+
+def test_the_workloads_reach_every_sync_in_the_source(tmp_path):
+    histories = histories_with_every_sync(tmp_path / "live")
+    assert {site[-1] for history in histories for site in sites(history)} == syncing_calls()
+
+
+@pytest.mark.soak
+def test_removing_any_one_fsync_fails(tmp_path, path, depth):
+    histories = histories_with_every_sync(tmp_path / "live")
     everywhere = set().union(*map(sites, histories))
-    assert {site[-1] for site in everywhere} == syncing_calls()
 
     def suspects(site):
         """The states that only the lack of this sync allows: as calls return, and then just after each change."""
