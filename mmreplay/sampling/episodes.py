@@ -12,7 +12,7 @@ import numpy as np
 
 from mmreplay import display
 from mmreplay.batch import Batch
-from mmreplay.errors import ArgumentError
+from mmreplay.errors import ArgumentError, StateError
 from mmreplay.sampling.ledger import plan_ledger
 from mmreplay.schema import Schema
 from mmreplay.store import Contents, Lineage
@@ -24,9 +24,9 @@ class Listing(NamedTuple):
     """What the episodes of one call of ``episodes`` share."""
 
     get: Callable[..., Batch]
-    root: Path
-    lineage: Lineage
-    schema: Schema
+    root: Path | None = None  # These three are None in an episode that version 1.0 pickled.
+    lineage: Lineage | None = None
+    schema: Schema | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +47,12 @@ class Episode:
     def __post_init__(self, listing: Listing, labels: dict[str, Any] | None) -> None:
         object.__setattr__(self, "_listing", listing)  # Unlike ``vars``, this makes no dict for each episode.
         object.__setattr__(self, "_labels", labels)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_get" in state:  # as version 1.0 pickled it
+            state |= {"_listing": Listing(state.pop("_get")), "_labels": None}
+        for name, value in state.items():
+            object.__setattr__(self, name, value)
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -71,14 +77,21 @@ class Episode:
 
     def to_pandas(self) -> Any:
         """A DataFrame of its steps by id, without the images. The elements of ``action`` are ``action_0`` and so on."""
-        return display.to_pandas(self, _listing_of(self).schema)
+        return display.to_pandas(self, _schema_of(self))
 
     def _repr_html_(self) -> str:
-        return display.episode_html(self, _listing_of(self).schema)
+        return display.episode_html(self, _schema_of(self))
 
 
 def _listing_of(episode: Episode) -> Listing:
     return object.__getattribute__(episode, "_listing")
+
+
+def _schema_of(episode: Episode) -> Schema:
+    schema = _listing_of(episode).schema
+    if schema is None:
+        raise StateError("this episode was pickled by version 1.0, and can only be read. List it again with episodes()")
+    return schema
 
 
 def lineage_of(episode: Episode, root: Path) -> Lineage | None:
