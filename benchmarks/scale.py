@@ -21,7 +21,7 @@ import mmreplay
 from benchmarks.results import Figure
 from benchmarks.timing import compare, counter, in_turns, warm
 from benchmarks.workloads import MS_PACMAN, PONG, VECTOR, Steps, Workload
-from mmreplay.fields.mapped import Mapped
+from mmreplay.fields.wide import WideField
 
 MILLION = 1_000_000
 
@@ -123,7 +123,7 @@ def ten_times(workload: Workload, size: int, repeats: int, scratch: Path) -> Ite
     times = in_turns({name: partial(_add_all, buffer, steps, repeats) for name, buffer in stores.items()}, 7)
     yield Figure(f"{workload.title} `add`, 10M steps over 1M", times["10M"]["wall"] / times["1M"]["wall"], "×", 1.3)
     contents = stores["10M"]._store.contents
-    heaps = [field.heap for field in contents.fields.values() if isinstance(field, Mapped)]
+    heaps = [field.heap for field in contents.fields.values() if isinstance(field, WideField)]
     index = contents.steps.ring.data.nbytes + sum(heap.links.data.nbytes for heap in heaps)
     index += sum(shard.table.entries.nbytes for heap in heaps for shard in heap.maps.ready.members.values())
     values = steps[0].action.nbytes + steps[0].reward.nbytes

@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any
 
 import mmreplay
-from mmreplay import parallel
+from mmreplay.runtime import parallel
 
 Times = dict[str, dict[str, float]]  # by contestant: microseconds of "wall" and of "cpu", over all threads
 OURS, ONE_THREAD = "mmreplay", "mmreplay, 1 thread"

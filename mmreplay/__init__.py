@@ -3,9 +3,10 @@
 The names in ``__all__``, and those of ``mmreplay.integrations``, are the public API. Every other module is private.
 """
 
-from mmreplay import integrations
+from mmreplay import integrations, old_names
 from mmreplay.batch import Batch
 from mmreplay.buffer import ReplayBuffer, mix, open, restore
+from mmreplay.episode import Episode
 from mmreplay.errors import (
     ArgumentError,
     DamageError,
@@ -26,16 +27,17 @@ from mmreplay.errors import (
 from mmreplay.formats.common.source import Transfer
 from mmreplay.formats.exporting import export
 from mmreplay.formats.importing import import_from
-from mmreplay.sampling.episodes import Episode
+from mmreplay.mixture import Mix
+from mmreplay.reports.summary import inspect
 from mmreplay.sampling.hindsight import Hindsight
 from mmreplay.sampling.history import History
-from mmreplay.sampling.mixing import Mix
 from mmreplay.sampling.prefetch import Prefetcher
-from mmreplay.sampling.view import View
 from mmreplay.tools.compaction import compact, merge
 from mmreplay.tools.salvage import Repair, repair
-from mmreplay.tools.summary import inspect
 from mmreplay.tools.verification import Damage, verify
+from mmreplay.view import View
+
+old_names.register()
 
 __version__ = "1.1.0"
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay import bfloat16, checks, trees
 from mmreplay.errors import AbsentError, ArgumentError, NoFieldError
+from mmreplay.values import bfloat16, checks, trees
 
 _NUMPY = (np.ndarray, np.generic)
 _OF_SEQUENCES = ("valid", "is_first", "anchors")

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mmreplay import checks, limits
+from mmreplay.episode import Episode
 from mmreplay.errors import ArgumentError
-from mmreplay.sampling import marking
-from mmreplay.sampling.episodes import Episode
-from mmreplay.sampling.mixing import Mix
-from mmreplay.sampling.source import Source
-from mmreplay.sampling.view import View, source_of
-from mmreplay.settings import Settings
-from mmreplay.store import Manifest, StrPath, adding, editing, ending, opening, snapshots, store
-from mmreplay.tools import regrowing
+from mmreplay.mixture import Mix
+from mmreplay.runtime import limits
+from mmreplay.sampling import episode_edits
+from mmreplay.sampling.step_reader import StepReader
+from mmreplay.store import Manifest, StrPath, adding, editing, finalizers, opening, snapshots, store
+from mmreplay.store.settings import Settings
+from mmreplay.tools import regrowth
+from mmreplay.values import checks
+from mmreplay.view import View, reader_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -69,13 +70,13 @@ class ReplayBuffer(View):
         )
         root, interval = opening.as_root(path), checks.interval(commit_interval)
         if resume:
-            regrowing.fit(root, asked)
+            regrowth.fit(root, asked)
         self._attach(store.writer(root, asked, interval, resume=resume))
 
     def _attach(self, opened: store.Store) -> Self:
-        View.__init__(self, Source(opened, opened.rng))
+        View.__init__(self, StepReader(opened, opened.rng))
         self._store = opened
-        ending.close_with(self, opened)
+        finalizers.close_with(self, opened)
         return self
 
     def add(
@@ -178,7 +179,7 @@ class ReplayBuffer(View):
             episode: An ``Episode``, or the id of any of its steps.
             labels: What JSON can hold, by name, such as ``{"success": True}``.
         """
-        marking.label(self._source, episode, labels)
+        episode_edits.label(self._source, episode, labels)
 
     def drop(self, episodes: Iterable[Episode | int] | Episode | int) -> None:
         """Remove episodes for good. Their steps count towards the capacity until ``compact`` frees them.
@@ -187,7 +188,7 @@ class ReplayBuffer(View):
             episodes: Each is an ``Episode``, or the id of any of its steps. Evicted and dropped ones are skipped. If
                 one is still running, its environment's next step starts a new episode.
         """
-        marking.drop(self._source, episodes)
+        episode_edits.drop(self._source, episodes)
 
     def commit(self, meta: Mapping[str, Any] | None = None) -> None:
         """Return once the steps, edits and generator are durable. ``meta`` replaces the stored JSON dict."""
@@ -240,7 +241,7 @@ class ReplayBuffer(View):
 
 def _unpickle(path: Path) -> ReplayBuffer:
     buffer = open(path)
-    source_of(buffer).rng = checks.generator(None)
+    reader_of(buffer).rng = checks.generator(None)
     return buffer
 
 

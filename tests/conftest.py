@@ -5,9 +5,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from mmreplay import kernel
-from mmreplay.disk import fs
+from mmreplay.disk import fs, staging
 from mmreplay.disk.codecs import Lz4, Raw, Zstd
-from mmreplay.fields import sizing, staging
+from mmreplay.fields import sizing
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mmreplay import trees
+from mmreplay.values import trees
 
 STANDARD = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 

@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 import mmreplay
-from mmreplay.caching import cached_property
+from mmreplay.runtime.caching import cached_property
 from tests.durability.processes import in_child
 
 

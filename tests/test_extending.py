@@ -37,7 +37,7 @@ class Gzip(Codec):
 class Bits(Field):
     """Masks of 64 flags, as one bit each."""
 
-    place = "bits"
+    kind = "bits"
 
     @classmethod
     def takes(cls, leaf, others):

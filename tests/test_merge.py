@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import trees
+from mmreplay.values import trees
 from tests.model import ATARI, KINDS, VECTOR, ListBuffer, World, assert_same, play
 
 pytestmark = [pytest.mark.usefixtures("no_fsync"), pytest.mark.filterwarnings("ignore:Left out the meta")]

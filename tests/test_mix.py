@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.sampling.mixing import apportion
+from mmreplay.sampling.shares import apportion
 from tests.model import ATARI, ListBuffer, World, assert_same, play, stack
 
 pytestmark = pytest.mark.usefixtures("no_fsync")

@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 )
 
 import mmreplay
-from mmreplay.sampling.view import store_of
+from mmreplay.view import store_of
 from tests.model import ADDED, EDITABLE, KINDS, ListBuffer, World, assert_same, both, new_values, stack
 
 ENVS = st.sampled_from([0, 0, 1, 2, 9])

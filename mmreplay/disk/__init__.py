@@ -3,7 +3,7 @@
 from mmreplay.disk.codecs import Codec
 from mmreplay.disk.lock import WriterLock
 from mmreplay.disk.output import Checkpoint, Output
-from mmreplay.disk.patched import ArrayFiles
+from mmreplay.disk.patched_shards import ArrayFiles
 from mmreplay.disk.rewriter import Rewriter
 from mmreplay.disk.shard import Shard
 from mmreplay.disk.shard_writer import ShardWriter

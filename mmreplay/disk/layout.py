@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mmreplay.caching import cached_property
+from mmreplay.runtime.caching import cached_property
 
 if TYPE_CHECKING:
     from mmreplay.disk.codecs import Codec

@@ -6,9 +6,9 @@ import os
 from functools import partial
 from pathlib import Path
 
-from mmreplay import interruptions
 from mmreplay.disk import fs, layout
 from mmreplay.errors import LockedError
+from mmreplay.runtime import interruptions
 
 _NOTE_BYTES = 320  # Every note is this long, so that a new one covers the last.
 _held: set[WriterLock] = set()  # Keeps each alive, and so watched, for as long as its descriptor is open.

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmreplay.disk import fs, layout, patch
-from mmreplay.disk.patch import Entries, Patch
+from mmreplay.disk import fs, layout, patch_file
+from mmreplay.disk.patch_file import Entries, Patch
 from mmreplay.disk.stored import Group, Stamp, StoredArray, StoredPatch
 from mmreplay.disk.worker import Worker
 
@@ -62,7 +62,7 @@ class ArrayFolder:
             while listed and listed[-1].entries < 2 * len(entries.rows):
                 entries = Patch(self._group, self._spec, listed.pop()).entries().then(entries)
             self._written.add(stamp := self.new_stamp())
-            parts = patch.pack(self._group, self._spec, stamp, entries)
+            parts = patch_file.pack(self._group, self._spec, stamp, entries)
             self.put(self._group.patch_file(self._spec, stamp), parts, is_new=True)
             listed.append(StoredPatch(stamp, len(entries.rows), int(entries.rows[0]), int(entries.rows[-1]) + 1))
         self._listed = tuple(listed)

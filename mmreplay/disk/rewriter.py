@@ -9,7 +9,7 @@ from mmreplay.disk import fs
 from mmreplay.disk.codecs import RESIDENT
 from mmreplay.disk.layout import Spec, power_of_two
 from mmreplay.disk.output import ArrayFolder, Output
-from mmreplay.disk.patch import Entries
+from mmreplay.disk.patch_file import Entries
 from mmreplay.disk.shard_writer import ShardWriter
 from mmreplay.disk.stored import Group, StoredArray
 

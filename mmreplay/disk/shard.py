@@ -12,7 +12,7 @@ import numpy as np
 
 from mmreplay.disk.codecs.base import CHECKSUM_BYTES, CorruptChunk, Encoded, checked, with_checksum
 from mmreplay.disk.layout import Spec
-from mmreplay.disk.mapping import MappedFile
+from mmreplay.disk.memory_maps import MappedFile
 from mmreplay.disk.stored import HEADER_BYTES, OTHER_VERSION, Group, Stamp, StoredArray, read_checked
 from mmreplay.errors import DamageError, MissingExtraError
 from mmreplay.kernel.interface import ChunkTable

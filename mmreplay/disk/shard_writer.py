@@ -5,13 +5,13 @@ from operator import attrgetter
 
 import numpy as np
 
-from mmreplay import parallel
-from mmreplay.disk import fs, layout, patch, shard
+from mmreplay.disk import fs, layout, patch_file, shard
 from mmreplay.disk.codecs.base import Encoded, LossyRow
 from mmreplay.disk.output import ArrayFolder, Checkpoint, Output
-from mmreplay.disk.patch import Entries
-from mmreplay.disk.patched import ArrayFiles
+from mmreplay.disk.patch_file import Entries
+from mmreplay.disk.patched_shards import ArrayFiles
 from mmreplay.disk.stored import FULL, NO_STAMP, Group, Stamp, StoredArray
+from mmreplay.runtime import parallel
 
 Rows = np.ndarray | list[LossyRow]
 
@@ -102,8 +102,8 @@ class ShardWriter:
         for piece in self._pieces if start < self.final else ():
             chunks += piece.chunks(skipped)
             skipped = max(0, skipped + 1 - len(piece.bounds))
-        if not patch.has_rows(spec):
-            return patch.as_values(chunks + (self._encode(tail).chunks() if len(tail) else []))
+        if not patch_file.has_rows(spec):
+            return patch_file.as_values(chunks + (self._encode(tail).chunks() if len(tail) else []))
         last = np.ascontiguousarray(tail).reshape(-1).view(np.uint8).reshape(-1, spec.row_bytes)
         return np.concatenate([*(spec.codec.decode(spec, chunk) for chunk in chunks), last])
 
@@ -112,7 +112,7 @@ class ShardWriter:
 
         ``_patched`` has the row where those began, and their values.
         """
-        (known, before), step = self._patched, 1 if patch.has_rows(self.spec) else self.spec.chunk_rows
+        (known, before), step = self._patched, 1 if patch_file.has_rows(self.spec) else self.spec.chunk_rows
         values = self._values(start := max(known, self._filed), tail)
         changed = np.ones(len(values), bool)
         if before is not None:

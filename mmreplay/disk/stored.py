@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from mmreplay.checksums import crc32c
 from mmreplay.disk.codecs.base import CHECKSUM_BYTES, CorruptChunk, checked, with_checksum
 from mmreplay.disk.layout import Spec, round_down
-from mmreplay.disk.mapping import MappedFile
+from mmreplay.disk.memory_maps import MappedFile
 from mmreplay.errors import DamageError
+from mmreplay.runtime.checksums import crc32c
 
 FULL = 2**53 - 1  # the serial of a full shard: the largest integer that every JSON reader holds
 OTHER_VERSION = "the file is not the version that the manifest names (an unfinished copy?)"

@@ -12,13 +12,13 @@ from mmreplay.disk import Checkpoint, Group, Output, StoredArray
 from mmreplay.errors import DamageError
 from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import IGNORED, OpenHeap, Slot
-from mmreplay.schema import Leaf
+from mmreplay.values.schema import Leaf
 
 if TYPE_CHECKING:
-    from mmreplay.fields.reading import Reading
+    from mmreplay.disk.reading import Reading
 
 Arrays = dict[str, StoredArray]
-Moves = list[Callable[[], None]]
+ApplySteps = list[Callable[[], None]]
 
 
 class ArraySchema(NamedTuple):
@@ -47,7 +47,7 @@ class ArraySchema(NamedTuple):
         return self.resident and self.per_step
 
 
-class Site(NamedTuple):
+class StoreContext(NamedTuple):
     """What the holders of one store share."""
 
     group: Group
@@ -56,7 +56,7 @@ class Site(NamedTuple):
     arrays: Arrays  # as the store was opened
 
 
-class Loading(NamedTuple):
+class CommitDelta(NamedTuple):
     """A move from one commit to a later one, or from nothing to the first."""
 
     before: Arrays  # empty for a store that is being opened
@@ -84,7 +84,7 @@ class Holder:
 
     steps: Steps
 
-    def load(self, loading: Loading) -> Moves:
+    def load(self, delta: CommitDelta) -> ApplySteps:
         """Read what a commit adds, changing nothing. The functions returned move on to it, and can be repeated."""
         return []
 
@@ -131,15 +131,15 @@ class Field(Holder):
     This class itself stores nothing, which suits a leaf whose shape has a zero in it.
     """
 
-    place = "nowhere"  # its name in the manifest
+    kind = "nowhere"  # its name in the manifest
     feature = ""  # the name in the manifest's required_features, for a kind that format 1 does not have
     # To store something other than the values that are added, define ``convert(values, batched)``, which gives that.
     convert: Callable[[np.ndarray, bool], np.ndarray] | None = None
 
-    def __init__(self, leaf: Leaf, site: Site) -> None:
-        self.leaf, self.steps = leaf, site.steps
-        if self.convert is None and leaf.held != leaf.dtype:
-            self.convert = lambda values, batched: values.view(leaf.held)
+    def __init__(self, leaf: Leaf, context: StoreContext) -> None:
+        self.leaf, self.steps = leaf, context.steps
+        if self.convert is None and leaf.storage_dtype != leaf.dtype:
+            self.convert = lambda values, batched: values.view(leaf.storage_dtype)
 
     @classmethod
     def takes(cls, leaf: Leaf, others: Sequence[Leaf]) -> bool:
@@ -153,7 +153,7 @@ class Field(Holder):
 
     def slot(self, leaf: Leaf) -> Slot:
         """How the kernel appends a leaf's values."""
-        return Slot(IGNORED, leaf.held, leaf.shape)
+        return Slot(IGNORED, leaf.storage_dtype, leaf.shape)
 
     def open_heap(self) -> OpenHeap | None:
         """The heap that the kernel appends to, if there is one. It is asked for after each ``make_room``."""

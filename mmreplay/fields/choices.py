@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mmreplay import trees
 from mmreplay.disk import codecs
 from mmreplay.errors import ArgumentError
 from mmreplay.fields import KINDS
 from mmreplay.fields.base import Arrays, ArraySchema
-from mmreplay.schema import Leaf, Schema
+from mmreplay.values import trees
+from mmreplay.values.schema import Leaf, Schema
 
 Choices = dict[str, str]  # the user's name of a codec, by the name of an array
 REST = "*"
@@ -34,7 +34,7 @@ def require(setting: Any) -> None:
 
 
 def mapped_array(leaf: Leaf) -> ArraySchema | None:
-    return next((array for array in KINDS[leaf.place].arrays(leaf) if not array.resident), None)
+    return next((array for array in KINDS[leaf.kind].arrays(leaf) if not array.resident), None)
 
 
 def mapped_arrays(schema: Schema) -> dict[Leaf, ArraySchema]:

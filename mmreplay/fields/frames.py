@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.arrays import sorted_set
-from mmreplay.casting import TEXT
 from mmreplay.disk import Checkpoint, Output
 from mmreplay.disk.layout import round_down
-from mmreplay.fields.base import Arrays, ArraySchema, Loading, Moves, Site
-from mmreplay.fields.mapped import Mapped
-from mmreplay.fields.reading import Reading
+from mmreplay.disk.reading import Reading
+from mmreplay.fields.base import ApplySteps, Arrays, ArraySchema, CommitDelta, StoreContext
 from mmreplay.fields.resident import RingArrays
+from mmreplay.fields.wide import WideField
 from mmreplay.kernel.interface import NEXT_OBS, OBS, RESERVATION, OpenHeap, Slot
 from mmreplay.kernel.reference_append import rows_needed
-from mmreplay.memory import grown
-from mmreplay.schema import Leaf
+from mmreplay.runtime.memory import grown
+from mmreplay.values.arrays import sorted_set
+from mmreplay.values.casting import TEXT
+from mmreplay.values.schema import Leaf
 
 
 def _column(leaf: Leaf) -> str:
@@ -32,16 +32,16 @@ def arrange(leaf: Leaf, axis: int, count: int, values: np.ndarray, out: np.ndarr
     out.reshape(len(out), *leaf.shape[:axis], count, *leaf.shape[axis:])[...] = np.moveaxis(values, 1, 1 + axis)
 
 
-class Frames(Mapped):
+class FramesField(WideField):
     """Each environment reserves a chunk of the heap at a time, because neighbours in time are what compresses."""
 
-    place = "frames"
+    kind = "frames"
 
-    def __init__(self, leaf: Leaf, site: Site) -> None:
-        super().__init__(leaf, site)
+    def __init__(self, leaf: Leaf, context: StoreContext) -> None:
+        super().__init__(leaf, context)
         links = self.arrays(leaf)[2:]  # A link of -1 leads below row 0, and so fails every stack that uses it.
-        self._links = RingArrays(self.heap.links, links, site.group, lost_value=-1) if links else None
-        self._columns = [name for name in (f"ref_{leaf.name}", f"next_{leaf.name}") if name in site.arrays]
+        self._links = RingArrays(self.heap.links, links, context.group, lost_value=-1) if links else None
+        self._columns = [name for name in (f"ref_{leaf.name}", f"next_{leaf.name}") if name in context.arrays]
 
     @classmethod
     def takes(cls, leaf: Leaf, others: Sequence[Leaf]) -> bool:
@@ -50,12 +50,16 @@ class Frames(Mapped):
     @classmethod
     def arrays(cls, leaf: Leaf) -> list[ArraySchema]:
         name, column = f"frames_{leaf.name}", ArraySchema(_column(leaf), np.dtype("i8"), most=math.inf)
-        frames = ArraySchema(name, leaf.held, leaf.frame_shape, resident=False, per_step=False, stack=leaf.stack)
+        frames = ArraySchema(
+            name, leaf.storage_dtype, leaf.frame_shape, resident=False, per_step=False, stack=leaf.stack
+        )
         links = ArraySchema(f"links_{leaf.name}", np.dtype("i4"), per_step=False, follows=name, most=math.inf)
         return [frames, column, *([links] if leaf.stack > 1 else [])] if leaf.path[0] == "obs" else [column]
 
     def slot(self, leaf: Leaf) -> Slot:
-        return Slot(OBS if leaf.path[0] == "obs" else NEXT_OBS, leaf.held, leaf.shape, leaf.rounds, _column(leaf))
+        return Slot(
+            OBS if leaf.path[0] == "obs" else NEXT_OBS, leaf.storage_dtype, leaf.shape, leaf.rounds, _column(leaf)
+        )
 
     def open_heap(self) -> OpenHeap:
         return super().open_heap()._replace(positions=self._positions, last=self._last, spare=self._spare)
@@ -81,13 +85,13 @@ class Frames(Mapped):
     def verify(self, ids: np.ndarray) -> None:
         self.rows_of(ids)
 
-    def load(self, loading: Loading) -> Moves:
+    def load(self, delta: CommitDelta) -> ApplySteps:
         if self._links is None:
-            return self.heap.load(loading)
+            return self.heap.load(delta)
         # Reserved rows get their links later, so every shard that was rewritten is read again.
-        stored = loading.after[name := f"links_{self.leaf.name}"]
-        start = min((number * stored.spec.shard_rows for number in loading.new_shards(name)), default=stored.stop)
-        return self._links.load(loading, start) + self.heap.load(loading)
+        stored = delta.after[name := f"links_{self.leaf.name}"]
+        start = min((number * stored.spec.shard_rows for number in delta.new_shards(name)), default=stored.stop)
+        return self._links.load(delta, start) + self.heap.load(delta)
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
         super().start_writing(output, arrays)

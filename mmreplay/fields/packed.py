@@ -5,15 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from mmreplay import limits
-from mmreplay.casting import TEXT
 from mmreplay.disk import Checkpoint, Output, Rewriter
-from mmreplay.fields import editable
-from mmreplay.fields.base import Arrays, ArraySchema, Field, Holder, Loading, Moves, Site
-from mmreplay.fields.editable import Edits
+from mmreplay.fields import changing_arrays
+from mmreplay.fields.base import ApplySteps, Arrays, ArraySchema, CommitDelta, Field, Holder, StoreContext
+from mmreplay.fields.changing_arrays import Edits
 from mmreplay.fields.resident import RingArrays
 from mmreplay.kernel.interface import COLUMN, ENV, EPISODE, FLAG, LINK_COLUMNS, PREV, ROOM, START, STOP, Slot, T
-from mmreplay.schema import FLAGS, Leaf
+from mmreplay.runtime import limits
+from mmreplay.values.casting import TEXT
+from mmreplay.values.schema import FLAGS, Leaf
 
 _VALUE_BYTES = 64  # A wider value is read from the map, not held in RAM,
 _STEP_BYTES = 192  # and so is any that would take a step's values in RAM past this.
@@ -24,25 +24,25 @@ LINK_ARRAYS = [
 ]
 
 
-class Packed(Field):
+class PackedField(Field):
     """Its rows are one column of the step table, which ``Columns`` loads and writes."""
 
-    place = "column"
+    kind = "column"
 
     @classmethod
     def takes(cls, leaf: Leaf, others: Sequence[Leaf]) -> bool:
         if leaf.path[0] == "obs" or leaf.dtype == TEXT or not 0 < leaf.nbytes <= _VALUE_BYTES:
             return False
-        used = sum(other.nbytes for other in others if other.place == cls.place)
+        used = sum(other.nbytes for other in others if other.kind == cls.kind)
         return leaf.path[0] in FLAGS or used + leaf.nbytes <= _STEP_BYTES
 
     @classmethod
     def arrays(cls, leaf: Leaf) -> list[ArraySchema]:
-        return [ArraySchema(f"field_{leaf.name}", leaf.held, leaf.shape)]
+        return [ArraySchema(f"field_{leaf.name}", leaf.storage_dtype, leaf.shape)]
 
     def slot(self, leaf: Leaf) -> Slot:
         role = FLAG if leaf.path[0] in FLAGS else COLUMN
-        return Slot(role, leaf.held, leaf.shape, leaf.rounds, f"field_{leaf.name}")
+        return Slot(role, leaf.storage_dtype, leaf.shape, leaf.rounds, f"field_{leaf.name}")
 
 
 class Columns(Holder):
@@ -51,18 +51,24 @@ class Columns(Holder):
     A column is only appended to until its first edit, and from then on is saved through its ``Edits``.
     """
 
-    def __init__(self, columns: list[ArraySchema], site: Site) -> None:
-        self.steps, self._site, self._arrays = site.steps, site, RingArrays(site.steps.ring, columns, site.group)
+    def __init__(self, columns: list[ArraySchema], context: StoreContext) -> None:
+        self.steps, self._context, self._arrays = (
+            context.steps,
+            context,
+            RingArrays(context.steps.ring, columns, context.group),
+        )
         self._columns = {array.name: array for array in columns}
         self._edits: dict[str, Edits] = {}
 
     def _edited(self, arrays: Arrays) -> list[ArraySchema]:
-        return [array for name, array in self._columns.items() if editable.is_editable(array, arrays[name])]
+        return [array for name, array in self._columns.items() if changing_arrays.is_editable(array, arrays[name])]
 
-    def load(self, loading: Loading) -> Moves:
-        steps, stored = self.steps, loading.after[EPISODE]
-        known = max(loading.before[EPISODE].stop if loading.before else 0, stored.start)
-        edited = {array.name: editable.load(self._site, array, loading, 0) for array in self._edited(loading.after)}
+    def load(self, delta: CommitDelta) -> ApplySteps:
+        steps, stored = self.steps, delta.after[EPISODE]
+        known = max(delta.before[EPISODE].stop if delta.before else 0, stored.start)
+        edited = {
+            array.name: changing_arrays.load(self._context, array, delta, 0) for array in self._edited(delta.after)
+        }
 
         def move() -> None:
             for name, parts in edited.items():
@@ -71,7 +77,7 @@ class Columns(Holder):
             steps.counters[START], steps.counters[STOP] = stored.start, stored.stop
             steps.link_forward(self._arrays.filled)
 
-        return [*self._arrays.load(loading, known), move]
+        return [*self._arrays.load(delta, known), move]
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
         self._arrays.start_writing(output, arrays)
@@ -84,9 +90,9 @@ class Columns(Holder):
     def follow_edits(self, array: ArraySchema) -> None:
         """From now on, save a column in such a way that its rows can change. It may be new to the table."""
         if (name := array.name) not in self._edits:
-            rewriter = Rewriter(self._site.group, self._output, "edited", self._opened.get(name))
+            rewriter = Rewriter(self._context.group, self._output, "edited", self._opened.get(name))
             span, take = partial(self.steps.ring.read, column=name), partial(self.steps.column, name)
-            self._columns[name], self._edits[name] = array, Edits(self._site, array, rewriter, span, take)
+            self._columns[name], self._edits[name] = array, Edits(self._context, array, rewriter, span, take)
         self._arrays.leave_out(name)
 
     def edit(self, ids: np.ndarray, values: dict[str, np.ndarray]) -> None:

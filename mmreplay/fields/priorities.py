@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import bfloat16, casting, limits
-from mmreplay.arrays import least, most
 from mmreplay.disk import Checkpoint, Output, Rewriter
 from mmreplay.errors import ArgumentError
-from mmreplay.fields import editable
-from mmreplay.fields.base import Arrays, ArraySchema, Holder, Loading, Moves, Site
-from mmreplay.fields.editable import Edits
+from mmreplay.fields import changing_arrays
+from mmreplay.fields.base import ApplySteps, Arrays, ArraySchema, CommitDelta, Holder, StoreContext
+from mmreplay.fields.changing_arrays import Edits
 from mmreplay.index.sumtree import SumTree
-from mmreplay.interruptions import repeat_if_interrupted
 from mmreplay.kernel.interface import ROOM, T
-from mmreplay.memory import grown
+from mmreplay.runtime import limits
+from mmreplay.runtime.interruptions import repeat_if_interrupted
+from mmreplay.runtime.memory import grown
+from mmreplay.values import bfloat16, casting
+from mmreplay.values.arrays import least, most
 
 # The name is its key in Manifest.arrays: on disk, each version has a name of its own.
 PRIORITY_ARRAY = ArraySchema("priorities", np.dtype("f8"), per_step=False, most=limits.PRIORITY)
@@ -49,9 +50,9 @@ class Priorities(Holder):
     Adding a step does not touch this: new steps get the top priority when it is next used, before that can change.
     """
 
-    def __init__(self, alpha: float, site: Site) -> None:
-        self._site, self.steps, self._capacity, self._alpha = site, site.steps, site.capacity, alpha
-        self._raw = np.zeros(min(site.capacity, _FIRST_SLOTS))
+    def __init__(self, alpha: float, context: StoreContext) -> None:
+        self._context, self.steps, self._capacity, self._alpha = context, context.steps, context.capacity, alpha
+        self._raw = np.zeros(min(context.capacity, _FIRST_SLOTS))
         self._trees: dict[int, SumTree] = {}  # by stride: only the steps at multiples of it in an episode have mass
         self._uses, self._last_used = 0, dict[int, int]()
         self._known = 0  # the steps below ``_known`` have a priority
@@ -179,9 +180,9 @@ class Priorities(Holder):
     def make_room(self, envs: int) -> None:
         self._make_slots(self.steps.counters[ROOM])
 
-    def load(self, loading: Loading) -> Moves:
-        top, is_stored = loading.top_priority, PRIORITY_ARRAY.name in loading.after
-        parts = editable.load(self._site, PRIORITY_ARRAY, loading, top or 1.0) if is_stored else ()
+    def load(self, delta: CommitDelta) -> ApplySteps:
+        top, is_stored = delta.top_priority, PRIORITY_ARRAY.name in delta.after
+        parts = changing_arrays.load(self._context, PRIORITY_ARRAY, delta, top or 1.0) if is_stored else ()
         dropped = self.steps.dropped
 
         def move() -> None:
@@ -195,8 +196,8 @@ class Priorities(Holder):
         return [move]
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
-        rewriter = Rewriter(self._site.group, output, PRIORITY_ARRAY.name, arrays.get(PRIORITY_ARRAY.name))
-        self._edits = Edits(self._site, PRIORITY_ARRAY, rewriter, self._span, self.get)
+        rewriter = Rewriter(self._context.group, output, PRIORITY_ARRAY.name, arrays.get(PRIORITY_ARRAY.name))
+        self._edits = Edits(self._context, PRIORITY_ARRAY, rewriter, self._span, self.get)
 
     def _span(self, start: int, stop: int) -> np.ndarray:
         first, count = start % self._capacity, stop - start

@@ -12,7 +12,7 @@ import numpy as np
 
 from mmreplay.disk import Checkpoint, Output, Rewriter, StoredArray
 from mmreplay.errors import DamageError
-from mmreplay.fields.base import Arrays, ArraySchema, Loading, Site
+from mmreplay.fields.base import Arrays, ArraySchema, CommitDelta, StoreContext
 from mmreplay.fields.resident import read_chunks
 
 _ROW_BYTES = 64
@@ -34,21 +34,21 @@ def _rows(values: dict[int, Any]) -> np.ndarray:
 class Records:
     """A value is replaced, and never changed in place. ``check`` raises ValueError for one that cannot be right."""
 
-    def __init__(self, site: Site, name: str, check: Callable[[Any], Any]) -> None:
-        self._site, self._array, self._check = site, table_array(name), check
+    def __init__(self, context: StoreContext, name: str, check: Callable[[Any], Any]) -> None:
+        self._context, self._array, self._check = context, table_array(name), check
         self.values: dict[int, Any] = {}
         self._changed: dict[int, int] = {}  # by number: the serial of its last change, until a commit has that
         self.serial = self._pruned = 0  # the serial of the last change, and that of the last removal
         self._saved = 0  # The worker sets it.
         self._added = self._kept = 0  # about how many bytes were added since the last pruning, and were left by it
 
-    def read(self, loading: Loading) -> tuple[dict[int, Any], bool]:
+    def read(self, delta: CommitDelta) -> tuple[dict[int, Any], bool]:
         """The records that a commit adds, and whether they are all that there are."""
-        before, stored = loading.before.get(self._array.name), loading.after.get(self._array.name)
+        before, stored = delta.before.get(self._array.name), delta.after.get(self._array.name)
         if stored is None:
             return {}, True
         start = before.stop if before and before.spec.name == stored.spec.name else 0
-        chunks = read_chunks(self._site.group, self._array, loading, start, 0) if start < stored.stop else ()
+        chunks = read_chunks(self._context.group, self._array, delta, start, 0) if start < stored.stop else ()
         lines = b"".join(rows[max(0, start - first) :].tobytes() for first, rows in chunks).split(b"\n")
         found: dict[int, Any] = {}
         for line in filter(None, lines):
@@ -58,11 +58,11 @@ class Records:
                     raise ValueError
                 found[number] = self._check(value)
             except (ValueError, TypeError, RecursionError):
-                error = DamageError(self._site.group.path / stored.spec.name, "a line of the table is not valid")
-                if loading.on_damage is None:
+                error = DamageError(self._context.group.path / stored.spec.name, "a line of the table is not valid")
+                if delta.on_damage is None:
                     raise error from None
                 if b"\0" not in line:  # Otherwise it is what is left of a chunk that has been reported.
-                    loading.on_damage(error, self._array, 0, 0)
+                    delta.on_damage(error, self._array, 0, 0)
                 if stored.patches:  # It may have replaced any of those before it.
                     found.clear()
         return found, not start
@@ -75,7 +75,7 @@ class Records:
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
         stored = arrays.get(self._array.name)
-        self._rewriter = Rewriter(self._site.group, output, self._array.name.partition("_")[0], stored)
+        self._rewriter = Rewriter(self._context.group, output, self._array.name.partition("_")[0], stored)
         self._kept = _ROW_BYTES * stored.stop if stored else 0
 
     def put(self, number: int, value: Any, size: int) -> None:
@@ -84,7 +84,9 @@ class Records:
 
     def is_overgrown(self) -> bool:
         """Whether enough has been added to repay a pass over the steps, to find the records that are not needed."""
-        return self._added > self._kept + self._site.steps.stop - self._site.steps.start + _ROW_BYTES * _SMALL_ROWS
+        return (
+            self._added > self._kept + self._context.steps.stop - self._context.steps.start + _ROW_BYTES * _SMALL_ROWS
+        )
 
     def keep_only(self, numbers: Iterable[int]) -> None:
         kept = {number: self.values[number] for number in numbers if number in self.values}

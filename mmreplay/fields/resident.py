@@ -5,13 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from mmreplay import kernel, parallel
-from mmreplay.disk import ArrayFiles, Checkpoint, Group, Output, ShardWriter, layout, mapping
+from mmreplay import kernel
+from mmreplay.disk import ArrayFiles, Checkpoint, Group, Output, ShardWriter, layout, memory_maps
 from mmreplay.errors import DamageError
-from mmreplay.fields.base import Arrays, ArraySchema, Loading, Moves
+from mmreplay.fields.base import ApplySteps, Arrays, ArraySchema, CommitDelta
 from mmreplay.index.ring import Ring, column_of
 from mmreplay.kernel.interface import address
-from mmreplay.memory import Recycler
+from mmreplay.runtime import parallel
+from mmreplay.runtime.memory import Recycler
 
 Chunks = Iterable[tuple[int, np.ndarray]]  # the first row and the values of each
 
@@ -22,9 +23,9 @@ class ResidentFiles:
     They are mapped at once, so a writer that deletes them while they are being read does no harm.
     """
 
-    def __init__(self, group: Group, array: ArraySchema, loading: Loading, start: int) -> None:
-        self.array, self.stored, self._loading = array, loading.after[array.name], loading
-        self._files, self.are_mapped = ArrayFiles(group, self.stored), not (loading.on_damage or mapping.crowded())
+    def __init__(self, group: Group, array: ArraySchema, delta: CommitDelta, start: int) -> None:
+        self.array, self.stored, self._delta = array, delta.after[array.name], delta
+        self._files, self.are_mapped = ArrayFiles(group, self.stored), not (delta.on_damage or memory_maps.crowded())
         numbers = self.stored.spec.shards(max(start, self.stored.start), self.stored.stop)
         self._shards = {number: self._files.shard(number) for number in numbers if self.are_mapped}
 
@@ -34,10 +35,10 @@ class ResidentFiles:
         For a store that is being opened, they are decoded only as they are used, which bounds the memory.
         """
         chunks = self._chunks(max(start, self.stored.start), lost_value)
-        return list(chunks) if self._loading.before else chunks
+        return list(chunks) if self._delta.before else chunks
 
     def _chunks(self, start: int, lost_value: float) -> Iterator[tuple[int, np.ndarray]]:
-        spec, stop, on_damage = self.stored.spec, self.stored.stop, self._loading.on_damage
+        spec, stop, on_damage = self.stored.spec, self.stored.stop, self._delta.on_damage
 
         def lose(error: DamageError, first: int, rows: int) -> tuple[int, np.ndarray]:
             if on_damage is None:
@@ -77,8 +78,8 @@ class ResidentFiles:
         return entries[(start - shards[0].first_row) // spec.chunk_rows :]
 
 
-def read_chunks(group: Group, array: ArraySchema, loading: Loading, start: int, lost_value: float) -> Chunks:
-    return ResidentFiles(group, array, loading, start).chunks(start, lost_value)
+def read_chunks(group: Group, array: ArraySchema, delta: CommitDelta, start: int, lost_value: float) -> Chunks:
+    return ResidentFiles(group, array, delta, start).chunks(start, lost_value)
 
 
 def _most(array: ArraySchema) -> float:
@@ -105,15 +106,15 @@ class RingArrays:
         """The arrays that have only ever been appended to."""
         return [array for array in self._arrays if arrays[array.name].spec.name == array.name]
 
-    def load(self, loading: Loading, start: int) -> Moves:
+    def load(self, delta: CommitDelta, start: int) -> ApplySteps:
         """Read the rows from ``start`` on. The first array must not be an edited one.
 
         For a store that is being opened, nothing is decoded until the move, when all of its files have been mapped.
         """
         ring, name = self._ring, self._arrays[0].name
-        stored, used = loading.after[name], loading.before[name].stop if loading.before else 0
-        columns = [ResidentFiles(self._group, array, loading, start) for array in self._appended(loading.after)]
-        added = [column.chunks(start, self._lost_value) for column in columns] if loading.before else None
+        stored, used = delta.after[name], delta.before[name].stop if delta.before else 0
+        columns = [ResidentFiles(self._group, array, delta, start) for array in self._appended(delta.after)]
+        added = [column.chunks(start, self._lost_value) for column in columns] if delta.before else None
 
         def move() -> None:
             ring.reserve(layout.round_down(stored.start, stored.spec.chunk_rows), used, stored.stop)

@@ -9,7 +9,7 @@ from mmreplay.disk.layout import MAX_SHARD_BYTES, MAX_SHARD_CHUNKS, Spec, power_
 from mmreplay.fields import arrays_of
 from mmreplay.fields.base import Arrays, ArraySchema
 from mmreplay.fields.choices import Choices, mapped_arrays
-from mmreplay.schema import Schema
+from mmreplay.values.schema import Schema
 
 _TAILS_BYTES = 128 << 20  # the last shards of all mapped arrays together, which wait in RAM
 _COLUMN_CHUNK_ROWS = (1 << 10, 1 << 14)

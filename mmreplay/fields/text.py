@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.arrays import sorted_set
-from mmreplay.casting import TEXT
 from mmreplay.disk import Checkpoint, Output
+from mmreplay.disk.reading import Reading
 from mmreplay.errors import DamageError
-from mmreplay.fields.base import Arrays, ArraySchema, Field, Loading, Moves, Site
+from mmreplay.fields.base import ApplySteps, Arrays, ArraySchema, CommitDelta, Field, StoreContext
 from mmreplay.fields.frames import arrange
-from mmreplay.fields.reading import Reading
 from mmreplay.fields.records import Records, table_array
 from mmreplay.kernel.interface import COLUMN, Slot
-from mmreplay.schema import FLAGS, Leaf
+from mmreplay.values.arrays import sorted_set
+from mmreplay.values.casting import TEXT
+from mmreplay.values.schema import FLAGS, Leaf
 
 _NUMBER = np.dtype(np.int64)
 
@@ -29,14 +29,14 @@ def _checked(value: Any) -> str:
     return value
 
 
-class Text(Field):
+class TextField(Field):
     """The number 0 stands for the empty string, which is also what pads a window."""
 
-    place, feature = "text", "text"
+    kind, feature = "text", "text"
 
-    def __init__(self, leaf: Leaf, site: Site) -> None:
-        super().__init__(leaf, site)
-        self._table, self._folder = Records(site, f"texts_{leaf.name}", _checked), site.group.path
+    def __init__(self, leaf: Leaf, context: StoreContext) -> None:
+        super().__init__(leaf, context)
+        self._table, self._folder = Records(context, f"texts_{leaf.name}", _checked), context.group.path
         self._numbers, self._last = dict[str, int](), 0  # for a writer: each text's number, and the highest
 
     @classmethod
@@ -82,8 +82,8 @@ class Text(Field):
         for name in self._columns():
             self.read(None, self.leaf, ids, self.steps.column(name, ids))  # type: ignore[arg-type]
 
-    def load(self, loading: Loading) -> Moves:
-        found = self._table.read(loading)
+    def load(self, delta: CommitDelta) -> ApplySteps:
+        found = self._table.read(delta)
         return [lambda: self._table.use(*found)]
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:

@@ -9,7 +9,8 @@ from mmreplay.formats.common import hdf5
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
 from mmreplay.formats.common.pictures import Pictures
-from mmreplay.formats.common.source import Job, Source, by_number, listed, other_files
+from mmreplay.formats.common.source import ImportStream, Job, by_number, other_files
+from mmreplay.values.wording import listed
 
 _FILE = re.compile(r"episode_?[0-9]+\.(hdf5|h5)", re.IGNORECASE)
 _SIZES = "compress_len"
@@ -23,7 +24,7 @@ def is_episode(file: Any) -> bool:
     return "action" in file and "observations/qpos" in file and not {"terminals", "timeouts", "rewards"} & set(file)
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     folder, files = (path, files_of(path)) if path.is_dir() else (path.parent, [path])
     job.leave_out(other_files(folder, files) if path.is_dir() else [], "not episodes")
     attributes, compressed = dict[str, dict[str, Any]](), dict[str, None]()

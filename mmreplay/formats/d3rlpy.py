@@ -12,7 +12,8 @@ from mmreplay.errors import FieldError
 from mmreplay.formats import d4rl
 from mmreplay.formats.common import columns, flat, hdf5, values
 from mmreplay.formats.common.columns import Column
-from mmreplay.formats.common.source import Job, Source, counted
+from mmreplay.formats.common.source import ImportStream, Job
+from mmreplay.values.wording import counted
 
 _ARRAY = re.compile(r"(.+?)_([0-9]+)(?:_([0-9]+))?")  # a tuple's parts have a second number
 _OBS = "observations"
@@ -22,7 +23,7 @@ def is_own(file: Any) -> bool:
     return {"columns", "num_episodes"} <= set(file) or "episode_terminals" in file or f"{_OBS}_0" in file
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     file = job.cleanup.enter_context(hdf5.open_file(path))
     if _OBS in file:
         return d4rl.read(path, job)

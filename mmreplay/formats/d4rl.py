@@ -6,15 +6,16 @@ import numpy as np
 
 from mmreplay.formats.common import flat, hdf5, record, values
 from mmreplay.formats.common.selection import Selection
-from mmreplay.formats.common.source import Job, Source, counted
-from mmreplay.schema import STANDARD
+from mmreplay.formats.common.source import ImportStream, Job
+from mmreplay.values.schema import STANDARD
+from mmreplay.values.wording import counted
 
 _NAMES = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 _HEADS = dict(zip(STANDARD, _NAMES, strict=True))
 _TRUNCATED = "infos/truncated"
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     file = job.cleanup.enter_context(hdf5.open_file(path))
     arrays, meta = values.split(hdf5.arrays(file), job, hdf5.attributes(file))
     job.leave_out(

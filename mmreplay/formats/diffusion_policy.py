@@ -8,13 +8,13 @@ from mmreplay.errors import ArgumentError
 from mmreplay.formats import zarr
 from mmreplay.formats.common import flat, values, zarr_groups
 from mmreplay.formats.common.selection import Selection
-from mmreplay.formats.common.source import EPISODES, Job, Source
+from mmreplay.formats.common.source import EPISODES, ImportStream, Job
 
 ENDS = "meta/episode_ends"
 record_of = zarr.record_of
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     group = zarr_groups.open_group(path, job.cleanup)
     found = zarr_groups.arrays(path, group)
     if ENDS not in found:

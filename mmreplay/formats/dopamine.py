@@ -10,7 +10,7 @@ import numpy as np
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns, flat, naming, npy, pickles
 from mmreplay.formats.common.columns import Column
-from mmreplay.formats.common.source import Job, Source
+from mmreplay.formats.common.source import ImportStream, Job
 
 FILE = re.compile(r"(.+)_ckpt\.([0-9]+)\.gz")
 _ARRAY = "$store$_"
@@ -109,7 +109,7 @@ def _real(arrays: dict[str, Column], ended: np.ndarray, padding: int) -> np.ndar
     return real
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     only = None if path.is_dir() else FILE.fullmatch(path.name)
     found: dict[int, dict[str, Path]] = {}
     for file in sorted((path if path.is_dir() else path.parent).iterdir()):
@@ -134,4 +134,4 @@ def read(path: Path, job: Job) -> Source:
     job.notes += steps.notes()
     if stack > 1:
         job.notes.append(f"Observations are single frames: sample with history={stack} for stacks")
-    return Source(steps.steps, steps.pieces(), capacity=checkpoints[0].rows)
+    return ImportStream(steps.steps, steps.pieces(), capacity=checkpoints[0].rows)

@@ -19,7 +19,8 @@ from mmreplay.formats import episode_npz
 from mmreplay.formats.common import columns, naming
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
-from mmreplay.formats.common.source import EPISODES, Job, Source, counted, other_files
+from mmreplay.formats.common.source import EPISODES, ImportStream, Job, other_files
+from mmreplay.values.wording import counted
 
 CHUNK = re.compile(r"[^-]+-(?P<own>[^-]+)-(?P<next>[^-]+)-(?P<rows>[0-9]+)\.npz")
 _FLAGS = ("is_first", "is_last", "is_terminal")
@@ -72,12 +73,12 @@ def _streams(chunks: dict[str, _Chunk]) -> Iterator[list[_Chunk]]:
             yield stream
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     files = episode_npz.files_of(path) if path.is_dir() else [path]
     job.leave_out(other_files(path, files) if path.is_dir() else [], "not chunks")
     found, like = _chunks(files)
     if not found:
-        return Source(0, iter(()))
+        return ImportStream(0, iter(()))
     streams = list(_streams(found))
     chunks = [chunk for stream in streams for chunk in stream]
 

@@ -15,7 +15,7 @@ from mmreplay.formats.common import columns, naming, npy, record
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
 from mmreplay.formats.common.selection import Selection
-from mmreplay.formats.common.source import EPISODES, Job, Source, by_number, other_files
+from mmreplay.formats.common.source import EPISODES, ImportStream, Job, by_number, other_files
 
 _HEADS = {
     "obs": "observation",
@@ -64,7 +64,7 @@ def _has_fractions(file: Path) -> bool:
         return discount is not None and not np.isin(discount[1:], (0, 1)).all()
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     folder, files = (path, files_of(path)) if path.is_dir() else (path.parent, [path])
     about = record_of(folder)
     keep_discount = about is not None or _DISCOUNT in job.rename or any(map(_has_fractions, files))

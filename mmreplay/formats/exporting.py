@@ -9,22 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import buffer, checks
+from mmreplay import buffer
 from mmreplay.disk import fs
+from mmreplay.episode import Episode
 from mmreplay.errors import ArgumentError, EmptyError, MissingExtraError, StoreExistsError
 from mmreplay.formats import catalog, html
 from mmreplay.formats.common import record
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import Transfer
 from mmreplay.kernel.interface import T
+from mmreplay.reports.page import Report
 from mmreplay.sampling import drafts
-from mmreplay.sampling.episodes import Episode
 from mmreplay.sampling.ids import as_ids, check_stored
-from mmreplay.sampling.source import IDS_ARE_MEANT
-from mmreplay.sampling.view import View, source_of, store_of
-from mmreplay.schema import Leaf, Schema
+from mmreplay.sampling.step_reader import IDS_ARE_MEANT
 from mmreplay.store import Progress, StrPath, manifest, opening
-from mmreplay.tools import placing
+from mmreplay.tools import destinations
+from mmreplay.values import checks
+from mmreplay.values.schema import Leaf, Schema
+from mmreplay.view import View, reader_of, store_of
 
 
 def _is_export(path: Path) -> bool:
@@ -94,7 +96,7 @@ def _chosen(view: View, episodes: Any, steps: Any) -> tuple[list[tuple[np.ndarra
     """Each run of chosen ids with its episode, and whether the episodes come from more than one environment."""
     listed = (view if episodes is None else view.view(episodes)).episodes()
     runs = [(episode.ids, episode) for episode in listed]
-    if runs and (steps is not None or source_of(view).members is not source_of(view).bounds):
+    if runs and (steps is not None or reader_of(view).members is not reader_of(view).bounds):
         every = np.concatenate([episode.ids for episode in listed])
         ids = every if steps is None else as_ids(steps).reshape(-1)
         with store_of(view).lock:
@@ -125,7 +127,7 @@ def _report(
     schema, runs = store_of(view).contents.schema, None
     if episodes is not None or steps is not None:
         runs = [(ids, episode.id) for ids, episode in _chosen(view, episodes, steps)[0]]
-    report = html.Report(source_of(view), _leaves(schema, fields) if schema else (), runs, fps, progress)
+    report = Report(reader_of(view), _leaves(schema, fields) if schema else (), runs, fps, progress)
     with _staged(target, force) as path:
         html.write(path, report)
     return Transfer("html", report.steps, report.episodes, report.notes)
@@ -164,7 +166,7 @@ def export(
     with ExitStack() as cleanup:
         view = source if isinstance(source, View) else cleanup.enter_context(buffer.open(source))
         contents = store_of(view).readable()
-        placing.check_apart(target, contents.root)
+        destinations.check_apart(target, contents.root)
         format = format or catalog.by_suffix(target)
         if fps is not None and format not in ("lerobot", "mp4", "html"):
             raise ArgumentError(f"--fps is for the format lerobot, and for mp4 and html. {format} has no place for it")

@@ -9,7 +9,7 @@ import numpy as np
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.formats.common import columns, flat, npy, pickles
 from mmreplay.formats.common.columns import Column, Lazy
-from mmreplay.formats.common.source import Job, Source, other_files
+from mmreplay.formats.common.source import ImportStream, Job, other_files
 
 MEMORY, ENDS = "memory.npy", "episode_end.npy"
 _FOLDER = re.compile(r"replay_memory_([0-9]+)")
@@ -51,7 +51,7 @@ def _items(file: IO[bytes]) -> list[list[Any]]:
     raise ArgumentError(f"{MEMORY}: got {dtype} {shape}, expected rows of three objects: a frame, an action, a return")
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     saves = saves_in(path if path.is_dir() else path.parent)
     if not saves:
         raise ArgumentError(f"{path} has no {MEMORY}")
@@ -62,7 +62,7 @@ def read(path: Path, job: Job) -> Source:
     file = job.cleanup.enter_context((folder / MEMORY).open("rb"))
     parts = _items(file)
     if not parts[0]:
-        return Source(0, iter(()))
+        return ImportStream(0, iter(()))
     ends = columns.flags(npy.read((folder / ENDS).open("rb"), job.cleanup), ENDS)
     if len(ends) != len(parts[0]):
         raise FieldError(f"{ENDS} has {len(ends):,} rows, but {MEMORY} has {len(parts[0]):,}")

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mmreplay import checks
-from mmreplay.analysis import images
 from mmreplay.formats.common import animation, record
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import twin
+from mmreplay.reports import images
+from mmreplay.values import checks
 
 _STEP_MS, _STACK_MS = 60, 400
 _GRAYS = np.arange(256, dtype=np.uint8).repeat(3).tobytes()

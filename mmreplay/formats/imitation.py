@@ -13,7 +13,8 @@ from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.formats.common import arrow, columns, npy, values
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
-from mmreplay.formats.common.source import EPISODES, Job, Source, counted
+from mmreplay.formats.common.source import EPISODES, ImportStream, Job
+from mmreplay.values.wording import counted
 
 STATE, FEATURES = "state.json", "dataset_info.json"
 
@@ -27,7 +28,7 @@ def _with_flag(arrays: dict[str, Column], terminal: Any) -> dict[str, Column]:
     return arrays | {"terminal": (np.arange(steps) == steps - 1) & bool(terminal)}
 
 
-def _read_archive(path: Path, job: Job) -> Source:
+def _read_archive(path: Path, job: Job) -> ImportStream:
     archive = job.cleanup.enter_context(zipfile.ZipFile(path))
     arrays, meta = values.split(npy.members(archive, job.cleanup), job)
     job.leave_out(npy.others(archive), "not arrays")
@@ -57,7 +58,7 @@ def _read_archive(path: Path, job: Job) -> Source:
     )
 
 
-def _read_folder(path: Path, job: Job) -> Source:
+def _read_folder(path: Path, job: Job) -> ImportStream:
     """It has a row for each episode, whose cells are lists."""
     files = (path / Path(entry["filename"]).name for entry in json.loads((path / STATE).read_bytes())["_data_files"])
     library, maps = arrow.library(), list(map(arrow.mapped, files))
@@ -80,5 +81,5 @@ def _read_folder(path: Path, job: Job) -> Source:
     return Episodes([f"episode {number}" for number in range(len(table))], opener, job, None, "final obs").source({})
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     return _read_folder(path, job) if path.is_dir() else _read_archive(path, job)

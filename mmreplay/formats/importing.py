@@ -6,17 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmreplay import checks, limits, trees
 from mmreplay.errors import ArgumentError, EmptyError, MMReplayError, StorageError, StoreExistsError, StoreNotFoundError
 from mmreplay.fields import choices
-from mmreplay.formats import catalog, filling
+from mmreplay.formats import catalog, new_steps
 from mmreplay.formats.common import pictures, stacking
-from mmreplay.formats.common.review import Review
-from mmreplay.formats.common.source import REWARD, Job, Piece, Source, Transfer, ahead, counted, listed
-from mmreplay.schema import Schema
-from mmreplay.settings import Settings
+from mmreplay.formats.common.review import ImportReview
+from mmreplay.formats.common.source import REWARD, ImportStream, Job, Piece, Transfer, ahead
+from mmreplay.runtime import limits
 from mmreplay.store import Manifest, Progress, StrPath, folder, manifest, opening
-from mmreplay.tools import placing
+from mmreplay.store.settings import Settings
+from mmreplay.tools import destinations
+from mmreplay.values import checks, trees
+from mmreplay.values.schema import Schema
+from mmreplay.values.wording import counted, listed
 
 _DRY_RUN_BYTES = 256 << 20  # what a dry run reads of a source whose episodes it knows without reading
 
@@ -44,13 +46,13 @@ def _guarded(pieces: Iterator[Piece], path: Path, format: str) -> Iterator[Piece
         yield from pieces
 
 
-def _open(origin: Path, format: str | None, job: Job) -> tuple[Source, str]:
+def _open(origin: Path, format: str | None, job: Job) -> tuple[ImportStream, str]:
     with _reading(origin, None):
         format = format or catalog.detect(origin)
     if format not in catalog.READERS:
         raise ArgumentError(f"{origin} is a {format} file, which can be exported but not imported")
     with _reading(origin, format):
-        source: Source = catalog.READERS[format].read(origin, job)
+        source: ImportStream = catalog.READERS[format].read(origin, job)
         source.labels += [(row, labels) for row, labels in source.record.labels] if source.record else []
     if not source.steps:
         raise EmptyError(". ".join([f"{origin} has no steps to import", *job.notes]))
@@ -60,7 +62,7 @@ def _open(origin: Path, format: str | None, job: Job) -> tuple[Source, str]:
     return source, format
 
 
-def _settings(source: Source, frame_stack: Any, stack_axis: Any, notes: list[str]) -> Settings:
+def _settings(source: ImportStream, frame_stack: Any, stack_axis: Any, notes: list[str]) -> Settings:
     (first,), dtypes = ahead(source, 1), {}
     if source.record is not None:  # An undeclared reward of integers would become float64.
         whole = {p: v.dtype for p, v in first.values.items() if p[:1] == REWARD and v.dtype.kind not in "fc"}
@@ -89,7 +91,7 @@ def _without_new_text(pieces: Iterator[Piece], schema: Schema, notes: list[str])
         notes.append(f"Left out {listed(sorted(left_out))}: the store has no such text. To keep it, see add_field")
 
 
-def _for_new_store(source: Source, capacity: int | None, layout: Any, notes: list[str]) -> Manifest:
+def _for_new_store(source: ImportStream, capacity: int | None, layout: Any, notes: list[str]) -> Manifest:
     """``layout`` has the caller's frame_stack, stack_axis and codec."""
     settings = replace(_settings(source, layout[0], layout[1], notes), codecs=layout[2])
     size = capacity or min(limits.CAPACITY, max(source.steps, source.capacity))
@@ -98,7 +100,9 @@ def _for_new_store(source: Source, capacity: int | None, layout: Any, notes: lis
     return Manifest(size, settings, dict(checks.generator(None).bit_generator.state))
 
 
-def _for_appending(stored: Manifest, source: Source, capacity: int | None, layout: Any, notes: list[str]) -> Manifest:
+def _for_appending(
+    stored: Manifest, source: ImportStream, capacity: int | None, layout: Any, notes: list[str]
+) -> Manifest:
     (frame_stack, stack_axis, codec), settings = layout, stored.settings
     wanted = stored.stop - stored.start + source.steps
     size = capacity or min(limits.CAPACITY, max(stored.capacity, wanted))
@@ -113,16 +117,16 @@ def _for_appending(stored: Manifest, source: Source, capacity: int | None, layou
     return replace(stored, capacity=size, settings=replace(settings, codecs=codec))
 
 
-def _append(root: Path, asked: Manifest, source: Source, progress: Progress | None) -> None:
+def _append(root: Path, asked: Manifest, source: ImportStream, progress: Progress | None) -> None:
     try:
-        filling.fill(root, asked, source, None, progress)
+        new_steps.fill(root, asked, source, None, progress)
     except BaseException:
         with suppress(MMReplayError):  # Opening clears the files that were not committed, now or the next time.
             opening.open_locked(root, None)[0].release()
         raise
 
 
-def _read_through(source: Source, review: Review, is_known: bool, progress: Progress | None) -> None:
+def _read_through(source: ImportStream, review: ImportReview, is_known: bool, progress: Progress | None) -> None:
     """For a dry run. If the number of episodes ``is_known``, the first steps will do."""
     size = 0
     for piece in source.pieces:
@@ -206,7 +210,7 @@ def import_from(
         raise ArgumentError(f"{origin} is not a file or a folder. Save the data to a file first")
     if (origin / "_writer").is_dir() and manifest.is_store(origin):
         raise ArgumentError(f"{origin} is an mmreplay store already. Use merge, or compact with --out")
-    placing.check_apart(root, origin)
+    destinations.check_apart(root, origin)
     if (exists := manifest.is_store(root)) and not (append or force):
         raise StoreExistsError(f"{root} already holds a store. Add to it with --append, or replace it with --force")
     if dry_run and not exists:
@@ -216,15 +220,15 @@ def import_from(
         found, format = _open(origin, format, job)
         if resize is not None:
             found.pieces = pictures.resizing(found.pieces, resize, job.notes)
-        review = Review(found)
+        review = ImportReview(found)
         if exists and append:
             asked = _for_appending(manifest.read(root), found, capacity, layout, job.notes)
         else:
             asked = _for_new_store(found, capacity, layout, job.notes)
         steps, episodes = min(found.steps, asked.capacity), None
-        filling.check_room(root, found, asked)
+        new_steps.check_room(root, found, asked)
         if dry_run:
-            size, commit = filling.trial(found, asked)
+            size, commit = new_steps.trial(found, asked)
             episodes = found.episodes if steps == found.steps else None
             _read_through(found, review, episodes is not None, job.progress)
         else:
@@ -232,8 +236,8 @@ def import_from(
                 _append(root, asked, found, job.progress)
             else:
                 meta = checks.meta(found.record.meta if found.record else found.meta)
-                with placing.destination(root, [origin], force) as partial:
-                    filling.fill(partial, asked, found, meta, job.progress)
-            size, commit = filling.disk_bytes(root), manifest.read(root)
+                with destinations.destination(root, [origin], force) as partial:
+                    new_steps.fill(partial, asked, found, meta, job.progress)
+            size, commit = new_steps.disk_bytes(root), manifest.read(root)
     notes = [*job.notes, *_lossy_notes(commit), *review.notes()]
     return Transfer(format, steps, episodes or review.episodes(steps), notes, job.routes, size)

@@ -8,13 +8,13 @@ from typing import Any
 from mmreplay.formats.common import hdf5, values
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
-from mmreplay.formats.common.source import Job, Source, by_number
+from mmreplay.formats.common.source import ImportStream, Job, by_number
 
 GROUP = re.compile(r"traj_([0-9]+)")
 _STATES = "env_states"
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     file = job.cleanup.enter_context(hdf5.open_file(path))
     names = sorted(filter(GROUP.fullmatch, file), key=by_number)
     job.leave_out(sorted(set(file) - set(names)), "not among the episodes")

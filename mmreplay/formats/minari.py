@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import arrow, columns, hdf5, record, spaces, values
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes, Opener
 from mmreplay.formats.common.selection import Selection
-from mmreplay.formats.common.source import Job, Source, by_number
+from mmreplay.formats.common.source import ImportStream, Job, by_number
+from mmreplay.values import trees
 
 DATA, METADATA = "main_data.hdf5", "metadata.json"
 # A release reads the datasets of earlier ones only, and before 0.5.4 it takes every image for a JPEG file.
@@ -83,7 +83,7 @@ def _arrow_form(folder: Path, metadata: dict[str, Any]) -> Form:
     return names, opener, lambda name: _metadata(folder / name)
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     folder = path.parent if path.is_file() else path / "data" if (path / "data").is_dir() else path
     metadata = _metadata(folder)
     if (kind := metadata.get("data_format", "hdf5")) == "hdf5":

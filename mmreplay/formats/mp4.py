@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mmreplay import checks
-from mmreplay.analysis import images
 from mmreplay.formats.common import animation, record, video
 from mmreplay.formats.common.selection import Selection
+from mmreplay.reports import images
+from mmreplay.values import checks
 
 _LEAST_HEIGHT, _MOST_WIDTH = 256, 8192
 _FPS, _STACK_FPS = 30.0, 2.5

@@ -8,24 +8,24 @@ from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns, flat, npy, record, rings, values
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.selection import Selection
-from mmreplay.formats.common.source import Job, Source, other_files
+from mmreplay.formats.common.source import ImportStream, Job, other_files
 
 _COUNTERS = "scaller"
 _HEADS = {"obs": "state", "next_obs": "next_state", "terminated": "dead"}
 record_of = record.read_sidecar
 
 
-def _ring(counters: Column) -> list[rings.Ring]:
+def _ring(counters: Column) -> list[rings.SavedRing]:
     numbers = counters[:].ravel().tolist()
     if len(numbers) < 3 or not 0 <= min(numbers[1:3]) <= max(numbers[1:3]) <= numbers[0]:
         raise ArgumentError(
             f"{_COUNTERS}.npy: got {numbers[:8]}, expected [max_size, ptr, size], with max_size largest"
         )
     most, cursor, size = map(int, numbers[:3])
-    return [rings.Ring(cursor if size == most else 0, size)]
+    return [rings.SavedRing(cursor if size == most else 0, size)]
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     if not path.is_dir():
         raise ArgumentError(f"{path} is not a folder")
     files = {file.relative_to(path).as_posix().removesuffix(".npy"): file for file in sorted(path.rglob("*.npy"))}

@@ -6,12 +6,12 @@ from pathlib import Path
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import flat, npy, record, values
 from mmreplay.formats.common.selection import Selection
-from mmreplay.formats.common.source import Job, Source
+from mmreplay.formats.common.source import ImportStream, Job
 
 _COMMENT_BYTES = 65_535
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     archive = job.cleanup.enter_context(zipfile.ZipFile(path))
     arrays, meta = values.split(npy.members(archive, job.cleanup), job)
     job.leave_out(npy.others(archive), "not arrays")

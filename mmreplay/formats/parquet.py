@@ -5,7 +5,7 @@ from typing import Any
 
 from mmreplay.formats.common import arrow, columns, flat, record, tables, values
 from mmreplay.formats.common.selection import Selection
-from mmreplay.formats.common.source import Job, Source
+from mmreplay.formats.common.source import ImportStream, Job
 
 _ABOUT_COLUMNS = ("pandas", "huggingface", "ARROW:schema", record.KEY)
 
@@ -14,7 +14,7 @@ def _metadata(file: Any) -> dict[str, bytes]:
     return {key.decode(errors="replace"): value for key, value in (file.schema_arrow.metadata or {}).items()}
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     file = job.cleanup.enter_context(arrow.open_parquet(path))
     arrays, metadata = arrow.parquet_columns(file), _metadata(file)
     about = record.parse(metadata.get(record.KEY))

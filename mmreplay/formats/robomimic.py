@@ -7,13 +7,13 @@ from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import hdf5, values
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
-from mmreplay.formats.common.source import Job, Source, by_number
+from mmreplay.formats.common.source import ImportStream, Job, by_number
 
 _OWN = ("obs", "next_obs", "actions", "rewards", "dones")
 _SCENE = "model_file"
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     file = job.cleanup.enter_context(hdf5.open_file(path))
     if "data" not in file:
         raise ArgumentError(f"{path} has no group named data, where robomimic keeps its demonstrations")

@@ -10,7 +10,8 @@ import numpy as np
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns, flat, naming, pickles
 from mmreplay.formats.common.columns import Column
-from mmreplay.formats.common.source import EPISODES, TERMINATED, TRUNCATED, Job, Piece, Source, counted, twin
+from mmreplay.formats.common.source import EPISODES, TERMINATED, TRUNCATED, ImportStream, Job, Piece, twin
+from mmreplay.values.wording import counted
 
 _SPACES = {"observations": "observation_space", "next_observations": "observation_space", "actions": "action_space"}
 _NEEDED = ("observations", "actions", "rewards", "dones", "pos", "full")
@@ -62,7 +63,7 @@ def _pieces(fields: flat.Fields, rows: int, envs: int, stand_in: np.ndarray | No
         yield Piece({path: block.reshape(count, *block.shape[2:]) for path, block in values.items()}, None, envs)
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     file = job.cleanup.enter_context(path.open("rb"))
     buffer = pickles.load(file)
     state = buffer.state if isinstance(buffer, pickles.Inert) else None
@@ -100,6 +101,6 @@ def read(path: Path, job: Job) -> Source:
                 "optimize_memory_usage keeps no final observations: next_obs repeats obs at "
                 + counted(int(stand_in.sum()), "terminal step")
             )
-    return Source(
+    return ImportStream(
         done.size, _pieces(fields, len(done), envs, stand_in), _bounds(state, file, job), capacity=size * envs
     )

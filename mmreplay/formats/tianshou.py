@@ -5,32 +5,32 @@ from typing import Any
 
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns, flat, hdf5
-from mmreplay.formats.common.rings import Ring
-from mmreplay.formats.common.source import Job, Source
+from mmreplay.formats.common.rings import SavedRing
+from mmreplay.formats.common.source import ImportStream, Job
 
 DATA = "_meta"
 _RINGS = ("_offset", "_lengths", "last_index")
 _AS_IT_IS = (None, "ndarray", "Tensor")
 
 
-def _rings(file: Any) -> list[Ring]:
+def _rings(file: Any) -> list[SavedRing]:
     if "_offset" in file:
         described = zip(*(file[name][:].tolist() for name in _RINGS), strict=True)
-        return [Ring((last - offset + 1) % size if size else 0, size, offset) for offset, size, last in described]
+        return [SavedRing((last - offset + 1) % size if size else 0, size, offset) for offset, size, last in described]
     cursor, size = file.attrs.get("_insertion_idx", file.attrs.get("_index")), file.attrs.get("_size")
     if cursor is None or size is None:
         raise ArgumentError("the file lacks the attributes _size and _insertion_idx, which say which rows are in use")
-    return [Ring(int(cursor) % int(size) if size else 0, int(size))]
+    return [SavedRing(int(cursor) % int(size) if size else 0, int(size))]
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     file = job.cleanup.enter_context(hdf5.open_file(path))
     arrays, rings = hdf5.arrays(file[DATA]), _rings(file)
     pickled = [
         key for key in arrays if not arrays[key].shape or file[DATA][key].attrs.get("__data_type__") not in _AS_IT_IS
     ]
     if not arrays:
-        return Source(0, iter(()))
+        return ImportStream(0, iter(()))
     rows = max(column.shape[0] for key, column in arrays.items() if key not in pickled)
     job.route([name for name in _RINGS if name in file], "(rows in use)")
     job.leave_out([name for name in file if name not in (DATA, *_RINGS)], "the buffer's own bookkeeping")

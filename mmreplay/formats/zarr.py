@@ -5,10 +5,10 @@ from pathlib import Path
 
 from mmreplay.formats.common import flat, record, values, zarr_groups
 from mmreplay.formats.common.selection import Selection
-from mmreplay.formats.common.source import Job, Source
+from mmreplay.formats.common.source import ImportStream, Job
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     group = zarr_groups.open_group(path, job.cleanup)
     arrays, meta = values.split(zarr_groups.arrays(path, group), job, zarr_groups.attributes(path))
     return flat.read(arrays, job, zarr_groups.record_of(group), meta)

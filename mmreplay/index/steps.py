@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import kernel, parallel
-from mmreplay.arrays import contains, sorted_set
+from mmreplay import kernel
 from mmreplay.index.ring import Ring
 from mmreplay.kernel.interface import ENV, EPISODE, LINK_COLUMNS, NEXT, START, STOP
-from mmreplay.memory import grown
+from mmreplay.runtime import parallel
+from mmreplay.runtime.memory import grown
+from mmreplay.values.arrays import contains, sorted_set
 
 _SCAN = 1 << 18  # rows at a time, to bound the memory of a pass over the table
 _FEW_EPISODES = 256  # The steps of this many are found by their links, and those of more by a pass.

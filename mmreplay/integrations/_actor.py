@@ -12,9 +12,9 @@ import ray
 from mmreplay.batch import Batch, facts_of
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import LockedError, StoreNotFoundError
-from mmreplay.sampling.view import store_of
-from mmreplay.schema import Schema
 from mmreplay.store import as_root, manifest
+from mmreplay.values.schema import Schema
+from mmreplay.view import store_of
 
 OPENINGS = "openings"  # A fact of each batch: for each row, the token of the opening that it was sampled from.
 _CALLS = "ray_calls"  # In the store's notes: the number of each writer's last call.

@@ -4,7 +4,7 @@ import numpy as np
 
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import StateError
-from mmreplay.sampling.view import store_of
+from mmreplay.view import store_of
 
 _ORIGIN = "slot_origin"
 

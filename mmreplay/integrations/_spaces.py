@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mmreplay import casting, trees
 from mmreplay.errors import ArgumentError, FieldError
-from mmreplay.schema import Schema
+from mmreplay.values import casting, trees
+from mmreplay.values.schema import Schema
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
 
-from mmreplay import bfloat16, casting, trees
 from mmreplay.batch import as_tensor
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import FieldError
-from mmreplay.schema import FIXED, FLAGS, Schema
+from mmreplay.values import bfloat16, casting, trees
+from mmreplay.values.schema import FIXED, FLAGS, Schema
 
 _REST = "tensordict"
 _PLAIN_OBS = "observation"

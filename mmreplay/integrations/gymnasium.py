@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import checks, limits, trees
 from mmreplay.buffer import ReplayBuffer
-from mmreplay.casting import as_array
 from mmreplay.errors import ArgumentError, FieldError, StateError
-from mmreplay.sampling.view import store_of
-from mmreplay.schema import STANDARD
+from mmreplay.runtime import limits
+from mmreplay.values import checks, trees
+from mmreplay.values.casting import as_array
+from mmreplay.values.schema import STANDARD
+from mmreplay.view import store_of
 
 checks.require("gymnasium", "gymnasium")
 

@@ -7,8 +7,8 @@ Its leaves are the numeric fields, and the facts of the draw such as ``weights``
 from collections.abc import Iterable
 from typing import Any
 
-from mmreplay import checks, trees
 from mmreplay.batch import Batch, facts_of, is_text
+from mmreplay.values import checks, trees
 
 checks.require("jax", "jax")
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import mmreplay
-from mmreplay import checks, trees
 from mmreplay.batch import Batch, facts_of, is_text
 from mmreplay.errors import ArgumentError, EvictedError
-from mmreplay.sampling.mixing import Mix, sources_of
-from mmreplay.sampling.view import View, drawing_options
+from mmreplay.mixture import Mix, readers_of
 from mmreplay.store import manifest
+from mmreplay.values import checks, trees
+from mmreplay.view import View, drawing_options
 
 checks.require("torch", "torch")
 
@@ -54,7 +54,7 @@ class _LoaderBatch(Batch, MutableMapping[str, Any]):
 
 
 def _catch_up(source: View | Mix) -> None:
-    for store in (each.store for each in sources_of(source)):
+    for store in (each.store for each in readers_of(source)):
         contents = store.contents
         # A writer's forked child has steps that no commit has yet, and must not go back in time.
         if not contents.is_private or manifest.read(store.root).stop >= contents.steps.stop:

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 import mmreplay
-from mmreplay import checks, trees
-from mmreplay.casting import as_array
 from mmreplay.disk import fs
 from mmreplay.errors import ArgumentError, EmptyError, FieldError, IdError, NoFieldError, StateError, StoreNotFoundError
 from mmreplay.integrations._slots import Slots
 from mmreplay.sampling.ids import as_ids
-from mmreplay.sampling.view import store_of
 from mmreplay.store import manifest
+from mmreplay.values import checks, trees
+from mmreplay.values.casting import as_array
+from mmreplay.view import store_of
 
 checks.require("torchrl", "torchrl")
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
-    from mmreplay.fields.segments import Segments
+    from mmreplay.disk.segments import Segments
 
 EPISODE = "step_episode"  # the id of the episode's first step, which may be evicted
 T = "step_t"  # the step's place in its episode

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import mmreplay.kernel._native as _native
-from mmreplay import limits, parallel
 from mmreplay.kernel import reference
 from mmreplay.kernel.interface import OPAQUE, Decode, Destination, Slot, Targets, address
+from mmreplay.runtime import limits, parallel
 
 if TYPE_CHECKING:
-    from mmreplay.fields.heap import Heap
+    from mmreplay.disk.heap import Heap
 
 NAME = "kernel"
 take, add_checksums, compress_frames = _native.take, _native.add_checksums, _native.compress_frames

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmreplay import parallel
-from mmreplay.arrays import sorted_set
-from mmreplay.checksums import crc32c
 from mmreplay.kernel import reference_append
 from mmreplay.kernel.interface import EPISODE, NEXT, PREV, Decode, Destination, T, Targets
+from mmreplay.runtime import parallel
+from mmreplay.runtime.checksums import crc32c
+from mmreplay.values.arrays import sorted_set
 
 if TYPE_CHECKING:
-    from mmreplay.fields.heap import Heap
-    from mmreplay.fields.segments import ChunkReader
+    from mmreplay.disk.heap import Heap
+    from mmreplay.disk.segments import ChunkReader
 
 NAME = "numpy"
 FAN = 8  # the children of a sum tree's node: one cache line

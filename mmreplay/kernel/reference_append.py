@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.interruptions import repeat_if_interrupted
 from mmreplay.kernel import interface as shared
 from mmreplay.kernel.interface import HEAD, OUTER, RESERVATION, STACK, Destination, OpenHeap, frames_of
+from mmreplay.runtime.interruptions import repeat_if_interrupted
 
 
 def append(to: Destination, values: list[Any], count: int, envs: Any, firsts: Any, begin: int, ids: Any) -> int:

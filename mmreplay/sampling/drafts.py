@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.batch import Batch, Weights, set_weights
+from mmreplay.disk.reading import Reading
 from mmreplay.errors import ArgumentError
-from mmreplay.fields.reading import Reading
-from mmreplay.schema import Leaf, Schema
+from mmreplay.values import trees
+from mmreplay.values.schema import Leaf, Schema
 
 INDEX_BYTES = 64  # about what choosing and finding one step takes, beside its values
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mmreplay.arrays import contains, sorted_set
 from mmreplay.index.steps import Steps
+from mmreplay.values.arrays import contains, sorted_set
 
 if TYPE_CHECKING:
     from mmreplay.sampling.samplers import Pool

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import casting, checks, limits
+from mmreplay.disk.reading import Reading
 from mmreplay.errors import ArgumentError
-from mmreplay.fields.reading import Reading
 from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import T
+from mmreplay.runtime import limits
 from mmreplay.sampling.history import History, repeat
-from mmreplay.schema import Leaf, Schema
 from mmreplay.store import Contents
+from mmreplay.values import casting, checks
+from mmreplay.values.schema import Leaf, Schema
 
 GoalFunction = Callable[[np.ndarray, np.ndarray], Any]
 

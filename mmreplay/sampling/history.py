@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import checks, limits
+from mmreplay.disk.reading import Reading
 from mmreplay.errors import ArgumentError
 from mmreplay.fields.frames import arrange
-from mmreplay.fields.reading import Reading
 from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import T
-from mmreplay.schema import Leaf
+from mmreplay.runtime import limits
 from mmreplay.store import Contents
+from mmreplay.values import checks
+from mmreplay.values.schema import Leaf
 
 
 @dataclass(frozen=True)

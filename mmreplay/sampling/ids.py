@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import casting, checks, limits, parallel
-from mmreplay.arrays import contains, least, most, sorted_set
 from mmreplay.errors import ArgumentError, EvictedError, FieldError, IdError
 from mmreplay.index.steps import Steps
+from mmreplay.runtime import limits, parallel
+from mmreplay.values import casting, checks
+from mmreplay.values.arrays import contains, least, most, sorted_set
 
 _PART = 1 << 16
 

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
 
-from mmreplay import checks, interruptions
 from mmreplay.batch import Batch
 from mmreplay.errors import EmptyError
+from mmreplay.runtime import interruptions
 from mmreplay.sampling.drafts import Draft
+from mmreplay.values import checks
 
 Planned = tuple[list[Draft], Callable[[list[Batch]], Batch]]  # the parts of one batch, and how to join them
 

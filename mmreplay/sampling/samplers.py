@@ -9,14 +9,15 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mmreplay import checks, kernel
-from mmreplay.arrays import contains, least, sorted_set
+from mmreplay import kernel
 from mmreplay.batch import Weights
 from mmreplay.errors import EmptyError
 from mmreplay.fields.priorities import Priorities
 from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import START, STOP, T
 from mmreplay.store import Contents
+from mmreplay.values import checks
+from mmreplay.values.arrays import contains, least, sorted_set
 
 Test = Callable[[np.ndarray], np.ndarray]
 Drawn = tuple[np.ndarray, Weights | None]

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import checks
-from mmreplay.arrays import contains
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError
 from mmreplay.kernel.interface import T
 from mmreplay.sampling.drafts import INDEX_BYTES, Draft, chosen, named, nester
 from mmreplay.sampling.samplers import Pool
-from mmreplay.schema import Leaf, Schema
 from mmreplay.store import Contents
+from mmreplay.values import checks
+from mmreplay.values.arrays import contains
+from mmreplay.values.schema import Leaf, Schema
 
 _WINDOW_CELLS = 1 << 20
 

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import bfloat16, casting, checks
 from mmreplay.batch import Batch
-from mmreplay.caching import cached_property
+from mmreplay.disk.reading import Reading
 from mmreplay.errors import ArgumentError, EvictedError
-from mmreplay.fields.reading import Reading
+from mmreplay.runtime.caching import cached_property
 from mmreplay.sampling import history as past
 from mmreplay.sampling.drafts import INDEX_BYTES, Draft, chosen, nester
 from mmreplay.sampling.hindsight import Relabeller
 from mmreplay.sampling.samplers import Pool
-from mmreplay.schema import FLAGS, Leaf, Schema
 from mmreplay.store import Contents
+from mmreplay.values import bfloat16, casting, checks
+from mmreplay.values.schema import FLAGS, Leaf, Schema
 
 _FROM_LAST_STEP = ("next_obs", *FLAGS)
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import casting, checks, limits, trees, tuples
-from mmreplay.arrays import sorted_set
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.fields import priorities
 from mmreplay.kernel.interface import ALARM
-from mmreplay.schema import Schema, by_name, leaves_of
+from mmreplay.runtime import limits
 from mmreplay.store.store import Store
+from mmreplay.values import casting, checks, trees, tuples
+from mmreplay.values.arrays import sorted_set
+from mmreplay.values.schema import Schema, by_name, leaves_of
 
 Extras = Mapping[str, Any] | None
 

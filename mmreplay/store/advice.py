@@ -70,7 +70,7 @@ class Adviser:
         contents, steps = store.contents, store.contents.steps
         assert contents.schema is not None
         for leaf in contents.schema.under("next_obs"):
-            if leaf.place == "frames" and leaf.stack == 1 and len(leaf.shape) >= 3 and 0 < leaf.nbytes <= 1 << 20:
+            if leaf.kind == "frames" and leaf.stack == 1 and len(leaf.shape) >= 3 and 0 < leaf.nbytes <= 1 << 20:
                 with store.lock:
                     if store.closed:
                         return

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import kernel, limits
+from mmreplay import kernel
 from mmreplay.errors import ArgumentError, NoMemoryError
 from mmreplay.fields.base import Field
 from mmreplay.kernel.interface import (
@@ -20,7 +20,8 @@ from mmreplay.kernel.interface import (
     Slot,
     T,
 )
-from mmreplay.memory import grown
+from mmreplay.runtime import limits
+from mmreplay.runtime.memory import grown
 from mmreplay.store.committer import Committer
 from mmreplay.store.contents import Contents
 

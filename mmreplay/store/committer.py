@@ -43,7 +43,7 @@ class Committer:
         """Whether this is a forked child, which has no worker."""
         return os.getpid() != self._process
 
-    def is_homeless(self) -> bool:
+    def folder_was_removed(self) -> bool:
         return not (self._cleared or os.path.isdir(self._scratch))
 
     def fail(self, error: Exception) -> None:
@@ -58,7 +58,7 @@ class Committer:
             self.failure_reported = True
             reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
             gone = "was moved, removed or taken over while it was open"
-            state = gone if self.is_homeless() else "is whole at its last commit"
+            state = gone if self.folder_was_removed() else "is whole at its last commit"
             message = f"{reason}. This writer accepts nothing more; {self._root} {state}"
             number = getattr(error, "errno", None)
             raise (StorageError(number, message) if number else StorageError(message)) from error
@@ -71,7 +71,7 @@ class Committer:
     def stop(self) -> None:
         self.worker.stop()
         self.output.unsynced.abandon()
-        self._cleared = not self.is_homeless()
+        self._cleared = not self.folder_was_removed()
         with suppress(StorageError):  # Nothing depends on it, and the next writer tries again.
             fs.remove(self._scratch)
 

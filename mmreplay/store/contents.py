@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import kernel, parallel
+from mmreplay import kernel
+from mmreplay.disk.reading import Reading
 from mmreplay.errors import DamageError, EvictedError, MMReplayError
 from mmreplay.fields import KINDS, arrays_of
-from mmreplay.fields.base import Arrays, Field, Holder, Loading, Site
-from mmreplay.fields.marks import Drops, Labels
+from mmreplay.fields.base import Arrays, CommitDelta, Field, Holder, StoreContext
+from mmreplay.fields.labels_and_drops import Drops, Labels
 from mmreplay.fields.packed import Columns
 from mmreplay.fields.priorities import Priorities
-from mmreplay.fields.reading import Reading
 from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import EPISODE, LINK_COLUMNS, ROW_SIZE
-from mmreplay.memory import Recycler
-from mmreplay.schema import Leaf, Schema
+from mmreplay.runtime import parallel
+from mmreplay.runtime.memory import Recycler
 from mmreplay.store import audit, manifest
 from mmreplay.store.manifest import Manifest
+from mmreplay.values.schema import Leaf, Schema
 
 _OUTPUT_BYTES = (256 << 20, 2 << 30)  # Between these, a few batches of 64 steps are kept for reuse.
 _RESIDENT_BYTES = 64 << 20
@@ -40,12 +41,12 @@ class _Plan:
             if column := next((array.name for array in field.arrays(leaf) if array.is_column), None):
                 self.offsets.append(steps.dtype.fields[column][1])  # type: ignore[index]
                 self.dtypes.append(steps.dtype[column])
-            if not column or type(field).read is not Field.read or leaf.held != leaf.dtype:
+            if not column or type(field).read is not Field.read or leaf.storage_dtype != leaf.dtype:
                 self.readers.append((position, field, leaf, bool(column)))
 
 
 def _kinds(commit: Manifest) -> list[tuple[str, str]]:
-    return [(leaf.name, leaf.place) for leaf in commit.schema.stored] if commit.schema else []
+    return [(leaf.name, leaf.kind) for leaf in commit.schema.stored] if commit.schema else []
 
 
 class Contents:
@@ -58,15 +59,15 @@ class Contents:
         dtypes = {array.name: np.dtype((array.dtype, array.shape)) for array in columns}
         slack = commit.arrays[EPISODE].spec.chunk_rows if columns else 0
         self.steps = Steps({name: dtypes[name] for name in dtypes if name not in LINK_COLUMNS}, commit.capacity, slack)
-        self.site = site = Site(self.group, self.steps, commit.capacity, commit.arrays)
-        self.fields = {leaf.name: KINDS[leaf.place](leaf, site) for leaf in self.schema.stored} if self.schema else {}
-        self.priorities = None if commit.alpha is None else Priorities(commit.alpha, site)
-        self.columns, self.labels, self.drops = Columns(columns, site), Labels(site), Drops(site)
+        self.context = context = StoreContext(self.group, self.steps, commit.capacity, commit.arrays)
+        self.fields = {leaf.name: KINDS[leaf.kind](leaf, context) for leaf in self.schema.stored} if self.schema else {}
+        self.priorities = None if commit.alpha is None else Priorities(commit.alpha, context)
+        self.columns, self.labels, self.drops = Columns(columns, context), Labels(context), Drops(context)
         self.holders = self._holders(self.fields) if columns else []
         budget = int(np.clip(256 * self.schema.step_bytes if self.schema else 0, *_OUTPUT_BYTES))
         self.outputs = Recycler(16 + 8 * len(self.fields), budget)
         self.is_private = False  # It holds steps that no commit has, as in a writer's forked child.
-        self._swept_bytes = 0
+        self._scanned_bytes = 0
         self.plans: dict[Any, Any] = {}  # whatever readers work out once for each set of options
 
     def _holders(self, fields: dict[str, Field]) -> list[Holder]:
@@ -95,9 +96,9 @@ class Contents:
         return plan
 
     def plan_load(self, before: Arrays, commit: Manifest, on_damage: Any = None) -> Callable[[], None]:
-        """Read what a commit adds, as ``Loading`` describes, with no lock. The function returned moves on to it."""
-        loading = Loading(before, commit.arrays, commit.top_priority, on_damage)
-        moves = [move for holder in self.holders for move in holder.load(loading)]
+        """Read what a commit adds, as ``CommitDelta`` describes, with no lock. The function returned moves on to it."""
+        delta = CommitDelta(before, commit.arrays, commit.top_priority, on_damage)
+        moves = [move for holder in self.holders for move in holder.load(delta)]
 
         def move_all() -> None:
             for move in moves:
@@ -137,11 +138,11 @@ class Contents:
 
         return decode
 
-    def swept(self, values: list[np.ndarray]) -> list[np.ndarray]:
+    def note_scanned_bytes(self, values: list[np.ndarray]) -> list[np.ndarray]:
         """For one pass over the store: now and then, the pages that were read leave the process's resident set."""
-        self._swept_bytes += sum(value.nbytes for value in values)
-        if self._swept_bytes >= _RESIDENT_BYTES:
-            self._swept_bytes = 0
+        self._scanned_bytes += sum(value.nbytes for value in values)
+        if self._scanned_bytes >= _RESIDENT_BYTES:
+            self._scanned_bytes = 0
             for holder in self.holders:
                 holder.drop_pages()
         return values

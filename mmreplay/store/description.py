@@ -12,16 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import bfloat16, casting, checks, limits, trees
 from mmreplay.disk import Stamp, StoredArray, codecs, layout
 from mmreplay.disk.stored import FULL, StoredPatch
 from mmreplay.fields import KINDS, arrays_of
 from mmreplay.fields.base import Arrays, ArraySchema
-from mmreplay.fields.marks import DROPS, LABELS
+from mmreplay.fields.labels_and_drops import DROPS, LABELS
 from mmreplay.fields.priorities import PRIORITY_ARRAY
 from mmreplay.fields.records import table_array
 from mmreplay.kernel.interface import EPISODE, LINK_COLUMNS
-from mmreplay.schema import FIXED, FLAGS, Leaf, Schema
+from mmreplay.runtime import limits
+from mmreplay.values import bfloat16, casting, checks, trees
+from mmreplay.values.schema import FIXED, FLAGS, Leaf, Schema
 
 TOKEN = re.compile(r"[0-9a-f]{16}")
 _NAME = re.compile(r"[a-z0-9_]{1,48}")
@@ -47,11 +48,20 @@ def parse_range(name: str, pair: Any, most: int) -> tuple[int, int]:
 
 @lru_cache(maxsize=64)
 def leaf_json(leaf: Leaf) -> dict[str, Any]:
-    entry = {key: getattr(leaf, key) for key in ("path", "dtype", "shape", "name", "place", "rounds", "stack", "axis")}
+    entry: dict[str, Any] = {
+        "path": leaf.path,
+        "dtype": casting.name_of(leaf.dtype),
+        "shape": leaf.shape,
+        "name": leaf.name,
+        "place": leaf.kind,
+        "rounds": leaf.rounds,
+        "stack": leaf.stack,
+        "axis": leaf.axis,
+    }
     if leaf.default is not None:
         plain = json.dumps(leaf.default.tolist()).encode() if leaf.dtype == casting.TEXT else leaf.default.tobytes()
         entry["default"] = base64.b64encode(zlib.compress(plain)).decode()
-    return entry | {"dtype": casting.name_of(leaf.dtype)}
+    return entry
 
 
 def _parse_default(text: str, leaf: Leaf) -> np.ndarray:

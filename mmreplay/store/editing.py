@@ -9,19 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import casting, checks, limits, trees, tuples
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.fields import KINDS, arrays_of, choices, sizing
 from mmreplay.fields.base import Field
-from mmreplay.fields.mapped import Mapped
-from mmreplay.fields.revised import Revised
+from mmreplay.fields.updatable.field import UpdatableField
+from mmreplay.fields.wide import WideField
 from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import UNSEEN
-from mmreplay.schema import FIXED, Leaf, Schema, leaves_of
-from mmreplay.settings import with_fields
+from mmreplay.runtime import limits
 from mmreplay.store import folder, manifest, opening
 from mmreplay.store.contents import Fills
+from mmreplay.store.settings import with_fields
 from mmreplay.store.store import Store
+from mmreplay.values import casting, checks, trees, tuples
+from mmreplay.values.schema import FIXED, Leaf, Schema, leaves_of
 
 Values = dict[trees.Path, np.ndarray]
 
@@ -98,7 +99,7 @@ def _try_update(store: Store, ids: np.ndarray, places: np.ndarray, values: dict[
     """
     columns, updates, verdicts, table = {}, {}, list[bool](), store.contents.columns
     for field, rows in values.items():
-        if isinstance(field, Revised):
+        if isinstance(field, UpdatableField):
             updates[field.column] = field.plan_update(ids, rows, places)
         else:
             for column in (array.name for array in field.arrays(field.leaf) if array.is_column):
@@ -115,7 +116,7 @@ def _try_update(store: Store, ids: np.ndarray, places: np.ndarray, values: dict[
 
     store.change(edit, ids)
     for field in values:
-        if isinstance(field, Revised) and len(updates[field.column].ids):
+        if isinstance(field, UpdatableField) and len(updates[field.column].ids):
             field.settle()
     return verdicts[0]
 
@@ -125,11 +126,11 @@ def _editable(store: Store, path: trees.Path) -> Field:
     contents = store.contents
     assert contents.schema is not None
     leaf = contents.schema.by_path[path]
-    if type(field := contents.fields[leaf.name]) is Mapped:
-        revised = replace(leaf, place=Revised.place)
+    if type(field := contents.fields[leaf.name]) is WideField:
+        revised = replace(leaf, kind=UpdatableField.kind)
         stored = [revised if other is leaf else other for other in contents.schema.stored]
         with opening.within_memory(store.root, store.state):
-            new = Revised(revised, contents.site, field.heap)
+            new = UpdatableField(revised, contents.context, field.heap)
             store.reshape(Schema(stored, contents.schema.has_next), {new: lambda ids: ids + 1})
     return contents.fields[leaf.name]
 
@@ -163,13 +164,13 @@ def add_field(store: Store, name: Any, default: Any) -> None:
         chosen = choices.for_added(schema, contents.commit.arrays, state.settings.codecs)
         every = sizing.new_arrays(schema, state.capacity, 0, chosen).items()
         heaps = {array.name for array in choices.mapped_arrays(schema).values()} - had
-        site = contents.site._replace(arrays={key: stored for key, stored in every if key in heaps})
+        context = contents.context._replace(arrays={key: stored for key, stored in every if key in heaps})
         if heaps:
             committer.worker.submit(partial(folder.make_arrays, contents.group.path, sorted(heaps)))
         fills: Fills = {}
         for leaf in leaves[len(known) :]:
-            field = KINDS[leaf.place](leaf, site)
-            field.start_writing(committer.output, site.arrays)
+            field = KINDS[leaf.kind](leaf, context)
+            field.start_writing(committer.output, context.arrays)
             assert leaf.default is not None
             value = field.convert(leaf.default, False) if field.convert else leaf.default
             fills[field] = partial(lambda value, ids: value, value)

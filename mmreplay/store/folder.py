@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mmreplay import limits
 from mmreplay.disk import StoredArray, fs, layout
 from mmreplay.errors import ArgumentError, DamageError, StoreExistsError
+from mmreplay.runtime import limits
 from mmreplay.store import manifest
 from mmreplay.store.manifest import Manifest
 

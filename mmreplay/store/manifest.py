@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import bfloat16, checks, limits, trees
-from mmreplay.checksums import crc32c
 from mmreplay.disk import Group, StoredArray, codecs, fs, layout
 from mmreplay.disk.stored import FULL
 from mmreplay.errors import (
@@ -23,13 +21,16 @@ from mmreplay.errors import (
     VersionError,
 )
 from mmreplay.fields import KINDS, choices
-from mmreplay.fields.marks import DROPS, LABELS
+from mmreplay.fields.labels_and_drops import DROPS, LABELS
 from mmreplay.fields.priorities import PRIORITY_ARRAY
-from mmreplay.schema import Leaf, Schema
-from mmreplay.settings import Settings
+from mmreplay.runtime import limits
+from mmreplay.runtime.checksums import crc32c
 from mmreplay.store import description
 from mmreplay.store.description import TOKEN, expect, matching
 from mmreplay.store.lineage import Lineage
+from mmreplay.store.settings import Settings
+from mmreplay.values import bfloat16, checks, trees
+from mmreplay.values.schema import Leaf, Schema
 
 FORMAT_VERSION = 1
 SPARE = "manifest"  # A copy in the scratch folder, for repair alone.
@@ -88,7 +89,7 @@ class Manifest:
         """What a version of mmreplay must know, beyond format 1, to open this commit."""
         chosen = choices.codecs_in(self.settings.codecs if self.schema is None else None)
         found = {codec.feature for codec in [*(stored.spec.codec for stored in self.arrays.values()), *chosen]}
-        found |= {KINDS[leaf.place].feature for leaf in self._leaves()} | ({LABELS, DROPS} & self.arrays.keys())
+        found |= {KINDS[leaf.kind].feature for leaf in self._leaves()} | ({LABELS, DROPS} & self.arrays.keys())
         declared = (name for _, name in trees.walk(self.settings.dtypes))
         found |= {*declared, *(leaf.dtype.name for leaf in self._leaves())} & {bfloat16.NAME}
         edited = any(name.startswith("edited_") for name in self._versions().values())

@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import checks, interruptions
 from mmreplay.disk import Task, WriterLock
 from mmreplay.errors import MMReplayError, StateError
 from mmreplay.fields import choices, sizing
-from mmreplay.fields.marks import DROPS
-from mmreplay.interruptions import is_held, repeat_if_interrupted
+from mmreplay.fields.labels_and_drops import DROPS
 from mmreplay.kernel.interface import RUNNING, UNSEEN
-from mmreplay.schema import Schema
+from mmreplay.runtime import interruptions
+from mmreplay.runtime.interruptions import is_held, repeat_if_interrupted
 from mmreplay.store import folder, manifest, opening
 from mmreplay.store.advice import Adviser
 from mmreplay.store.appender import Appender
@@ -28,6 +27,8 @@ from mmreplay.store.contents import Contents, Fills
 from mmreplay.store.lineage import Lineage
 from mmreplay.store.manifest import Manifest
 from mmreplay.store.recent import RecentEdits
+from mmreplay.values import checks
+from mmreplay.values.schema import Schema
 
 _WAITED_FOR = ("mmreplay writer", "mmreplay helper")  # A commit waits for these threads.
 

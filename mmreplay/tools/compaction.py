@@ -9,13 +9,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from mmreplay import checks, limits
 from mmreplay.errors import ArgumentError, MMReplayWarning, StorageError
 from mmreplay.fields import choices
 from mmreplay.kernel.interface import ENV
-from mmreplay.sampling.mixing import check_alike
+from mmreplay.runtime import limits
+from mmreplay.sampling.shares import check_alike
 from mmreplay.store import Progress, StrPath, opening
-from mmreplay.tools import copying, placing
+from mmreplay.tools import copying, destinations
+from mmreplay.values import checks
 
 
 def compact(
@@ -57,7 +58,11 @@ def compact(
         steps, renumbering = contents.steps, None
         if len(span := copying.newest(steps, like.capacity)) > (kept := min(steps.count(), like.capacity)):
             renumbering = copying.Renumbering(steps.stop - kept, evicted=span.start)
-        with placing.replacing(root, like) if target is None else placing.destination(target, [root], force) as partial:
+        with (
+            destinations.replacing(root, like)
+            if target is None
+            else destinations.destination(target, [root], force) as partial
+        ):
             copying.write_copy(partial, like, [contents], progress, codecs=codec, renumbering=renumbering)
             contents.release()  # Some file systems cannot delete a file that is mapped.
 
@@ -104,7 +109,7 @@ def merge(
     if any(contents.commit.settings.codecs != first.settings.codecs for contents in sources):
         like = replace(like, settings=replace(like.settings, codecs=None))
     renumbering = copying.Renumbering(0, [sum(envs[:number]) for number in range(len(envs))])
-    with placing.destination(target, roots, force) as partial:
+    with destinations.destination(target, roots, force) as partial:
         copying.write_copy(partial, like, sources, progress, renumbering=renumbering)
     for contents in everything:
         meta = contents.commit.meta

@@ -12,13 +12,13 @@ import numpy as np
 from mmreplay.disk.layout import Spec
 from mmreplay.fields import choices
 from mmreplay.fields.choices import Choices
-from mmreplay.fields.mapped import Mapped
-from mmreplay.fields.revised import Revised
+from mmreplay.fields.updatable.field import UpdatableField
+from mmreplay.fields.wide import WideField
 from mmreplay.index.steps import Steps
-from mmreplay.interruptions import repeat_if_interrupted
 from mmreplay.kernel.interface import ENV, EPISODE, PREV, T
-from mmreplay.schema import Leaf, Schema
+from mmreplay.runtime.interruptions import repeat_if_interrupted
 from mmreplay.store import Contents, Manifest, Progress, Store, editing, manifest, store
+from mmreplay.values.schema import Leaf, Schema
 
 _PIECE_BYTES, _PIECE_STEPS = 16 << 20, 1 << 14
 _LINKS = (ENV, EPISODE, T, PREV)
@@ -87,8 +87,8 @@ class Renumbering:
 
 def _unrevised(schema: Schema) -> Schema:
     """In a copy, a field that was updated has a row for each step again."""
-    plain = [leaf for leaf in schema.stored if leaf.place == Revised.place and leaf.default is None]
-    return Schema([replace(x, place=Mapped.place) if x in plain else x for x in schema.stored], schema.has_next)
+    plain = [leaf for leaf in schema.stored if leaf.kind == UpdatableField.kind and leaf.default is None]
+    return Schema([replace(x, kind=WideField.kind) if x in plain else x for x in schema.stored], schema.has_next)
 
 
 def _every_step(ids: np.ndarray, read: Read) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
@@ -106,7 +106,7 @@ class _Copier:
     def read(self, source: Contents, ids: np.ndarray) -> list[np.ndarray]:
         assert source.schema is not None
         leaves = tuple(source.schema.by_path[leaf.path] for leaf in self._schema.leaves)
-        return source.swept(source.plan_read(leaves, ids)())
+        return source.note_scanned_bytes(source.plan_read(leaves, ids)())
 
     def write(self, source: Contents, ids: np.ndarray, values: list[np.ndarray], links: Iterable[np.ndarray]) -> None:
         columns = dict(zip(_LINKS, links, strict=True))

@@ -9,7 +9,7 @@ import pytest
 from mmreplay_cli import choosing
 
 import mmreplay
-from mmreplay.tools import summary
+from mmreplay.reports import summary
 from tests.formats.samples import episodes, flat
 from tests.model import ATARI
 from tests.snippets import DOCS

@@ -148,8 +148,8 @@ def read_all(root, fields=None):
 def run(root, target, seed, rounds):
     """Mutate one file at a time and read the store. Returns how often that was refused, and how often not."""
     rng, commit, outcomes = random.Random(seed), manifest.read(root), Counter()
-    mapped = [leaf for leaf in commit.schema.stored if leaf.place in ("frames", "rows")]
-    fields = {FIELD_KINDS[leaf.place].arrays(leaf)[0].name: [leaf.path] for leaf in mapped}
+    mapped = [leaf for leaf in commit.schema.stored if leaf.kind in ("frames", "rows")]
+    fields = {FIELD_KINDS[leaf.kind].arrays(leaf)[0].name: [leaf.path] for leaf in mapped}
     arrays = [*commit.arrays.values(), *[array for array in commit.arrays.values() if array.spec.name in fields] * 3]
     for _ in range(rounds):
         stored = rng.choice(arrays)

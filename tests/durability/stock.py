@@ -11,7 +11,7 @@ import pytest
 import zarr
 from PIL import Image
 
-from mmreplay import trees
+from mmreplay.values import trees
 
 _seen = {}  # Crash states share most of their arrays, and zarr-python is slow.
 

@@ -20,9 +20,9 @@ from pathlib import Path
 import numpy as np
 
 import mmreplay
-from mmreplay.disk import fs, mapping
+from mmreplay.disk import fs, memory_maps, staging
 from mmreplay.disk.codecs import Lz4, Raw
-from mmreplay.fields import sizing, staging
+from mmreplay.fields import sizing
 from mmreplay.store import cleaner
 from tests.durability.fuzzing import use_library
 from tests.model import Camera, Keys, Stacking
@@ -182,7 +182,7 @@ def main(folder, seed, seconds, library=None):
     if library:
         use_library(library)
     sys.setswitchinterval(1e-4)
-    fs._sync, mapping.MOST_MAPS = lambda descriptor: None, (8, 40, 10_000)[int(seed) % 3]
+    fs._sync, memory_maps.MOST_MAPS = lambda descriptor: None, (8, 40, 10_000)[int(seed) % 3]
     Raw.chunk_bytes, Lz4.chunk_bytes = 640, 8192
     cleaner._LARGE_BYTES = 0
     sizing._COLUMN_CHUNK_ROWS, staging._BLOCK_BYTES = (8, 8), 32768

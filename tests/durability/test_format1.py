@@ -61,8 +61,8 @@ def test_stock_zarr_reads_it(store):
 
 def test_the_stores_have_every_kind_of_array():
     fast, archive = (manifest.read(Path(made.__file__).parent / name) for name in ("format1", "format1-zstd"))
-    values = {leaf: array for leaf in fast.schema.stored for array in KINDS[leaf.place].arrays(leaf)[:1]}
-    kinds = {(leaf.place, fast.arrays[array.name].spec.codec.name) for leaf, array in values.items()}
+    values = {leaf: array for leaf in fast.schema.stored for array in KINDS[leaf.kind].arrays(leaf)[:1]}
+    kinds = {(leaf.kind, fast.arrays[array.name].spec.codec.name) for leaf, array in values.items()}
     assert kinds == {
         ("column", "shuffled"),
         *((place, codec) for place in ("rows", "frames") for codec in ("raw", "lz4hc")),

@@ -14,11 +14,12 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import kernel, limits
+from mmreplay import kernel
 from mmreplay.disk.codecs import RESIDENT, Jpeg, Lz4, Raw, Zstd
 from mmreplay.disk.codecs.base import CorruptChunk, with_checksum
 from mmreplay.disk.layout import Spec
 from mmreplay.disk.stored import HEADER_BYTES
+from mmreplay.runtime import limits
 from mmreplay.store import manifest
 from tests.durability import fuzzing
 from tests.durability.disk import read_tree

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import interruptions
+from mmreplay.runtime import interruptions
 from tests.durability.processes import Child, share_out
 from tests.durability.workloads import Script, check_no_leftovers, some
 from tests.model import KINDS, ListBuffer, World, assert_same, stack

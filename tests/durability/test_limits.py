@@ -9,8 +9,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import mmreplay
-from mmreplay import limits, trees
+from mmreplay.runtime import limits
 from mmreplay.store import manifest
+from mmreplay.values import trees
 from tests.durability import stock
 from tests.durability.processes import cap_memory, in_child
 from tests.model import assert_same

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import interruptions
-from mmreplay.disk import mapping
+from mmreplay.disk import memory_maps
 from mmreplay.disk.codecs import Codec
-from mmreplay.fields.reading import Reading
+from mmreplay.disk.reading import Reading
+from mmreplay.runtime import interruptions
 from mmreplay.sampling.samplers import Uniform
 from mmreplay.store import manifest
 from tests.durability.processes import Child, in_child
@@ -47,7 +47,7 @@ def under_lock(monkeypatch, action):
 
 
 def test_dropping_maps_leaves_staged_rows_and_planned_reads_alone(path, both_paths, tiny_chunks, monkeypatch):
-    monkeypatch.setattr(mapping, "MOST_MAPS", 0)
+    monkeypatch.setattr(memory_maps, "MOST_MAPS", 0)
     frames = np.arange(400, dtype=np.uint16)[:, None, None] + np.zeros((24, 24), np.uint16)
     with mmreplay.ReplayBuffer(path, 64) as buffer, buffer.prefetch(8, depth=4) as batches:
         for frame in frames:

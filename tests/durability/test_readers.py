@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.disk import mapping
+from mmreplay.disk import memory_maps
 from mmreplay.fields.resident import RingArrays
 from mmreplay.store import opening
 from tests.durability.processes import Child, in_child
@@ -59,7 +59,7 @@ def test_a_reader_follows_reopening_restoring_and_compacting(script, both_paths)
 def test_a_reader_that_could_not_map_everything_is_told_to_refresh(script, both_paths, monkeypatch):
     script.add(33)
     script.commit()
-    monkeypatch.setattr(mapping, "MOST_MAPS", 0)
+    monkeypatch.setattr(memory_maps, "MOST_MAPS", 0)
     with mmreplay.open(script.buffer.path) as reader:
         script.add(40)
         script.commit()
@@ -74,7 +74,7 @@ def test_a_late_look_at_a_shard_that_later_writers_replaced_is_not_called_damage
     script.create("store", 1024, "vector")
     script.add(3)
     script.close()
-    monkeypatch.setattr(mapping, "MOST_MAPS", 0)
+    monkeypatch.setattr(memory_maps, "MOST_MAPS", 0)
     with mmreplay.open(tmp_path / "store") as reader:
         for _ in range(2):
             script.resume()

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import mmreplay
-from mmreplay.sampling.view import store_of
 from mmreplay.store import folder, manifest
+from mmreplay.view import store_of
 from tests.durability import stock
 from tests.durability.disk import write_tree
 from tests.model import ADDED, EDITABLE, KINDS, ListBuffer, World, assert_same, both, new_values, play, same_ids

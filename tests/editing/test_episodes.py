@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.sampling.view import store_of
 from mmreplay.store import manifest
+from mmreplay.view import store_of
 from tests.editing.test_text import AWKWARD
 from tests.formats.test_round_trips import each_format
 from tests.model import ListBuffer, World, assert_same, both, play

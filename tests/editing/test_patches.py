@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.disk import fs, mapping
+from mmreplay.disk import fs, memory_maps
 from mmreplay.store import folder, manifest
 from tests.durability.workloads import Script, check_no_leftovers, check_readable
 
@@ -89,8 +89,8 @@ def test_a_store_that_was_never_edited_closes_as_format_1(path, tmp_path, tiny_c
 
 
 def test_a_process_short_of_maps_keeps_those_of_patches(path, tmp_path, both_paths, monkeypatch):
-    monkeypatch.setattr(mapping, "MOST_MAPS", 0)
-    monkeypatch.setattr("mmreplay.fields.staging._BLOCK_BYTES", 1)
+    monkeypatch.setattr(memory_maps, "MOST_MAPS", 0)
+    monkeypatch.setattr("mmreplay.disk.staging._BLOCK_BYTES", 1)
     script = Script(tmp_path)
     script.create("store", 4096, "image")
     script.add(200, envs=1)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import limits
-from mmreplay.sampling.view import store_of
+from mmreplay.runtime import limits
+from mmreplay.view import store_of
 
 AWKWARD = ["", " pick up ", "007", "1e3", "true", "=SUM(A1)", "two\nlines\r", "日本語 🙂", '"]\\', "\u2028\x1b[2J"]
 

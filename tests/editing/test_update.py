@@ -166,7 +166,7 @@ def test_added_fields_have_their_default_until_they_are_given(path, when, tiny_c
                 step = {**world.step(), "extras": {"value": np.float32(3), "memory": np.ones(24), "note": "given"}}
                 assert buffer.add(**step) == model.add(step)
                 step = world.step()
-                assert buffer.extend(**mmreplay.trees.apply(lambda v: np.array([v]), step)) == [model.add(step)]
+                assert buffer.extend(**mmreplay.values.trees.apply(lambda v: np.array([v]), step)) == [model.add(step)]
             model.check(buffer)
         model.restart()
     mmreplay.compact(path)
@@ -238,7 +238,7 @@ def test_fields_can_be_added_while_others_add_and_sample(path):
 @pytest.mark.one_in(2)
 def test_a_field_that_is_updated_without_end_stays_small(path, thread, both_paths, monkeypatch):
     monkeypatch.setattr(cleaner, "_LARGE_BYTES", 0 if thread else 1 << 40)
-    monkeypatch.setattr("mmreplay.fields.staging._BLOCK_BYTES", 32 << 10)
+    monkeypatch.setattr("mmreplay.disk.staging._BLOCK_BYTES", 32 << 10)
     rng, values = np.random.default_rng(0), np.zeros((4096, 128), np.float32)
     with mmreplay.ReplayBuffer(path, 4096, commit_interval=None) as buffer:
         buffer.extend(np.arange(4096), reward=values[:, 0], extras={"latent": values})

@@ -227,7 +227,7 @@ def test_rows_of_zeros_between_steps(load):
 
 
 def test_a_dry_run_changes_nothing_and_expects_about_the_right_size(tmp_path, path, monkeypatch):
-    monkeypatch.setattr(mmreplay.formats.filling, "_SAMPLE_BYTES", 1)
+    monkeypatch.setattr(mmreplay.formats.new_steps, "_SAMPLE_BYTES", 1)
     monkeypatch.setattr(mmreplay.formats.common.columns, "PIECE_BYTES", 1 << 20)
     frames = np.random.default_rng(0).integers(0, 256, (300, 64, 64, 3), np.uint8)
     np.savez(tmp_path / "a.npz", img=frames, done=np.arange(300) % 100 == 99, mean=np.ones(3), seed=1)

@@ -6,8 +6,9 @@ import pytest
 import zarr
 
 import mmreplay
-from mmreplay import ArgumentError, FieldError, trees
+from mmreplay import ArgumentError, FieldError
 from mmreplay.formats.common import columns
+from mmreplay.values import trees
 from tests.formats.samples import LENGTHS, assert_holds, contents, flat
 from tests.model import ATARI, KINDS
 

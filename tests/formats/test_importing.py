@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import ArgumentError, trees
+from mmreplay import ArgumentError
 from mmreplay.formats import catalog
 from mmreplay.formats.common import columns
+from mmreplay.values import trees
 from tests.formats.samples import LENGTHS, assert_holds, contents, files, flat
 from tests.model import ATARI
 

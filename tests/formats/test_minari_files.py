@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import trees
+from mmreplay.values import trees
 from tests.formats.samples import assert_holds, contents
 from tests.model import KINDS, ListBuffer, World, assert_same, play
 

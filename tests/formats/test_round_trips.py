@@ -59,7 +59,7 @@ def test_every_dtype_and_awkward_names(path, format):
         extras = {name: rng.uniform(0, 9, (6, 1)).astype(dtypes[i % 6]) for i, name in enumerate(names)}
         extras |= {"empty": np.zeros((6, int(is_table), 2)), "odd": np.array([np.nan, -0.0, np.inf, 1, 2, 3])}
         obs = {"action": np.arange(7), "a/b": {"A": np.arange(7.0), "a": np.ones((7, 1), bool)}}
-        parts = [mmreplay.trees.apply(lambda v, rows=rows: v[rows], obs) for rows in (slice(6), slice(1, 7))]
+        parts = [mmreplay.values.trees.apply(lambda v, rows=rows: v[rows], obs) for rows in (slice(6), slice(1, 7))]
         buffer.extend(parts[0], np.ones((6, 1), np.int32), np.arange(6), parts[1], np.arange(6) == 3, extras=extras)
     back, _ = round_trip(path, format)
     assert_holds(back, contents(path)[0], (4, 2))

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import ArgumentError, trees
+from mmreplay import ArgumentError
+from mmreplay.values import trees
 from tests.model import ATARI, KINDS, VECTOR, World, assert_same, stack
 
 sb3 = pytest.importorskip("stable_baselines3")

@@ -3,14 +3,14 @@ import weakref
 import numpy as np
 import pytest
 
-from mmreplay.store import ending
+from mmreplay.store import finalizers
 
 
 @pytest.fixture(autouse=True)
 def close_stores(monkeypatch):
     """Models and TorchRL's buffers refer to themselves, so their stores would stay open into later tests."""
-    stores, close_with = weakref.WeakSet(), ending.close_with
-    monkeypatch.setattr(ending, "close_with", lambda owner, store: (stores.add(store), close_with(owner, store)))
+    stores, close_with = weakref.WeakSet(), finalizers.close_with
+    monkeypatch.setattr(finalizers, "close_with", lambda owner, store: (stores.add(store), close_with(owner, store)))
     yield
     for store in list(stores):
         store.close()

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
 import mmreplay
-from mmreplay.disk import mapping
+from mmreplay.disk import memory_maps
 from mmreplay.integrations.torch import ReplayDataset
 from tests.model import KINDS, ListBuffer, World, assert_same, play
 
@@ -110,7 +110,7 @@ def test_a_worker_follows_the_writers_commits(path):
 
 @pytest.mark.parametrize("interval", [1e6, None])
 def test_files_evicted_under_a_reader(path, interval, monkeypatch):
-    monkeypatch.setattr(mapping, "MOST_MAPS", 1)  # As in a huge store: a file that stays mapped stays readable.
+    monkeypatch.setattr(memory_maps, "MOST_MAPS", 1)  # As in a huge store: a file that stays mapped stays readable.
     torch.manual_seed(0)
     with mmreplay.ReplayBuffer(path, 200) as buffer:
         buffer.extend(np.arange(200.0)[:, None].repeat(4096, 1))

@@ -20,7 +20,7 @@ from torchrl.data import (
 from torchrl.envs import GymEnv, SerialEnv, StepCounter, TransformedEnv
 
 import mmreplay
-from mmreplay.fields.reading import Reading
+from mmreplay.disk.reading import Reading
 from mmreplay.integrations.torchrl import Storage
 from tests.model import ATARI, VECTOR, World, assert_same, stack
 

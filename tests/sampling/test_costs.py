@@ -9,7 +9,7 @@ import mmreplay
 from mmreplay.fields import priorities
 from mmreplay.index.steps import Steps
 from mmreplay.sampling import samplers
-from mmreplay.sampling.view import source_of, store_of
+from mmreplay.view import reader_of, store_of
 from tests.model import ListBuffer, World, play
 from tests.sampling.histories import assert_frequencies
 
@@ -92,7 +92,7 @@ def test_known_anchors_are_not_tested_again_and_a_seed_holds(path, monkeypatch, 
         for size in (1, 64, 1):
             add_episodes(buffer, 35)
             fresh = buffer.view()
-            source_of(fresh).rng = copy.deepcopy(source_of(knowing).rng)
+            reader_of(fresh).rng = copy.deepcopy(reader_of(knowing).rng)
             expected = fresh.sample_sequences(size, 30, pad=None).anchors
             assert sum(tested) > 200
             tested.clear()

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 
 import mmreplay
-from mmreplay.sampling.view import store_of
+from mmreplay.view import store_of
 from tests.model import ListBuffer, World, assert_same, play
 from tests.sampling.histories import histories, lived
 
@@ -15,7 +15,7 @@ from tests.sampling.histories import histories, lived
 @pytest.fixture(autouse=True)
 def short_passes(monkeypatch):
     """So that episodes lie across the parts of a pass over the store."""
-    for name in ("index.steps._SCAN", "sampling.ledger._PART", "sampling.ids._PART"):
+    for name in ("index.steps._SCAN", "sampling.episode_table._PART", "sampling.ids._PART"):
         monkeypatch.setattr(f"mmreplay.{name}", 11)
 
 
@@ -68,7 +68,7 @@ def test_a_view_keeps_its_own_sorted_ids(path, given):
 
 @pytest.mark.parametrize("collecting", [True, False])
 def test_listing_many_episodes_leaves_the_collector_as_it_was(path, monkeypatch, request, collecting):
-    monkeypatch.setattr("mmreplay.sampling.episodes._MANY", 2)
+    monkeypatch.setattr("mmreplay.episode._MANY", 2)
     request.addfinalizer(gc.enable)
     with mmreplay.ReplayBuffer(path, 10) as buffer:
         buffer.extend(np.arange(5), terminated=np.ones(5, bool))
@@ -106,5 +106,5 @@ def test_a_reward_that_is_not_in_the_step_table_is_summed_too(path):
     action = {key: np.zeros((6, 16), np.float32) for key in "abc"}
     with mmreplay.ReplayBuffer(path, 10) as buffer:
         buffer.extend(np.zeros(6), action, np.arange(6.0), terminated=np.arange(6) == 3)
-        assert store_of(buffer).contents.schema.by_path["reward",].place != "column"
+        assert store_of(buffer).contents.schema.by_path["reward",].kind != "column"
         assert [episode.total_reward for episode in buffer.episodes()] == [6, 9]

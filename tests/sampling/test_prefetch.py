@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.fields.reading import Reading
+from mmreplay.disk.reading import Reading
 from mmreplay.sampling import prefetch
 from tests.model import ATARI, ListBuffer, World, assert_same, play
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmreplay
-from mmreplay import trees
+from mmreplay.values import trees
 from tests.model import ListBuffer, World, assert_same, play, stack
 from tests.sampling.histories import assert_frequencies, histories, lived
 

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmreplay
-from mmreplay import History, trees
+from mmreplay import History
+from mmreplay.values import trees
 from tests.model import ListBuffer, Stacking, World, assert_same, play, stack
 from tests.sampling.histories import assert_frequencies, histories, lived
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import casting
+from mmreplay.values import casting
 
 REAL = sorted(name for name in casting.DTYPES if not name.startswith("complex"))
 EDGES = [0, 1, -1, 2, 0.5, 0.1, 127, 128, 255, 256, -129, 2049, 65504, 65536, 2**24 + 1, 2**31, -(2**31), 2**53 + 1]

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import mmreplay
+from mmreplay.disk import staging
 from mmreplay.disk.codecs import adaptive
-from mmreplay.fields import priorities, staging
+from mmreplay.fields import priorities
 from tests.model import assert_same
 
 pytestmark = pytest.mark.usefixtures("no_fsync")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import casting
+from mmreplay.values import casting
 from tests.model import ATARI, KINDS, ListBuffer, World, assert_same, play, stack
 
 pytestmark = pytest.mark.usefixtures("both_paths", "no_fsync")
@@ -52,9 +52,9 @@ def test_the_caller_may_overwrite_its_arrays(path, call):
         for _ in range(20):
             step = world.step()
             model.add(step)
-            passed = mmreplay.trees.apply(np.array, step) if call == "add" else stack([step])
+            passed = mmreplay.values.trees.apply(np.array, step) if call == "add" else stack([step])
             getattr(buffer, call)(**passed)
-            mmreplay.trees.apply(lambda array: array.fill(1), passed)
+            mmreplay.values.trees.apply(lambda array: array.fill(1), passed)
         model.check(buffer)
 
 
@@ -76,9 +76,9 @@ def test_every_dtype_and_shape_in_every_place(path, shape):
     fields = {"obs": {"a": leaves(), "b": {"c": leaves()}}, "action": leaves()}
     fields["next_obs"] = {"a": leaves(), "b": {"c": leaves()}}
     with mmreplay.ReplayBuffer(path, 9) as buffer:
-        buffer.extend(**mmreplay.trees.apply(lambda array: array[:5], fields), first=True)
+        buffer.extend(**mmreplay.values.trees.apply(lambda array: array[:5], fields), first=True)
         for i in range(5, 9):
-            buffer.add(**mmreplay.trees.apply(lambda array, i=i: array[i], fields), first=True)
+            buffer.add(**mmreplay.values.trees.apply(lambda array, i=i: array[i], fields), first=True)
         assert_same(buffer.get(range(9)), fields)
     assert_same(mmreplay.open(path).get(range(9)), fields)
 

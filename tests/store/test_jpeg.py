@@ -10,9 +10,9 @@ import simplejpeg
 from PIL import Image
 
 import mmreplay
-from mmreplay import parallel
 from mmreplay.disk.codecs.base import Encoded, with_checksum
 from mmreplay.disk.codecs.jpeg import Jpeg
+from mmreplay.runtime import parallel
 from mmreplay.store import manifest
 from tests.model import assert_same
 

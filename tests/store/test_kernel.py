@@ -8,11 +8,12 @@ import pytest
 from numcodecs import blosc
 
 import mmreplay
-from mmreplay import kernel, parallel
+from mmreplay import kernel
 from mmreplay.disk.codecs import Lz4
 from mmreplay.disk.codecs.adaptive import _Thorough
 from mmreplay.disk.layout import Spec
-from mmreplay.sampling.view import store_of
+from mmreplay.runtime import parallel
+from mmreplay.view import store_of
 from tests.model import film
 
 pytestmark = pytest.mark.skipif(kernel.active is kernel.reference, reason="no C kernel")

@@ -8,7 +8,7 @@ import pytest
 import mmreplay
 from mmreplay.disk import fs
 from mmreplay.store import manifest
-from mmreplay.tools import regrowing
+from mmreplay.tools import regrowth
 from tests.model import ATARI, ListBuffer, World, play
 
 pytestmark = pytest.mark.usefixtures("no_fsync")
@@ -80,7 +80,7 @@ def test_a_store_that_cannot_be_rewritten_opens_as_it_is(path, small, monkeypatc
             for owner in (buffer, model):
                 owner.drop([100])
     elif obstacle == "take a while":
-        monkeypatch.setattr(regrowing, "_MOST_BYTES", 1000)
+        monkeypatch.setattr(regrowth, "_MOST_BYTES", 1000)
     else:
 
         def fail_once(*arguments):

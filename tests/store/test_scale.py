@@ -11,10 +11,10 @@ import pytest
 
 import mmreplay
 from mmreplay import kernel
-from mmreplay.disk import fs, mapping
+from mmreplay.disk import fs, memory_maps
 from mmreplay.disk.codecs import Codec
 from mmreplay.store import manifest
-from mmreplay.tools import regrowing
+from mmreplay.tools import regrowth
 from tests.model import ATARI, ListBuffer, Stacking, World, assert_same, play, stack
 
 
@@ -71,11 +71,11 @@ def test_opening_reads_no_frames_and_a_batch_only_its_chunks(path, monkeypatch):
     assert decoded.count("frames_obs") == 1 + 10
 
 
-@pytest.mark.parametrize("most_maps", [mapping.MOST_MAPS, 50])
+@pytest.mark.parametrize("most_maps", [memory_maps.MOST_MAPS, 50])
 @pytest.mark.one_in(4)
 def test_thousands_of_shards_with_few_descriptors(path, both_paths, tiny_chunks, no_fsync, monkeypatch, most_maps):
-    monkeypatch.setattr(mapping, "MOST_MAPS", most_maps)
-    monkeypatch.setattr(regrowing, "fit", lambda root, asked: None)
+    monkeypatch.setattr(memory_maps, "MOST_MAPS", most_maps)
+    monkeypatch.setattr(regrowth, "fit", lambda root, asked: None)
     values = np.arange(2501 * 16, dtype=np.float32).reshape(-1, 16)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))

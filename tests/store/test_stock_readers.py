@@ -8,7 +8,7 @@ import tensorstore
 import zarr
 
 import mmreplay
-from mmreplay import casting, trees
+from mmreplay.values import casting, trees
 from tests.durability.workloads import edited
 from tests.model import KINDS, ListBuffer, World, assert_same, play
 from tests.snippets import run_page

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import kernel, parallel
+from mmreplay import kernel
 from mmreplay.batch import facts_of
+from mmreplay.runtime import parallel
 from tests.model import KINDS, ListBuffer, Stacking, World, assert_same, play
 
 pytestmark = [

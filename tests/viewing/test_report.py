@@ -16,7 +16,7 @@ from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
 import mmreplay
-from mmreplay.formats.html import content, players
+from mmreplay.reports.page import content, players
 from tests.viewing.conftest import MARKUP, shade
 
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking

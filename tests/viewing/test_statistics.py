@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.analysis import moments, scanning
+from mmreplay.reports import moments, scanning
 
 
 @pytest.fixture(autouse=True)

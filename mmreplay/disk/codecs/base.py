@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from mmreplay.caching import cached_property
-from mmreplay.checksums import crc32c
 from mmreplay.kernel.interface import OPAQUE
+from mmreplay.runtime.caching import cached_property
+from mmreplay.runtime.checksums import crc32c
 
 if TYPE_CHECKING:
     from mmreplay.disk.layout import Spec

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import checks
 from mmreplay.disk.codecs.base import Codec, CorruptChunk, Encoded, with_checksum
 from mmreplay.disk.layout import Spec
+from mmreplay.values import checks
 
 _FRAMING = struct.Struct("<II")  # the number of items, which is 1, and the size of that one
 _SIDES = range(8, 65_501)

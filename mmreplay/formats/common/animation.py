@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mmreplay.analysis import images
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import twin
-from mmreplay.schema import Leaf
+from mmreplay.reports import images
+from mmreplay.values.schema import Leaf
 
 
 def check(selection: Selection, leaves: list[Leaf], what: str) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import checks
 from mmreplay.errors import FieldError
 from mmreplay.formats.common import columns, pictures
 from mmreplay.formats.common.columns import Column
+from mmreplay.values import checks
 
 Batches = Callable[[str, int], Iterator[Any]]  # from a column's name and about how many rows, to its arrays in order
 _BATCH_BYTES, _BATCH_ROWS = 1 << 20, 1 << 16

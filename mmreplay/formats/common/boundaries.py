@@ -15,7 +15,8 @@ import numpy as np
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns, naming, suspects
 from mmreplay.formats.common.columns import Column
-from mmreplay.formats.common.source import EPISODES, Job, counted
+from mmreplay.formats.common.source import EPISODES, Job
+from mmreplay.values.wording import counted
 
 Lists = dict[str, tuple[str, np.ndarray]]  # by key: the name that it goes by, and its numbers
 _EPISODE = r"(episode|ep|trajectory|traj|rollout|demo)s?"

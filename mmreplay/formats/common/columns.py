@@ -10,8 +10,9 @@ from typing import NoReturn, Protocol
 
 import numpy as np
 
-from mmreplay import casting, limits
 from mmreplay.errors import FieldError
+from mmreplay.runtime import limits
+from mmreplay.values import casting
 
 TEXT = np.dtype(object, metadata={"vlen": str})  # as h5py has it. Other objects are pickles, which are never read.
 PIECE_BYTES = 8 << 20

@@ -6,14 +6,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mmreplay import limits, trees
-from mmreplay.casting import squeezed
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.formats.common import columns, flat, naming, suspects, values
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.pictures import Pictures
 from mmreplay.formats.common.record import Record
-from mmreplay.formats.common.source import TERMINATED, TRUNCATED, Job, Piece, Source, counted, twin
+from mmreplay.formats.common.source import TERMINATED, TRUNCATED, ImportStream, Job, Piece, twin
+from mmreplay.runtime import limits
+from mmreplay.values import trees
+from mmreplay.values.casting import squeezed
+from mmreplay.values.wording import counted
 
 Opener = Callable[[str, ExitStack], Mapping[str, Column]]  # from an episode's name to its arrays
 Layout = Literal["steps", "final obs", "dummy row"]
@@ -177,7 +179,7 @@ class Episodes:
             with ExitStack() as cleanup:
                 yield from self._pieces_of(episode, self._opener(episode, cleanup), steps)
 
-    def source(self, meta: dict[str, Any]) -> Source:
+    def source(self, meta: dict[str, Any]) -> ImportStream:
         ends = zip(np.cumsum([0, *self._steps.values()])[1:].tolist(), self._steps, strict=True)
         labels = [(end - 1, self._labels[episode]) for end, episode in ends if self._labels[episode]]
-        return Source(sum(self._steps.values()), self._pieces(), meta, self._record, 0, labels, len(self._steps))
+        return ImportStream(sum(self._steps.values()), self._pieces(), meta, self._record, 0, labels, len(self._steps))

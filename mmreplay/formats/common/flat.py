@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.formats.common import boundaries, columns, naming, rings
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.record import Record
-from mmreplay.formats.common.source import ACTION, TERMINATED, TRUNCATED, Job, Piece, Source, counted, twin
+from mmreplay.formats.common.source import ACTION, TERMINATED, TRUNCATED, ImportStream, Job, Piece, twin
+from mmreplay.values import trees
+from mmreplay.values.wording import counted
 
 Fields = dict[trees.Path, Column]
 
@@ -143,9 +144,9 @@ def read(
     own: Collection[str] = (),
     is_observed: Callable[[str], bool] | None = None,
     successors: bool = False,
-    ring_list: Sequence[rings.Ring] | None = None,
+    ring_list: Sequence[rings.SavedRing] | None = None,
     ends: np.ndarray | None = None,
-) -> Source:
+) -> ImportStream:
     """``ring_list`` says which rows are in use, which otherwise follows from any counters in ``meta``.
 
     ``ends`` has the row after each episode's last. With ``successors``, a file with no next observations takes
@@ -169,7 +170,7 @@ def read(
     check_twins(fields)
     terminated, truncated, rows = found.terminated, found.truncated, len(found.cuts)
     fields |= {path: flags for path, flags in ((TERMINATED, terminated), (TRUNCATED, truncated)) if flags is not None}
-    source = Source(rows, _pieces(fields, found, False), meta, record, capacity if ring_list else 0)
+    source = ImportStream(rows, _pieces(fields, found, False), meta, record, capacity if ring_list else 0)
     source.episodes = None if found.first is None else int(found.first.sum())
     if record is not None:
         return source

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import checks
 from mmreplay.formats.common import columns, pictures, record
 from mmreplay.formats.common.columns import Column
+from mmreplay.values import checks
 
 _CHUNK_BYTES = 1 << 20
 _SMALLEST_COMPRESSED = 16 << 10

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.record import Record
-from mmreplay.formats.common.source import ACTION, EPISODES, LEFT_OUT, REWARD, TERMINATED, TRUNCATED, Job, listed
-from mmreplay.schema import STANDARD
+from mmreplay.formats.common.source import ACTION, EPISODES, LEFT_OUT, REWARD, TERMINATED, TRUNCATED, Job
+from mmreplay.values import trees
+from mmreplay.values.schema import STANDARD
+from mmreplay.values.wording import listed
 
 HINTS = ("done", "not_done", "first")  # These say where episodes end, and are not stored as they are.
 _OBS = ["obs", "ob", "o", "observation", "observations"]

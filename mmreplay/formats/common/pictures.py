@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import checks, parallel, trees
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.formats.common.columns import Lazy
-from mmreplay.formats.common.source import Piece, listed
+from mmreplay.formats.common.source import Piece
+from mmreplay.runtime import parallel
+from mmreplay.values import checks, trees
+from mmreplay.values.wording import listed
 
 Files = Callable[[int, int], list[bytes]]  # from a range of rows to their files
 _SMALLEST_SIDE = 8

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.formats.common import columns
-from mmreplay.formats.common.source import TERMINATED, TRUNCATED, Piece, Source, twin
+from mmreplay.formats.common.source import TERMINATED, TRUNCATED, ImportStream, Piece, twin
+from mmreplay.values import trees
 
 _WATCHED_ROWS, _WATCHED_NUMBERS = 200_000, 32  # of the observations, for jumps
 _FEWEST_ROWS = 4  # that make a run of zeros, an interval between jumps, or an episode that should have ended
@@ -31,10 +31,10 @@ def _interval(values: np.ndarray, t: np.ndarray) -> int | None:
     return length if hits >= max(2, 0.8 * places, len(jumps) / 2) else None
 
 
-class Review:
+class ImportReview:
     """It finds the episodes by the rule that the store goes by, so that a dry run needs no store."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ImportStream) -> None:
         self._source, self.steps, self._envs = source, 0, 1
         self._before: dict[trees.Path, np.ndarray] = {}  # the latest step of each environment
         self._flags: list[np.ndarray] = []  # for each piece, (3, steps): starts, ends, and is all zeros

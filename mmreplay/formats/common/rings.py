@@ -8,7 +8,8 @@ import numpy as np
 
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import naming
-from mmreplay.formats.common.source import Job, counted
+from mmreplay.formats.common.source import Job
+from mmreplay.values.wording import counted
 
 _CURSORS = ("ptr", "pos", "idx", "cursor", "pointer")
 COUNTERS = (*_CURSORS, "size", "full")
@@ -18,7 +19,7 @@ _LIKE_A_COUNTER = re.compile(
 )
 
 
-class Ring(NamedTuple):
+class SavedRing(NamedTuple):
     """``size`` rows that are in use, from the row ``offset`` on. ``oldest`` counts from there."""
 
     oldest: int
@@ -34,7 +35,7 @@ class Ring(NamedTuple):
         return [(self.offset + self.oldest, self.offset + self.size), (self.offset, self.offset + self.oldest)]
 
 
-def starts(ring_list: Sequence[Ring], rows: int) -> np.ndarray:
+def starts(ring_list: Sequence[SavedRing], rows: int) -> np.ndarray:
     """Flags the rows that begin a later ring, once they are all in order."""
     return np.isin(np.arange(rows), np.cumsum([ring.size for ring in ring_list[:-1]]))
 
@@ -50,7 +51,7 @@ def _refuse_other_counters(values: dict[str, Any], rows: int, job: Job) -> None:
             )
 
 
-def by_counters(values: dict[str, Any], rows: int, job: Job) -> list[Ring] | None:
+def by_counters(values: dict[str, Any], rows: int, job: Job) -> list[SavedRing] | None:
     """The ring, if the arrays were saved from one with its counters."""
     numbers = {key.lower(): int(value) for key, value in values.items() if isinstance(value, int | float)}
     name = next((name for name in _CURSORS if name in numbers), None)
@@ -72,4 +73,4 @@ def by_counters(values: dict[str, Any], rows: int, job: Job) -> list[Ring] | Non
     if size < rows:
         counter = "size" if "size" in numbers else name
         job.notes.append(f"Took the first {size:,} of {rows:,} rows, as {counter} says. To take all: --map {counter}=")
-    return [Ring(cursor % size if size else 0, size)]
+    return [SavedRing(cursor % size if size else 0, size)]

@@ -8,15 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from mmreplay import bfloat16, trees
 from mmreplay.formats.common import columns
 from mmreplay.formats.common.columns import Column, Lazy
 from mmreplay.formats.common.record import Record
-from mmreplay.formats.common.source import counted, listed, twin
+from mmreplay.formats.common.source import twin
 from mmreplay.sampling.ids import check_stored
-from mmreplay.sampling.view import View, store_of
-from mmreplay.schema import STANDARD, Leaf
 from mmreplay.store import Progress
+from mmreplay.values import bfloat16, trees
+from mmreplay.values.schema import STANDARD, Leaf
+from mmreplay.values.wording import counted, listed
+from mmreplay.view import View, store_of
 
 FIRST = "is_first"
 
@@ -80,7 +81,7 @@ class Selection:
                 contents = self._store.readable()
                 check_stored(contents.steps, None, chosen[start:stop])
                 decode = contents.plan_read((self._stored[path],), chosen[start:stop])
-            values = bfloat16.widened(contents.swept(decode())[0])
+            values = bfloat16.widened(contents.note_scanned_bytes(decode())[0])
             self._done += values.nbytes
             if self._progress is not None:
                 self._progress(min(self._done, self._total), self._total)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.formats.common.record import SIDECAR, Record
+from mmreplay.values import trees
+from mmreplay.values.wording import listed
 
 OBS, ACTION, REWARD, TERMINATED, TRUNCATED = ("obs",), ("action",), ("reward",), ("terminated",), ("truncated",)
 LEFT_OUT, EPISODES = "(left out)", "(episodes)"  # where an array goes that does not become a field
@@ -76,7 +77,7 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Source:
+class ImportStream:
     steps: int
     pieces: Iterator[Piece]
     meta: dict[str, Any] = field(default_factory=dict)
@@ -86,7 +87,7 @@ class Source:
     episodes: int | None = None  # if the format keeps them apart
 
 
-def ahead(source: Source, most_bytes: int) -> list[Piece]:
+def ahead(source: ImportStream, most_bytes: int) -> list[Piece]:
     """The first pieces, which the source will still give."""
     held, size = list[Piece](), 0
     while size < most_bytes and (piece := next(source.pieces, None)) is not None:
@@ -109,15 +110,6 @@ def other_files(folder: Path, used: Iterable[Path]) -> list[str]:
 def twin(path: trees.Path) -> trees.Path:
     """The leaf of next_obs for a leaf of obs."""
     return ("next_obs", *path[1:])
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def listed(names: Iterable[str], most: int = 12) -> str:
-    names = list(names)
-    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def by_number(name: str) -> list[Any]:

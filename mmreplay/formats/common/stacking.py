@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.formats.common import columns
 from mmreplay.formats.common.record import Record
 from mmreplay.formats.common.source import OBS, Piece, twin
 from mmreplay.store.advice import find_stacking
+from mmreplay.values import trees
 
 Stacks = dict[trees.Path, tuple[int, int]]  # the number of frames and their axis, by leaf
 _VOTES = 32

@@ -10,7 +10,8 @@ import numpy as np
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns, naming
 from mmreplay.formats.common.columns import Column
-from mmreplay.formats.common.source import Job, counted
+from mmreplay.formats.common.source import Job
+from mmreplay.values.wording import counted
 
 MASKS = ("used",), ("unused",)  # the fields that say which rows are steps
 _SPARSE = 1 / 3

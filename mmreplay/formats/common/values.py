@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import checks, limits
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import rings, suspects
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.source import LEFT_OUT, Job
+from mmreplay.runtime import limits
+from mmreplay.values import checks
 
 NOT_JSON = "pickled, a link, too large, or not something that JSON holds"
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import checks
 from mmreplay.errors import ArgumentError
+from mmreplay.values import checks
 
 CODEC, PIXELS = "av1", "yuv420p"
 Encoder = tuple[str, dict[str, str]]

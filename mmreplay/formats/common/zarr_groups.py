@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mmreplay import checks
 from mmreplay.errors import ArgumentError, MissingExtraError
 from mmreplay.formats.common import columns, record
 from mmreplay.formats.common.columns import Column
+from mmreplay.values import checks
 
 MARKERS = (".zgroup", "zarr.json")
 _CHUNK_BYTES = 2 << 20

@@ -10,10 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmreplay import limits
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import naming
 from mmreplay.formats.common.source import Job
+from mmreplay.runtime import limits
 
 Block = tuple[list[int], list[tuple[str, ...]]]  # the line of each row, and the cells of each column
 _SEPARATORS = ",;\t|"

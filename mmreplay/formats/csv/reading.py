@@ -7,9 +7,10 @@ from pathlib import Path
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.formats.common import columns, flat, naming, record, tables
 from mmreplay.formats.common.columns import Column
-from mmreplay.formats.common.source import Job, Source, counted, listed
+from mmreplay.formats.common.source import ImportStream, Job
 from mmreplay.formats.csv import cells, exports, layout
-from mmreplay.schema import STANDARD
+from mmreplay.values.schema import STANDARD
+from mmreplay.values.wording import counted, listed
 
 
 def _surveyed(found: layout.Layout, report: Callable[[int], None]) -> tuple[dict[int, cells.Survey], int]:
@@ -60,7 +61,7 @@ def _columns(found: layout.Layout, job: Job) -> dict[str, Column]:
     return {s.name: spool.column((rows, *s.shape), s.dtype, places[place]) for place, s in surveys.items()} | table
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     if (about := exports.record_of(path)) is not None:
         return flat.read(exports.columns_of(path, about, job), job, about, {})
     if record.companion(path).exists():
@@ -70,5 +71,5 @@ def read(path: Path, job: Job) -> Source:
     if title := layout.title_of(found):
         job.notes.append(f"Left out what stands above the header: {listed((line[:60] for line in title), 3)}")
     if not (table := _columns(found, job)):
-        return Source(0, iter(()))
+        return ImportStream(0, iter(()))
     return flat.read(tables.gathered(table, job), job, None, {})

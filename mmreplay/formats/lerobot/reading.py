@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import arrow, columns, record, values, video
 from mmreplay.formats.common.columns import Column, Lazy
 from mmreplay.formats.common.episodic import Episodes
-from mmreplay.formats.common.source import EPISODES, Job, Source, by_number, counted, other_files
+from mmreplay.formats.common.source import EPISODES, ImportStream, Job, by_number, other_files
+from mmreplay.values import trees
+from mmreplay.values.wording import counted
 
 INFO = "meta/info.json"
 INDEXES = ("episode_index", "frame_index", "index")
@@ -117,7 +118,7 @@ def _tasks(numbers: Column, texts: dict[int, Any]) -> Column:
     return Lazy(numbers.shape, columns.TEXT, read)
 
 
-def read(path: Path, job: Job) -> Source:
+def read(path: Path, job: Job) -> ImportStream:
     root = path.parent.parent if path.is_file() else path
     info, about = json.loads((root / INFO).read_bytes()), record.read_sidecar(root)
     if not re.fullmatch(r"v2\.[01]|v3\.0", version := str(info.get("codebase_version"))):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.analysis.moments import Moments
+from mmreplay.reports.moments import Moments
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _NAMES = ("min", "max", "mean", "std", *_QUANTILES)

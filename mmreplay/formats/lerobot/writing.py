@@ -11,10 +11,10 @@ import numpy as np
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import arrow, columns, pictures, video
 from mmreplay.formats.common.selection import Selection, safe
-from mmreplay.formats.common.source import listed
 from mmreplay.formats.lerobot.reading import INDEXES, INFO, PLACES
 from mmreplay.formats.lerobot.statistics import Statistics
-from mmreplay.schema import Leaf
+from mmreplay.values.schema import Leaf
+from mmreplay.values.wording import listed
 
 _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _DATA_PATH, _VIDEO_PATH = f"data/{_FILE}.parquet", f"videos/{{video_key}}/{_FILE}.mp4"

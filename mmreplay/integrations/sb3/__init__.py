@@ -1,7 +1,7 @@
 """Replay buffer classes for Stable-Baselines3's off-policy algorithms, and for CleanRL scripts."""
 
 # ruff: noqa: E402
-from mmreplay import checks
+from mmreplay.values import checks
 
 checks.require("stable_baselines3", "sb3")
 

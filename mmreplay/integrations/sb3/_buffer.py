@@ -17,7 +17,6 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 import mmreplay
-from mmreplay import casting, checks, limits, trees
 from mmreplay.batch import Batch
 from mmreplay.errors import (
     ArgumentError,
@@ -33,11 +32,13 @@ from mmreplay.fields import choices
 from mmreplay.integrations._slots import Slots
 from mmreplay.integrations._spaces import Field
 from mmreplay.integrations.sb3 import _saving
-from mmreplay.sampling.view import store_of
-from mmreplay.schema import STANDARD
-from mmreplay.settings import Settings
+from mmreplay.runtime import limits
 from mmreplay.store import Store, adding, manifest
 from mmreplay.store.advice import find_stacking
+from mmreplay.store.settings import Settings
+from mmreplay.values import casting, checks, trees
+from mmreplay.values.schema import STANDARD
+from mmreplay.view import store_of
 
 _FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
 _writers: weakref.WeakValueDictionary[Path, ReplayBuffer] = weakref.WeakValueDictionary()

@@ -9,15 +9,16 @@ import torch
 from gymnasium import spaces
 from stable_baselines3 import her
 
-from mmreplay import casting, checks, limits
 from mmreplay.errors import ArgumentError, EmptyError, StateError
 from mmreplay.integrations.sb3._buffer import ReplayBuffer
 from mmreplay.kernel.interface import EPISODE
+from mmreplay.runtime import limits
 from mmreplay.sampling.hindsight import goal_steps
 from mmreplay.sampling.samplers import Pool, Uniform
-from mmreplay.sampling.view import store_of
-from mmreplay.schema import STANDARD
 from mmreplay.store import Store
+from mmreplay.values import casting, checks
+from mmreplay.values.schema import STANDARD
+from mmreplay.view import store_of
 
 _GOALS = ("achieved_goal", "desired_goal")
 

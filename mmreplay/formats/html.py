@@ -1,0 +1,21 @@
+"""``html``: a store's report, as one page."""
+
+import re
+from pathlib import Path
+
+from mmreplay.formats.common import record
+from mmreplay.reports import page
+
+START = b"<!doctyp"
+
+
+def record_of(path: Path) -> record.Record | None:
+    with path.open("rb") as file:
+        found = re.search(rb"<!--(.*?)-->", file.read(4096))
+    return record.parse(found[1]) if found else None
+
+
+def write(path: Path, report: page.Report) -> None:
+    text = page.render(report, record.Record().text())
+    with path.open("x", encoding="utf-8") as file:
+        file.write(text)

@@ -1,0 +1,1 @@
+"""What people are told about a store: statistics, findings, summaries for notebooks, and the HTML page."""

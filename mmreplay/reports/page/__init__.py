@@ -1,0 +1,38 @@
+"""One page about a store, which needs no server and no network. The plots are uPlot's."""
+
+import importlib.util
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from mmreplay.reports.page.content import Report
+from mmreplay.reports.summary import strict
+from mmreplay.values import checks
+
+_HERE = Path(__file__).parent
+_SCRIPTS = ("elements.js", "charts.js", "player.js", "episodes.js", "page.js")
+
+
+def _plotting() -> Path:
+    """The folder with uPlot. Importing its package would import IPython."""
+    if (spec := importlib.util.find_spec("uplot")) is None or spec.origin is None:
+        return Path(checks.require("uplot", "report").__path__[0], "static")
+    return Path(spec.origin).with_name("static")
+
+
+def _text(*files: Path) -> str:
+    return "\n".join(file.read_text(encoding="utf-8") for file in files)
+
+
+def render(report: Report, comment: str) -> str:
+    """The whole page, with ``comment`` in an HTML comment near its start."""
+    library = _plotting()
+    data: Any = json.dumps(strict(report.content(), 5), separators=(",", ":"), allow_nan=False)
+    parts = {
+        "record": comment,
+        "style": _text(library / "uPlot.min.css", _HERE / "page.css"),
+        "data": data.replace("<", "\\u003c"),  # No name or label can end its element.
+        "script": _text(library / "uPlot.iife.js", *(_HERE / name for name in _SCRIPTS)),
+    }
+    return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], _text(_HERE / "page.html"))

@@ -1,0 +1,1 @@
+"""What the process gives a store to work with: threads, forks, signals and memory, and the limits on them."""

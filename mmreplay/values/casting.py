@@ -1,0 +1,141 @@
+"""Turning what a caller passes into arrays, without ever losing a value silently."""
+
+from typing import Any
+
+import numpy as np
+
+from mmreplay.errors import FieldError
+from mmreplay.runtime import limits
+from mmreplay.values import bfloat16, checks
+
+DTYPES = frozenset(
+    ["bool", "float16", "float32", "float64", "complex64", "complex128"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+)
+TEXT = np.dtype(object)  # Its elements are str.
+_NATIVE = frozenset(map(np.dtype, DTYPES))
+_EXPECTED = "expected bool, integers, float16 to float64, bfloat16 or complex"
+
+
+def _check_integers(items: Any, array: np.ndarray, label: str) -> None:
+    """NumPy rounds a large integer that stands in a list beside a float."""
+    if array.dtype.itemsize >= 8 and (large := np.abs(array.real) >= 2.0**53).any():
+        for given, held in zip(np.array(items, object)[large], array[large].tolist(), strict=True):
+            if isinstance(given, int | np.integer) and int(given) != held:
+                raise FieldError(f"{label}: got {given} beside floats, which would round it. Pass the parts as a dict")
+
+
+def as_array(value: Any, label: str) -> np.ndarray:
+    """A numeric array in native byte order. It may share memory with ``value``."""
+    if type(value) is np.ndarray and value.dtype in _NATIVE:
+        return value
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise FieldError(f"{label}: got a masked array, whose mask would be lost. Pass value.filled(...)")
+    if bfloat16.is_tensor(value):
+        return bfloat16.from_tensor(value)
+    try:
+        array = np.asarray(value.numpy(force=True) if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise FieldError(
+            f"{label}: got a {type(value).__name__} that is not one array ({error}). Pass separate parts as a dict"
+        ) from error
+    if isinstance(value, list | tuple) and array.dtype.kind in "fc":
+        _check_integers(value, array, label)
+    if array.dtype in _NATIVE or bfloat16.is_it(array.dtype):
+        return array
+    if array.dtype.name not in DTYPES:
+        raise FieldError(f"{label}: got {type(value).__name__} of dtype {array.dtype}, {_EXPECTED}")
+    return array.astype(array.dtype.name)
+
+
+def as_text(value: Any, label: str) -> np.ndarray | None:
+    """A new array of str, or None if the value is anything but text."""
+    try:
+        array = np.array(value, TEXT)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    texts = array.ravel().tolist()
+    if not all(isinstance(text, str) for text in texts):
+        return None
+    for text in set(texts):
+        if "\0" in text or not checks.is_text(text):
+            raise FieldError(f"{label}: got {text!r:.80}, expected valid Unicode with no NUL character")
+        if 4 * len(text) > limits.TEXT_BYTES and (size := len(text.encode())) > limits.TEXT_BYTES:
+            raise FieldError(f"{label}: got a text of {size:,} bytes, over the limit of {limits.TEXT_BYTES:,}")
+    return np.array(list(map(str.__str__, texts)), TEXT).reshape(array.shape)  # NumPy's str becomes a plain one.
+
+
+def as_values(value: Any, label: str) -> np.ndarray:
+    """An array of numbers, or else one of text."""
+    try:
+        return as_array(value, label)
+    except FieldError:
+        if (text := as_text(value, label)) is None or not text.size:
+            raise
+    return text
+
+
+def name_of(dtype: np.dtype) -> str:
+    return "str" if dtype == TEXT else dtype.name
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A shape without its axes of length 1."""
+    return tuple(size for size in shape if size != 1)
+
+
+def as_dtype(value: Any, label: str) -> np.dtype:
+    if isinstance(value, str) and value == bfloat16.NAME:
+        return bfloat16.dtype()
+    try:
+        name = np.dtype(value).name if value is not None else None
+    except (TypeError, ValueError):
+        name = None
+    if name not in (*DTYPES, bfloat16.NAME):
+        raise FieldError(f"{label}: got {value!r}, {_EXPECTED}")
+    return np.dtype(name)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    """Real or complex."""
+    return dtype.kind in "fc" or bfloat16.is_it(dtype)
+
+
+def _convert(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return (array.real if array.dtype.kind == "c" and dtype.kind != "c" else array).astype(dtype, order="C")
+
+
+def _to_bfloat16(array: np.ndarray, dtype: np.dtype, rounds: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    single, lost = cast(array, np.dtype(np.float32), rounds=rounds)
+    with np.errstate(all="ignore"):
+        back = bfloat16.widened(result := single.astype(dtype))
+    kept = np.isfinite(back) == np.isfinite(single) if rounds else (back == single) | np.isnan(single)
+    return result, lost if kept.all() else array[~kept]
+
+
+def cast(array: np.ndarray, dtype: np.dtype, *, rounds: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """The array as ``dtype``, and the values that this changes, if any. ``rounds`` lets floats round."""
+    source = array.dtype
+    if source != dtype and bfloat16.is_it(source):
+        return cast(bfloat16.widened(array), dtype, rounds=rounds)
+    if source != dtype and bfloat16.is_it(dtype):
+        return _to_bfloat16(array, dtype, rounds and source.kind in "fc")
+    if source == dtype or (np.can_cast(source, dtype) and (source.kind not in "iu" or source.itemsize < 8)):
+        return array.astype(dtype, order="C", copy=False), None
+    with np.errstate(all="ignore"):
+        result = _convert(array, dtype)
+        if rounds and source.kind in "fc" and dtype.kind in "fc":
+            kept = np.isfinite(result) == np.isfinite(array)
+        else:
+            # Each comparison alone has a blind spot: the first promotes to float, the second wraps around.
+            kept = (result == array) & (_convert(result, source) == array)
+            if source.kind in "fc" and dtype.kind in "fc":
+                kept |= np.isnan(result) & np.isnan(array)
+            elif source.kind in "iu" and dtype.kind in "fc":
+                # ARM saturates on the way back.
+                kept &= result.real.astype(np.float64) < float(np.iinfo(source).max + 1)
+            elif source.kind in "fc" and dtype.kind in "iu":
+                kept &= array.real.astype(np.float64) < float(np.iinfo(dtype).max + 1)
+    if source.kind == "c" and dtype.kind != "c":
+        kept &= array.imag == 0
+    return result, None if kept.all() else array[~kept]

@@ -1,0 +1,347 @@
+"""The public read calls, which a buffer and its views share. A ``StepReader`` does the work."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmreplay.batch import Batch
+from mmreplay.episode import Episode, Listing, lineage_of, plan_list
+from mmreplay.errors import ArgumentError
+from mmreplay.fields import priorities as priority
+from mmreplay.reports import notebook, scanning
+from mmreplay.sampling.drafts import chosen
+from mmreplay.sampling.episode_table import plan_episode_table
+from mmreplay.sampling.hindsight import Hindsight
+from mmreplay.sampling.history import History
+from mmreplay.sampling.ids import as_ids
+from mmreplay.sampling.prefetch import Prefetcher
+from mmreplay.sampling.step_reader import Scope, StepReader
+from mmreplay.store import Progress, Store, editing
+from mmreplay.values import checks, trees
+from mmreplay.values.schema import Leaf
+
+_ONE = 1
+
+
+class _Type(NamedTuple):
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
+class View:
+    """Some or all of a store's steps, with a generator of its own. Made by ``view``; every ReplayBuffer is one too."""
+
+    def __init__(self, source: StepReader, owner: View | None = None) -> None:
+        self._source = source
+        self._owner = owner  # The buffer closes its store once nothing refers to it.
+
+    def __len__(self) -> int:
+        return self._source.count()
+
+    @property
+    def ids(self) -> Any:
+        """The ids of the stored steps: a range, or a sorted array if some episodes are dropped or not in the view."""
+        ids = self._source.ids()
+        return ids if isinstance(ids, range) else ids.copy()
+
+    @property
+    def capacity(self) -> int | None:
+        """The most steps that the store keeps, over all environments, or None if it never evicts."""
+        state = self._source.store.state
+        return None if state.unlimited else state.capacity
+
+    @property
+    def fields(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+        """The ``dtype`` and ``shape`` of each array of a step, by keys such as ``"obs/top"``."""
+        leaves, found = self._leaves(), dict[str, tuple[np.dtype, tuple[int, ...]]]()
+        for leaf in sorted(leaves, key=lambda leaf: len(leaf.path)):  # A key with that very name comes first.
+            found.setdefault("/".join(leaf.path), _Type(leaf.dtype, leaf.shape))
+        return {key: found[key] for key in ("/".join(leaf.path) for leaf in leaves)}
+
+    def _leaves(self) -> tuple[Leaf, ...]:
+        store = self._source.store
+        return store.contents.schema.leaves if store.contents.schema else store.state.added
+
+    def _repr_html_(self) -> str:
+        store, facts = self._source.store, {"Steps": f"{len(self):,}"}
+        with store.lock:
+            totalled = (
+                None if store.closed else plan_episode_table(store.contents, self._source.live_members(store.contents))
+            )
+        if totalled is not None and len((book := totalled()).id):
+            facts["Episodes"] = f"{len(book.id):,}, of {book.length.mean():,.1f} steps on average"
+            if book.has_totals and len(totals := book.total[book.complete & np.isfinite(book.total)]):
+                facts["Return"] = f"mean {totals.mean():.4g}, best {totals.max():.4g}, latest {totals[-1]:.4g}"
+        facts["Sampling"] = "uniform" if store.state.alpha is None else f"prioritized, alpha {store.state.alpha:g}"
+        return notebook.store_html(repr(self).strip("<>"), facts, self._leaves())
+
+    def __repr__(self) -> str:
+        return f"<View of {os.fspath(self._source.store.root)!r}: {len(self):,} steps>"
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        replace: bool = True,
+        n_step: int = 1,
+        gamma: float | None = None,
+        history: int | History = 1,
+        beta: float = 0.4,
+        fields: Any = None,
+        hindsight: Hindsight | None = None,
+        recent: int | None = None,
+    ) -> Batch:
+        """Draw transitions, shaped (batch_size, ...): by priority if the store has ``alpha``, else uniformly.
+
+        Raises EmptyError if too few steps qualify.
+
+        Args:
+            batch_size: How many to draw.
+            replace: If False, no step comes twice in the batch.
+            n_step: The reward becomes the discounted sum over up to this many steps of the episode. The flags and
+                ``next_obs`` then come from the last step taken, and all else from the first. Needs ``gamma``.
+            gamma: The discount, from 0 to 1. With it, the batch has ``discounts``.
+            history: Stack this many of the episode's latest observations, on a new axis or as a ``History`` says.
+            beta: The exponent of the importance weights, from 0 to 1. It has no effect without priorities.
+            fields: Read only these: a list of names, such as ``"action"``, ``"obs/pixels"`` or ``("obs", "pixels")``.
+            hindsight: Replace the goals and rewards of some of the steps, as this ``Hindsight`` says.
+            recent: Draw among only this many of the newest steps.
+        """
+        if n_step is history is _ONE and gamma is fields is hindsight is None:
+            return self._source.draw_with(self._source.plain(), batch_size, beta, replace, recent).finish()
+        options = {"n_step": n_step, "gamma": gamma, "history": history, "fields": fields, "hindsight": hindsight}
+        return self._source.draw(batch_size, beta, replace, recent, **options).finish()
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        before: int = 0,
+        stride: int = 1,
+        pad: str | None = "zero",
+        cross_episodes: bool = False,
+        beta: float = 0.4,
+        fields: Any = None,
+        recent: int | None = None,
+        complete: bool = False,
+    ) -> Batch:
+        """Draw windows of one environment's steps, shaped (batch_size, before + length, ...).
+
+        Each is placed by its anchor, a step that is drawn as by ``sample``.
+
+        Args:
+            batch_size: How many windows to draw.
+            length: The steps in a window from its anchor on.
+            before: The steps in a window ahead of its anchor, as for a burn-in.
+            stride: Anchors are the steps at multiples of this in their episodes.
+            pad: What fills a window that runs out of steps: ``"zero"``, or the nearest step (``"edge"``). The batch's
+                ``valid`` marks the rest. None draws only full windows.
+            cross_episodes: Let a window run on into its environment's next episode. ``is_first`` marks where.
+            beta: The exponent of the importance weights, from 0 to 1. It has no effect without priorities.
+            fields: Read only these, as for ``sample``. A dict maps each name to a slice of the window, or to None.
+            recent: Draw anchors among only this many of the newest steps.
+            complete: Draw only windows that cannot grow any more: padded at an episode's end, never at the newest step.
+        """
+        window = {"length": length, "before": before, "pad": pad, "cross_episodes": cross_episodes}
+        return self._source.draw(
+            batch_size, beta, True, recent, stride=stride, complete=complete, fields=fields, **window
+        ).finish()
+
+    def get(
+        self, ids: Any, *, n_step: int = 1, gamma: float | None = None, history: int | History = 1, fields: Any = None
+    ) -> Batch:
+        """Read chosen transitions. Raises IdError, or EvictedError, if one is not stored.
+
+        Args:
+            ids: A list or array of step ids. One id alone gives a batch with no batch axis.
+            n_step, gamma, history, fields: As for ``sample``.
+        """
+        return self._source.get(ids, n_step=n_step, gamma=gamma, history=history, fields=fields)
+
+    def get_sequences(
+        self,
+        ids: Any,
+        length: int,
+        *,
+        before: int = 0,
+        pad: str | None = "zero",
+        cross_episodes: bool = False,
+        fields: Any = None,
+    ) -> Batch:
+        """Read the windows at chosen anchors. Raises IdError, or EvictedError, if one is not stored.
+
+        Args:
+            ids: The anchors. One id alone gives a batch with no batch axis.
+            length, before, pad, cross_episodes, fields: As for ``sample_sequences``. With ``pad=None``, a window that
+                is not full is an error.
+        """
+        window = {"length": length, "before": before, "pad": pad, "cross_episodes": cross_episodes}
+        return self._source.get(ids, fields=fields, **window)
+
+    def priorities(self, ids: Any) -> np.ndarray:
+        """The raw priorities of the steps with these ``ids``, as float64."""
+        return self._source.priorities(as_ids(ids))
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Set raw priorities: a step is drawn in proportion to ``priority ** alpha``, with no epsilon added.
+
+        Args:
+            ids: The steps. Evicted ids and -1 are skipped, and of two values for one id the later wins.
+            priorities: One for each id, or one for all. If any is NaN, infinite or negative, none is changed.
+        """
+        array = as_ids(ids, self._source.store.contents.steps.stop)
+        self._source.update_priorities(array.reshape(-1), priority.checked(priorities, array.shape))
+
+    def update(self, ids: Any, values: Mapping[Any, Any]) -> None:
+        """Change stored values. Every later read sees all of the change, and a refused call changes nothing.
+
+        Args:
+            ids: The steps, in any shape. Evicted and dropped ids and -1 are skipped, and of two values for one id the
+                later wins.
+            values: Arrays by field, each shaped like ``ids`` and then like the field. Any field can change but the
+                observations and the two flags. Of a dict, any part can be given.
+        """
+        array = as_ids(ids, self._source.store.contents.steps.stop)
+        self._source.update(array.reshape(-1), editing.conformed(self._source.store, values, array.shape))
+
+    def episodes(self) -> list[Episode]:
+        """The episodes with stored steps, in the order that they began. No frame is read."""
+        source, store = self._source, self._source.store
+        with store.lock:
+            if (schema := store.readable().schema) is None:
+                return []
+            finish, lineage = plan_list(store.contents, source.live_members(store.contents)), store.lineage
+        fixed = View(StepReader(store, source.rng, source.scope._replace(lineage=lineage)), self)
+        return finish(Listing(fixed.get, store.root, lineage, schema))
+
+    def stats(self, fields: Any = None, *, progress: Progress | None = None) -> dict[str, Any]:
+        """The statistics of each field of real numbers, keyed as a batch is. It reads every step, a few at a time.
+
+        Each has ``count``, the number of steps; ``mean``, ``std``, ``min``, ``max``, ``q01`` and ``q99``, by element,
+        or for an image by channel; and ``nonfinite``, the number of values that are, and that the others leave out.
+        Past two million numbers, the quantiles are those of evenly spaced steps, except for uint8 images.
+
+        Args:
+            fields: Only these, as for ``sample``.
+            progress: Called now and then with the work done, and all that there is.
+        """
+        schema, ids = self._source.store.readable().schema, self._source.ids()
+        leaves = [leaf for leaf in chosen(schema, fields) if scanning.is_numeric(leaf)] if schema else []
+        scans = [scanning.Scan(leaf, ids, self._source.sweep) for leaf in leaves]
+        advance = scanning.advancing(scans, progress)
+        return trees.build((scan.leaf.path, scanning.statistics(scan, advance)) for scan in scans)
+
+    def view(
+        self, episodes: Iterable[Episode | int] | None = None, *, ids: Any = None, seed: int | None = None
+    ) -> View:
+        """Make a view, which samples with a generator of its own. By default it sees all that this does.
+
+        Args:
+            episodes: Limit it to the steps that these episodes have now, given as ``Episode`` objects or their ids.
+            ids: Draw only these steps, as transitions or anchors. Returns and windows still follow their episodes.
+                Evicted and dropped ids and -1 are skipped.
+            seed: For its generator.
+        """
+        source = StepReader(self._source.store, checks.generator(seed), self._source.scope)
+        if episodes is not None:
+            if not isinstance(episodes, Iterable):
+                raise ArgumentError(f"episodes: got {episodes!r}, expected a list of episodes or of their ids")
+            listed = as_ids(episodes).tolist() if isinstance(episodes, range) else list(episodes)
+            objects = sorted((item for item in listed if isinstance(item, Episode)), key=attrgetter("id"))
+            by_listing = {id(lineage_of(episode, source.store.root)): episode for episode in objects}
+            for newest in by_listing.values():
+                source.check_meaning(lineage_of(newest, source.store.root), newest.ids[:1])
+            source = source.of_episodes(as_ids([e.id if isinstance(e, Episode) else e for e in listed]).reshape(-1))
+        return View(source if ids is None else source.of_steps(as_ids(ids, copy=False).reshape(-1)), self)
+
+    def epoch(
+        self,
+        batch_size: int,
+        *,
+        drop_last: bool = False,
+        n_step: int = 1,
+        gamma: float | None = None,
+        history: int | History = 1,
+        fields: Any = None,
+        recent: int | None = None,
+        length: int | None = None,
+        before: int = 0,
+        stride: int = 1,
+        pad: str | None = "zero",
+        cross_episodes: bool = False,
+        complete: bool = False,
+    ) -> Iterator[Batch]:
+        """One shuffled pass over the steps stored now, each exactly once. Any evicted meanwhile are left out.
+
+        Args:
+            batch_size: The steps, or windows, in each batch.
+            drop_last: Leave out a batch that has fewer.
+            n_step, gamma, history, fields, recent: As for ``sample``.
+            length: Pass over every anchor instead, and give windows of this length.
+            before, stride, pad, cross_episodes, complete: With ``length``, as for ``sample_sequences``.
+        """
+        size, drop_last = checks.whole("batch_size", batch_size, 1), checks.flag("drop_last", drop_last)
+        step: dict[str, Any] = {"n_step": n_step, "gamma": gamma, "history": history}
+        window: dict[str, Any] = {
+            "before": before,
+            "stride": stride,
+            "pad": pad,
+            "cross_episodes": cross_episodes,
+            "complete": complete,
+        }
+        used, unused = (step, window) if length is None else ({**window, "length": length}, step)
+        for name, value in unused.items():
+            if not np.array_equal(value, (View.epoch.__kwdefaults__ or {})[name]):
+                raise ArgumentError(
+                    f"{name}: got {value!r}, which has no effect {'with' if length else 'without'} length"
+                )
+        return self._source.epoch(size, drop_last, recent, fields=fields, **used)
+
+    def prefetch(self, batch_size: int, *, depth: int = 2, **options: Any) -> Prefetcher:
+        """An endless iterator of batches, which a background thread decodes.
+
+        Args:
+            batch_size: As for ``sample``.
+            depth: How many batches to keep ahead, from 1 to 64.
+            options: Those of ``sample``, or of ``sample_sequences`` if ``length`` is among them. ``beta`` may be a
+                function with no arguments, which is called for each batch.
+        """
+        size, current = checks.whole("batch_size", batch_size, 1), drawing_options(options)
+        return Prefetcher(lambda: ([self._source.draw_ahead(size, **current())], itemgetter(0)), depth)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickles as a view of a reader, with a fresh seed."""
+        return _view_in, (self._owner, *self._source.scope)
+
+
+def _view_in(owner: View, *scope: Any) -> View:
+    return View(StepReader(store_of(owner), checks.generator(None), Scope(*scope)), owner)
+
+
+def _view_of(owner: View, members: np.ndarray | None) -> View:
+    """What the pickles of version 1.0 call."""
+    return _view_in(owner, members, members)
+
+
+def reader_of(view: View) -> StepReader:
+    return view._source
+
+
+def store_of(view: View) -> Store:
+    return view._source.store
+
+
+def drawing_options(options: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+    """Check the names of the options of a draw, and return a function that gives all of them for the next batch."""
+    defaults = (View.sample_sequences if "length" in options else View.sample).__kwdefaults__ or {}
+    for name in options:
+        if name not in defaults and name != "length":
+            raise ArgumentError(f"got the option {name!r}, expected some of {', '.join(defaults)}")
+    full = defaults | options
+    return lambda: {**full, "beta": full["beta"]()} if callable(full["beta"]) else full
