@@ -1,5 +1,6 @@
 """How many threads may decode, and sharing a loop among them, for work that releases the GIL."""
 
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -7,14 +8,25 @@ from contextlib import suppress
 from typing import Any
 
 from mmreplay.errors import ArgumentError
+from mmreplay.runtime import resources
 
 _BYTES_PER_THREAD = 512 << 10  # Less than this does not repay starting a thread.
 _DEFAULT_THREADS = 4  # Past this, a batch is bound by memory bandwidth.
 _MAX_THREADS = 64
 
 
+def _default_threads() -> int:
+    """Threads beyond a CPU quota only use it up sooner, and then the whole process is paused."""
+    cpus = resources.cpu_limit()
+    if cpus is None:
+        return _DEFAULT_THREADS
+    return min(_DEFAULT_THREADS, math.ceil(cpus))
+
+
 def _threads() -> int:
-    text = os.environ.get("MMREPLAY_THREADS") or str(_DEFAULT_THREADS)
+    text = os.environ.get("MMREPLAY_THREADS")
+    if not text:
+        return _default_threads()
     if not text.isdecimal() or not 1 <= int(text) <= _MAX_THREADS:
         raise ArgumentError(f"MMREPLAY_THREADS: got {text!r}, expected a whole number from 1 to {_MAX_THREADS}")
     return int(text)

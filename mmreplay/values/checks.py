@@ -1,11 +1,11 @@
 """Checks on plain arguments, with messages that name them."""
 
+import functools
 import importlib
 import json
 import math
 import numbers
 import operator
-import os
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import ArgumentError, MissingExtraError, NoMemoryError
-from mmreplay.runtime import limits
+from mmreplay.runtime import limits, resources
 
-_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_ALWAYS_FITS = 16 * 2**20  # bytes. Python and NumPy alone take more, so no limit is this low.
+_memory_limit = functools.cache(resources.memory_limit)  # looked up at the first larger read
 
 
 def whole(name: str, value: Any, low: int, high: int = limits.CAPACITY) -> int:
@@ -51,10 +52,13 @@ def flag(name: str, value: Any) -> bool:
 
 def fits_memory(name: str, count: int, bytes_each: int) -> None:
     """Refuse a read that could only end with the process being killed."""
-    if count * bytes_each > _MEMORY_BYTES:
+    if count * bytes_each <= _ALWAYS_FITS:
+        return
+    limit = _memory_limit()
+    if count * bytes_each > limit.size:
         raise NoMemoryError(
             f"{name}: reading {count:,} at once takes {bytes_each:,} bytes for each, which is over the limit of "
-            f"{_MEMORY_BYTES:,} in all, this machine's memory. Ask for fewer, or for shorter windows"
+            f"{limit.size:,} in all, {limit.source}. Ask for fewer, or for shorter windows"
         )
 
 
