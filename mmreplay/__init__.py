@@ -3,6 +3,11 @@
 The names in ``__all__``, and those of ``mmreplay.integrations``, are the public API. Every other module is private.
 """
 
+import sys
+
+if sys.platform == "win32":  # before any import that needs fork, flock or the like
+    raise ImportError("mmreplay runs on Linux and macOS, not on Windows itself. Install it inside WSL 2")
+
 from mmreplay import integrations, old_names
 from mmreplay.batch import Batch
 from mmreplay.buffer import ReplayBuffer, mix, open, restore
