@@ -94,9 +94,10 @@ class Batch(Mapping[str, Any]):
         if isinstance(name, str) and name in self._fields:
             return self._fields[name]
         if isinstance(name, str) and "/" in name:
-            for path in trees.named(self._paths(), (name,)):
-                depth = next(n for n in range(len(path) + 1) if "/".join(path[:n]) == name)
-                return reduce(getitem, path[:depth], self._fields)
+            for path in self._paths():
+                for depth in range(1, len(path) + 1):
+                    if "/".join(path[:depth]) == name:
+                        return reduce(getitem, path[:depth], self._fields)
         raise NoFieldError(self._no_field(name))
 
     def _paths(self) -> list[trees.Path]:

@@ -163,12 +163,21 @@ class Schema:
         self._paths = [path for path, _ in trees.walk(self.tree)]
         self.leaves = tuple(self.by_path[path] for path in self._paths)
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self).copy()
+        state.pop("_finder", None)
+        return state
+
     def under(self, *prefix: str) -> list[Leaf]:
-        return [leaf for leaf in self.leaves if leaf.path[: len(prefix)] == prefix]
+        return [self.by_path[found] for found in self._finder.under(prefix)]
 
     def named(self, path: trees.Path) -> list[Leaf]:
         """The leaves under a path, in which a slash parts keys, unless a key has that very name."""
-        return [self.by_path[found] for found in trees.named(self._paths, path)]
+        return [self.by_path[found] for found in self._finder.named(path)]
+
+    @cached_property
+    def _finder(self) -> trees.Finder:
+        return trees.Finder(self._paths)
 
     def flatten(self, fields: Mapping[str, Any]) -> list[Any]:
         """The values of a step's fields, one for each leaf, unconverted."""

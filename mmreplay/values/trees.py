@@ -49,21 +49,41 @@ def build(leaves: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
     return tree
 
 
-def named(paths: Sequence[Path], key: Path) -> list[Path]:
-    """The paths at or under a key, in which a slash parts names, unless a name has that very slash."""
-    if found := [path for path in paths if path[: len(key)] == key]:
-        return found
-    text = "/".join(key)
-    return [path for path in paths if any("/".join(path[:n]) == text for n in range(1, len(path) + 1))]
+class Finder:
+    """Looks up which of some paths a key names, in a time that does not grow with their number."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._by_prefix: dict[Path, list[Path]] = {}
+        self._by_text: dict[str, list[Path]] = {}
+        for path in paths:
+            for length in range(len(path) + 1):
+                self._by_prefix.setdefault(path[:length], []).append(path)
+                if length:
+                    self._by_text.setdefault("/".join(path[:length]), []).append(path)
+
+    def under(self, prefix: Path) -> Sequence[Path]:
+        return self._by_prefix.get(prefix, ())
+
+    def named(self, key: Path) -> Sequence[Path]:
+        """The paths at or under a key, in which a slash parts names, unless a name has that very slash."""
+        return self.under(key) or self._by_text.get("/".join(key), ())
 
 
 def spelled_out(tree: Any, paths: Sequence[Path]) -> Any:
     """A setting by key with no keys such as "obs/top", but for those that name nothing. The more exact key wins."""
-    entries = list(walk(tree)) if isinstance(tree, Mapping) and tree else []
-    if not any("/" in name for key, _ in entries for name in key):
+    if not isinstance(tree, Mapping):
         return tree
-    entries.sort(key=lambda entry: len("/".join(entry[0])))
-    return build((path, value) for key, value in entries for path in named(paths, key) or [("/".join(key),)])
+    settings = dict(walk(tree))
+    if not any("/" in "".join(key) for key in settings):
+        return tree
+    finder = Finder(paths)
+    by_path = []
+    for key in sorted(settings, key=lambda key: len("/".join(key))):  # A longer key overwrites a shorter one.
+        found = finder.named(key)
+        if not found:
+            found = [("/".join(key),)]  # kept, for the caller to refuse by name
+        by_path += [(path, settings[key]) for path in found]
+    return build(by_path)
 
 
 def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
