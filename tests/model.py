@@ -143,15 +143,20 @@ def stack(steps):
     return trees.apply(lambda *values: np.array(values, object if isinstance(values[0], str) else None), *steps)
 
 
+def leaves(tree):
+    """A nested dict's values, by keys such as "obs/top"."""
+    return {"/".join(path): value for path, value in trees.walk(tree)}
+
+
 def assert_same(actual, expected):
     """Equal keys, dtypes, shapes and bytes."""
     actual, expected = dict(trees.walk(actual)), dict(trees.walk(expected))
     assert actual.keys() == expected.keys()
     for path in expected:
         got, wanted = np.asarray(actual[path]), np.asarray(expected[path])
-        assert (path, got.dtype, got.shape) == (path, wanted.dtype, wanted.shape)
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), (path, got.dtype, got.shape)
         if got.dtype == object:
-            assert (path, got.tolist()) == (path, wanted.tolist())
+            assert got.tolist() == wanted.tolist(), path
         elif got.tobytes() != wanted.tobytes():
             np.testing.assert_array_equal(got, wanted, err_msg=str(path))
             raise AssertionError(f"{path} differs in its bits")
@@ -174,6 +179,7 @@ class Step:
     t: int
     before: int | None  # the environment's step before, unless a restart lies between
     after: int | None = None
+    priority: float | None = None
 
 
 class ListBuffer:
