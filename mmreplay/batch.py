@@ -31,12 +31,16 @@ def as_tensor(array: np.ndarray) -> Any:
 
 
 def _describe(value: Any) -> str:
-    if not hasattr(value, "dtype") and not is_text(value):  # JAX can put anything in a leaf's place.
-        return repr(value)
-    return f"str {np.shape(value)}" if is_text(value) else f"{value.dtype} {tuple(value.shape)}"
+    if is_text(value):
+        return f"str {np.shape(value)}"
+    if hasattr(value, "dtype"):
+        return f"{value.dtype} {tuple(value.shape)}"
+    return repr(value)  # JAX can put anything in a leaf's place.
 
 
 class _Field:
+    """An attribute of a batch that is one of its fields."""
+
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
@@ -49,14 +53,18 @@ class _Field:
 
 
 class _Fact(_Field):
+    """An attribute of a batch that tells of the draw. Weights that are all 1 are made only if they are asked for."""
+
     def __get__(self, batch: Batch | None, owner: type) -> Any:
         if batch is None:
             return self
         if self._name not in batch._facts:
+            if self._name in _OF_SEQUENCES:
+                raise AbsentError(f"this batch has no {self._name}: only sequences have it")
             if self._name != "weights":
-                why = "only sequences have it" if self._name in _OF_SEQUENCES else "pass gamma= to sample or get"
-                raise AbsentError(f"this batch has no {self._name}: {why}")
-            batch._facts["weights"] = np.ones(np.shape(batch._facts.get("anchors", batch.ids)), np.float32)
+                raise AbsentError(f"this batch has no {self._name}: pass gamma= to sample or get")
+            drawn = batch._facts.get("anchors", batch.ids)  # A sequence has one weight for all its steps.
+            batch._facts["weights"] = np.ones(np.shape(drawn), np.float32)
         return batch._facts[self._name]
 
 
@@ -87,7 +95,8 @@ class Batch(Mapping[str, Any]):
     anchors = _Fact()
 
     def __init__(self, fields: dict[str, Any], facts: dict[str, Any]) -> None:
-        self._fields, self._facts = fields, facts
+        self._fields = fields
+        self._facts = facts
         self._weight_scale = 0.0  # The log of the largest weight, before it was scaled to 1.
 
     def __getitem__(self, name: str) -> Any:
@@ -110,25 +119,42 @@ class Batch(Mapping[str, Any]):
         return len(self._fields)
 
     def __repr__(self) -> str:
-        leaves = trees.walk(self._fields)
-        return f"Batch({', '.join(f'{trees.label(path)}: {_describe(value)}' for path, value in leaves)})"
+        leaves = [f"{trees.label(path)}: {_describe(value)}" for path, value in trees.walk(self._fields)]
+        return f"Batch({', '.join(leaves)})"
 
     def _no_field(self, name: str) -> str:
-        return f"this batch has no field {name!r}; it has {', '.join(map(repr, self._fields)) or 'none'}"
+        known = ", ".join(map(repr, self._fields)) or "none"
+        return f"this batch has no field {name!r}; it has {known}"
 
     def unpack(self, *names: str) -> tuple[Any, ...]:
         """The fields with these ``names``, or facts such as ``"weights"``, as a tuple. With none, every field."""
-        return tuple(getattr(self, n) if n in _FACTS and n not in self._fields else self[n] for n in names or self)
+        values = []
+        for name in names or self._fields:
+            is_fact = name in _FACTS and name not in self._fields
+            values.append(getattr(self, name) if is_fact else self[name])
+        return tuple(values)
 
     def to_dict(self) -> dict[str, Any]:
         """A plain dict of the fields, and of the facts such as ``"weights"``. A field with a fact's name hides it."""
-        facts = [name for name in _FACTS if name not in self._fields and (name in self._facts or name == "weights")]
-        return trees.apply(lambda value: value, self._fields) | {name: getattr(self, name) for name in facts}
+        result = trees.apply(lambda value: value, self._fields)  # new dicts, with the same arrays
+        for name in _FACTS:
+            has_fact = name in self._facts or name == "weights"
+            if has_fact and name not in self._fields:
+                result[name] = getattr(self, name)
+        return result
 
     def _by_field(self, dtypes: Mapping[str, Any]) -> dict[str, Any]:
+        """``dtypes`` nested as the fields are, with the entry for obs given to next_obs too."""
         paths = self._paths()
-        paths += [] if "obs" in self._fields else [("obs", *path[1:]) for path in paths if path[0] == "next_obs"]
-        return dict(trees.spelled_out(dtypes, paths))
+        has_obs = "obs" in self._fields
+        if not has_obs:  # A key such as "obs/top" still stands for that part of next_obs.
+            paths += [("obs", *path[1:]) for path in paths if path[0] == "next_obs"]
+        wanted = dict(trees.spelled_out(dtypes, paths))
+        if "obs" in wanted and "next_obs" in self._fields:
+            wanted.setdefault("next_obs", wanted["obs"])
+            if not has_obs:
+                del wanted["obs"]
+        return wanted
 
     def to_torch(self, device: Any = "cpu", *, dtypes: Mapping[str, Any] | None = None, float64: bool = False) -> Batch:
         """A batch of tensors, which on the CPU share this batch's memory. Text stays as it is.
@@ -146,8 +172,9 @@ class Batch(Mapping[str, Any]):
             if type(value) is dict:
                 if not isinstance(dtype, dict):
                     return {key: convert(child, dtype) for key, child in value.items()}
-                if unknown := [key for key in dtype if key not in value]:
-                    raise ArgumentError(f"dtypes names {unknown[0]!r}, expected one of {list(value)}")
+                for key in dtype:
+                    if key not in value:
+                        raise ArgumentError(f"dtypes names {key!r}, expected one of {list(value)}")
                 return {key: convert(child, dtype.get(key)) for key, child in value.items()}
             if is_text(value):
                 return value
@@ -166,9 +193,9 @@ class Batch(Mapping[str, Any]):
         if not isinstance(dtypes, Mapping | None):
             raise ArgumentError(f"dtypes: got {dtypes!r}, expected a dict such as {{'obs': torch.float32}}")
         wanted = self._by_field(dtypes) if dtypes else None
-        if wanted and "obs" in wanted and "next_obs" in self._fields:
-            wanted.setdefault("next_obs", wanted["obs"] if "obs" in self._fields else wanted.pop("obs"))
-        return Batch(convert(self._fields, wanted), convert({**self._facts, "weights": self.weights}))
+        fields = convert(self._fields, wanted)
+        facts = convert({**self._facts, "weights": self.weights})
+        return Batch(fields, facts)
 
 
 class Weights(NamedTuple):
@@ -182,7 +209,8 @@ def facts_of(batch: Batch) -> dict[str, Any]:
 
 
 def set_weights(batch: Batch, weights: Weights) -> Batch:
-    batch._facts["weights"], batch._weight_scale = weights
+    batch._facts["weights"] = weights.scaled
+    batch._weight_scale = weights.log_largest
     return batch
 
 
@@ -197,7 +225,11 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
         return np.concatenate(parts)
 
     scale = max(batch._weight_scale for batch in batches)
-    facts = [{**b._facts, "weights": b.weights * np.float32(np.exp(b._weight_scale - scale))} for b in batches]
-    joined = Batch(trees.apply(join, *(batch._fields for batch in batches)), trees.apply(join, *facts))
+    fields = [batch._fields for batch in batches]
+    facts = []
+    for batch in batches:
+        factor = np.float32(np.exp(batch._weight_scale - scale))
+        facts.append({**batch._facts, "weights": batch.weights * factor})
+    joined = Batch(trees.apply(join, *fields), trees.apply(join, *facts))
     joined._weight_scale = scale
     return joined

@@ -26,4 +26,7 @@ class cached_property:
         owner.__new__ = staticmethod(_new_with_dict)
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        return self if instance is None else vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        if instance is None:
+            return self
+        value = self._compute(instance)
+        return vars(instance).setdefault(self._compute.__name__, value)  # Threads that race all get the first value.

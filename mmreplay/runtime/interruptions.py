@@ -11,7 +11,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from itertools import count
 from typing import Any
 
 
@@ -30,9 +29,10 @@ def is_held(lock: Any) -> bool:
 
 
 opening_lock = threading.RLock()  # held while a writer's file lock is taken, and is not yet watched
-_watched: dict[weakref.ref[Any], Callable[[Any], None]] = {}
+_FIRST_WAIT = 0.05  # seconds that a fork waits for a lock, before it lets go of the others and tries again
+_watched: dict[weakref.ref[Any], Callable[[Any], None]] = {}  # each item, with what to call on it in a child
 _locks: set[weakref.ref[Any]] = set()
-_taken: dict[int, list[Any]] = {}  # by forking thread
+_taken: dict[int, list[Any]] = {}  # the locks that each thread which is about to fork has taken for that
 forks = 0  # It changes at every fork, in the parent and in the child.
 
 
@@ -49,7 +49,8 @@ def new_lock() -> Any:
 
 
 def _all_locks() -> list[Any]:
-    return [lock for reference in _locks.copy() if (lock := reference()) is not None]
+    locks = [reference() for reference in _locks.copy()]
+    return [lock for lock in locks if lock is not None]
 
 
 def holds_any_lock() -> bool:
@@ -66,17 +67,23 @@ def _release_taken() -> None:
         lock.release()
 
 
+def _take_all(timeout: float) -> bool:
+    """Take every lock, or none if one of them is not free within ``timeout`` seconds."""
+    taken: list[Any] = []
+    _taken[threading.get_ident()] = taken
+    for lock in [opening_lock, *_all_locks()]:
+        if not lock.acquire(timeout=timeout):
+            _release_taken()
+            return False
+        taken.append(lock)
+    return True
+
+
 def _before_fork() -> None:
     """The holder of one lock may be waiting for another, in a signal handler. So never wait long while holding some."""
-    for attempt in count():
-        taken = _taken[threading.get_ident()] = []
-        for lock in [opening_lock, *_all_locks()]:
-            if not lock.acquire(timeout=0.05 * 2**attempt):
-                _release_taken()
-                break
-            taken.append(lock)
-        else:
-            return
+    timeout = _FIRST_WAIT
+    while not _take_all(timeout):
+        timeout *= 2
 
 
 def _after_fork() -> None:
@@ -89,8 +96,10 @@ def _in_child() -> None:
     global opening_lock
     opening_lock = threading.RLock()
     _after_fork()
-    for reference, after_fork in _watched.copy().items():  # Not only the locked stores: the wait can be interrupted.
-        if (item := reference()) is not None:
+    # Every watched item is told, and not only those whose lock was taken, because a signal can cut that wait short.
+    for reference, after_fork in _watched.copy().items():
+        item = reference()
+        if item is not None:
             after_fork(item)
 
 

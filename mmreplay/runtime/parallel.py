@@ -41,7 +41,8 @@ def apply(function: Callable[[Any], Any], items: Sequence[Any], bytes_each: int)
     There is no pool, so there is nothing for a fork to inherit, and it also works while the interpreter exits.
     """
     results: list[Any] = [None] * len(items)
-    places, errors = iter(range(len(items))), list[BaseException]()
+    places = iter(range(len(items)))  # All threads share it, so each item goes to just one of them.
+    errors: list[BaseException] = []
 
     def work() -> None:
         try:

@@ -14,9 +14,12 @@ def contains(members: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 def sorted_set(numbers: np.ndarray) -> np.ndarray:
     """As ``np.unique``, which from NumPy 2.3 on hashes, and takes many times as long for millions of ids."""
-    flat = numbers.ravel()
-    ordered = flat if (flat[1:] >= flat[:-1]).all() else np.sort(flat)
-    return ordered[np.concatenate([np.ones(min(1, len(ordered)), bool), ordered[1:] != ordered[:-1]])]
+    ordered = numbers.ravel()
+    if not (ordered[1:] >= ordered[:-1]).all():
+        ordered = np.sort(ordered)
+    is_new = np.ones(len(ordered), bool)
+    is_new[1:] = ordered[1:] != ordered[:-1]
+    return ordered[is_new]
 
 
 def least(numbers: np.ndarray) -> Any:

@@ -12,7 +12,8 @@ BITS = np.dtype(np.uint16)
 
 
 def dtype() -> np.dtype:
-    return np.dtype((sys.modules.get("ml_dtypes") or checks.require("ml_dtypes", NAME)).bfloat16)
+    ml_dtypes = sys.modules.get("ml_dtypes") or checks.require("ml_dtypes", NAME)
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def is_it(kind: np.dtype) -> bool:
@@ -24,7 +25,9 @@ def is_tensor(value: Any) -> bool:
 
 
 def from_tensor(tensor: Any) -> np.ndarray:
-    return tensor.detach().view(sys.modules["torch"].int16).numpy(force=True).view(dtype())
+    """PyTorch cannot hand NumPy a bfloat16 tensor, so the bits cross over as integers."""
+    bits = tensor.detach().view(sys.modules["torch"].int16)
+    return bits.numpy(force=True).view(dtype())
 
 
 def widened(array: np.ndarray) -> np.ndarray:

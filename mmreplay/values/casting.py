@@ -8,10 +8,10 @@ from mmreplay.errors import FieldError
 from mmreplay.runtime import limits
 from mmreplay.values import bfloat16, checks
 
-DTYPES = frozenset(
-    ["bool", "float16", "float32", "float64", "complex64", "complex128"]
-    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-)
+_SIGNED = ("int8", "int16", "int32", "int64")
+_UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
+_FLOATS = ("float16", "float32", "float64", "complex64", "complex128")
+DTYPES = frozenset(["bool", *_SIGNED, *_UNSIGNED, *_FLOATS])
 TEXT = np.dtype(object)  # Its elements are str.
 _NATIVE = frozenset(map(np.dtype, DTYPES))
 _EXPECTED = "expected bool, integers, float16 to float64, bfloat16 or complex"
@@ -19,10 +19,14 @@ _EXPECTED = "expected bool, integers, float16 to float64, bfloat16 or complex"
 
 def _check_integers(items: Any, array: np.ndarray, label: str) -> None:
     """NumPy rounds a large integer that stands in a list beside a float."""
-    if array.dtype.itemsize >= 8 and (large := np.abs(array.real) >= 2.0**53).any():
-        for given, held in zip(np.array(items, object)[large], array[large].tolist(), strict=True):
-            if isinstance(given, int | np.integer) and int(given) != held:
-                raise FieldError(f"{label}: got {given} beside floats, which would round it. Pass the parts as a dict")
+    if array.dtype.itemsize < 8:
+        return
+    large = np.abs(array.real) >= 2.0**53  # float64 holds every integer below this
+    if not large.any():
+        return
+    for given, held in zip(np.array(items, object)[large], array[large].tolist(), strict=True):
+        if isinstance(given, int | np.integer) and int(given) != held:
+            raise FieldError(f"{label}: got {given} beside floats, which would round it. Pass the parts as a dict")
 
 
 def as_array(value: Any, label: str) -> np.ndarray:
@@ -34,7 +38,8 @@ def as_array(value: Any, label: str) -> np.ndarray:
     if bfloat16.is_tensor(value):
         return bfloat16.from_tensor(value)
     try:
-        array = np.asarray(value.numpy(force=True) if hasattr(value, "detach") else value)
+        is_tensor = hasattr(value, "detach")
+        array = np.asarray(value.numpy(force=True) if is_tensor else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise FieldError(
             f"{label}: got a {type(value).__name__} that is not one array ({error}). Pass separate parts as a dict"
@@ -48,6 +53,15 @@ def as_array(value: Any, label: str) -> np.ndarray:
     return array.astype(array.dtype.name)
 
 
+def _check_text(text: str, label: str) -> None:
+    if "\0" in text or not checks.is_text(text):
+        raise FieldError(f"{label}: got {text!r:.80}, expected valid Unicode with no NUL character")
+    if 4 * len(text) > limits.TEXT_BYTES:  # A character takes at most 4 bytes, so a shorter text need not be encoded.
+        size = len(text.encode())
+        if size > limits.TEXT_BYTES:
+            raise FieldError(f"{label}: got a text of {size:,} bytes, over the limit of {limits.TEXT_BYTES:,}")
+
+
 def as_text(value: Any, label: str) -> np.ndarray | None:
     """A new array of str, or None if the value is anything but text."""
     try:
@@ -58,11 +72,9 @@ def as_text(value: Any, label: str) -> np.ndarray | None:
     if not all(isinstance(text, str) for text in texts):
         return None
     for text in set(texts):
-        if "\0" in text or not checks.is_text(text):
-            raise FieldError(f"{label}: got {text!r:.80}, expected valid Unicode with no NUL character")
-        if 4 * len(text) > limits.TEXT_BYTES and (size := len(text.encode())) > limits.TEXT_BYTES:
-            raise FieldError(f"{label}: got a text of {size:,} bytes, over the limit of {limits.TEXT_BYTES:,}")
-    return np.array(list(map(str.__str__, texts)), TEXT).reshape(array.shape)  # NumPy's str becomes a plain one.
+        _check_text(text, label)
+    plain = list(map(str.__str__, texts))  # NumPy's str becomes a plain one.
+    return np.array(plain, TEXT).reshape(array.shape)
 
 
 def as_values(value: Any, label: str) -> np.ndarray:
@@ -70,7 +82,8 @@ def as_values(value: Any, label: str) -> np.ndarray:
     try:
         return as_array(value, label)
     except FieldError:
-        if (text := as_text(value, label)) is None or not text.size:
+        text = as_text(value, label)
+        if text is None or not text.size:
             raise
     return text
 
@@ -102,40 +115,62 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 def _convert(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return (array.real if array.dtype.kind == "c" and dtype.kind != "c" else array).astype(dtype, order="C")
+    if array.dtype.kind == "c" and dtype.kind != "c":
+        array = array.real  # NumPy would warn that it drops the imaginary part.
+    return array.astype(dtype, order="C")
 
 
 def _to_bfloat16(array: np.ndarray, dtype: np.dtype, rounds: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """By way of float32. A value may be lost in either step."""
     single, lost = cast(array, np.dtype(np.float32), rounds=rounds)
     with np.errstate(all="ignore"):
-        back = bfloat16.widened(result := single.astype(dtype))
-    kept = np.isfinite(back) == np.isfinite(single) if rounds else (back == single) | np.isnan(single)
-    return result, lost if kept.all() else array[~kept]
+        result = single.astype(dtype)
+        back = bfloat16.widened(result)
+    kept = _kept_finite(single, back) if rounds else (back == single) | np.isnan(single)
+    if not kept.all():
+        lost = array[~kept]
+    return result, lost
+
+
+def _kept_finite(array: np.ndarray, result: np.ndarray) -> np.ndarray:
+    """Which values a conversion that may round did not overflow."""
+    return np.isfinite(result) == np.isfinite(array)
+
+
+def _kept_exactly(array: np.ndarray, result: np.ndarray) -> np.ndarray:
+    """Which values a conversion left as they were."""
+    source, target = array.dtype, result.dtype
+    # Each comparison alone has a blind spot: the first promotes to float, the second wraps around.
+    kept = (result == array) & (_convert(result, source) == array)
+    if source.kind in "fc" and target.kind in "fc":
+        kept |= np.isnan(result) & np.isnan(array)
+    elif source.kind in "iu" and target.kind in "fc":
+        # On ARM, a float just past the largest integer converts to that integer, and so would pass the second.
+        kept &= result.real.astype(np.float64) < float(np.iinfo(source).max + 1)
+    elif source.kind in "fc" and target.kind in "iu":
+        kept &= array.real.astype(np.float64) < float(np.iinfo(target).max + 1)
+    return kept
 
 
 def cast(array: np.ndarray, dtype: np.dtype, *, rounds: bool) -> tuple[np.ndarray, np.ndarray | None]:
     """The array as ``dtype``, and the values that this changes, if any. ``rounds`` lets floats round."""
     source = array.dtype
-    if source != dtype and bfloat16.is_it(source):
+    if source == dtype:
+        return array.astype(dtype, order="C", copy=False), None
+    if bfloat16.is_it(source):
         return cast(bfloat16.widened(array), dtype, rounds=rounds)
-    if source != dtype and bfloat16.is_it(dtype):
-        return _to_bfloat16(array, dtype, rounds and source.kind in "fc")
-    if source == dtype or (np.can_cast(source, dtype) and (source.kind not in "iu" or source.itemsize < 8)):
+    may_round = rounds and source.kind in "fc"
+    if bfloat16.is_it(dtype):
+        return _to_bfloat16(array, dtype, may_round)
+    is_wide_integer = source.kind in "iu" and source.itemsize >= 8  # NumPy calls it safe to round these to float64.
+    if np.can_cast(source, dtype) and not is_wide_integer:
         return array.astype(dtype, order="C", copy=False), None
     with np.errstate(all="ignore"):
         result = _convert(array, dtype)
-        if rounds and source.kind in "fc" and dtype.kind in "fc":
-            kept = np.isfinite(result) == np.isfinite(array)
-        else:
-            # Each comparison alone has a blind spot: the first promotes to float, the second wraps around.
-            kept = (result == array) & (_convert(result, source) == array)
-            if source.kind in "fc" and dtype.kind in "fc":
-                kept |= np.isnan(result) & np.isnan(array)
-            elif source.kind in "iu" and dtype.kind in "fc":
-                # ARM saturates on the way back.
-                kept &= result.real.astype(np.float64) < float(np.iinfo(source).max + 1)
-            elif source.kind in "fc" and dtype.kind in "iu":
-                kept &= array.real.astype(np.float64) < float(np.iinfo(dtype).max + 1)
+        is_rounded = may_round and dtype.kind in "fc"
+        kept = _kept_finite(array, result) if is_rounded else _kept_exactly(array, result)
     if source.kind == "c" and dtype.kind != "c":
         kept &= array.imag == 0
-    return result, None if kept.all() else array[~kept]
+    if kept.all():
+        return result, None
+    return result, array[~kept]

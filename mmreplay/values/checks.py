@@ -17,6 +17,7 @@ from mmreplay.runtime import limits, resources
 
 _ALWAYS_FITS = 16 * 2**20  # bytes. Python and NumPy alone take more, so no limit is this low.
 _memory_limit = functools.cache(resources.memory_limit)  # looked up at the first larger read
+_MOST_INTEGER_BITS = 999  # in metadata. A larger integer is near the end of what a reader's floats can hold.
 
 
 def whole(name: str, value: Any, low: int, high: int = limits.CAPACITY) -> int:
@@ -34,7 +35,8 @@ def whole(name: str, value: Any, low: int, high: int = limits.CAPACITY) -> int:
 
 def real(name: str, value: Any, low: float, high: float) -> float:
     """A number in [low, high]."""
-    if (type(value) is not float and not isinstance(value, numbers.Real)) or not low <= float(value) <= high:
+    is_number = type(value) is float or isinstance(value, numbers.Real)  # The first test is only for speed.
+    if not is_number or not low <= float(value) <= high:
         raise ArgumentError(f"{name}: got {value!r}, expected a number from {low:g} to {high:g}")
     return float(value)
 
@@ -69,7 +71,9 @@ def one_of(name: str, value: Any, *choices: Any) -> None:
 
 def generator(seed: Any) -> np.random.Generator:
     """A generator of the one kind whose state a store can keep."""
-    return np.random.Generator(np.random.PCG64(None if seed is None else whole("seed", seed, 0, 2**128 - 1)))
+    if seed is not None:
+        seed = whole("seed", seed, 0, 2**128 - 1)
+    return np.random.Generator(np.random.PCG64(seed))
 
 
 def is_text(value: Any) -> bool:
@@ -77,11 +81,19 @@ def is_text(value: Any) -> bool:
     return isinstance(value, str) and value.encode(errors="replace").decode() == value
 
 
+def _is_json_scalar(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isfinite(value)
+    if isinstance(value, int):
+        return value.bit_length() <= _MOST_INTEGER_BITS
+    return value is None or is_text(value)
+
+
 def meta(value: Any, name: str = "meta", most: int = limits.META_BYTES) -> dict[str, Any]:
     """A copy of user metadata as strict JSON. NumPy values become Python's, and tuples become lists."""
     if not isinstance(value, Mapping):
         raise ArgumentError(f"{name}: got {type(value).__name__}, expected a dict")
-    nodes_left = most
+    nodes_left = most  # Each takes at least a byte, so this stops a huge or endless value before it is copied.
     too_large = ArgumentError(f"{name} is over the limit of {most:,} bytes of JSON. Keep it in a file")
 
     def plain(item: Any, where: str, depth: int) -> Any:
@@ -100,8 +112,7 @@ def meta(value: Any, name: str = "meta", most: int = limits.META_BYTES) -> dict[
             return {str(key): plain(child, f"{where}[{key!r}]", depth + 1) for key, child in item.items()}
         if isinstance(item, list | tuple):
             return [plain(child, f"{where}[{i}]", depth + 1) for i, child in enumerate(item)]
-        finite = isinstance(item, float) and math.isfinite(item)
-        if item is None or finite or is_text(item) or (isinstance(item, int) and item.bit_length() < 1000):
+        if _is_json_scalar(item):
             return item
         got = repr(item) if isinstance(item, float) else type(item).__name__
         raise ArgumentError(f"{where}: got {got}, expected what JSON holds: text, finite numbers, lists and dicts")

@@ -55,7 +55,10 @@ class Leaf:
         if self.stack == 1:
             return self.shape
         channels = self.shape[self.axis] // self.stack
-        return (*self.shape[: self.axis], *([channels] if channels > 1 else []), *self.shape[self.axis + 1 :])
+        before, after = self.shape[: self.axis], self.shape[self.axis + 1 :]
+        if channels > 1:
+            return (*before, channels, *after)
+        return (*before, *after)
 
     @property
     def outer(self) -> int:
@@ -68,7 +71,8 @@ class Leaf:
                 f"{self.label}: got {self.nbytes:,} bytes a step in {len(self.shape)} dimensions, over the limit of "
                 f"{limits.VALUE_BYTES:,} bytes in {limits.DIMENSIONS}"
             )
-        if self.dtype == casting.TEXT and not 0 < (count := math.prod(self.shape)) <= limits.TEXTS:
+        count = math.prod(self.shape)
+        if self.dtype == casting.TEXT and not 0 < count <= limits.TEXTS:
             raise FieldError(f"{self.label}: got {count:,} texts a step, over the limit of {limits.TEXTS}")
 
     def conform(self, value: Any, lead: tuple[int, ...]) -> np.ndarray:
@@ -76,24 +80,17 @@ class Leaf:
 
         One str stands for that of every step.
         """
-        shape, is_text = (*lead, *self.shape), self.dtype == casting.TEXT
+        shape = (*lead, *self.shape)
         if value is self.default and value is not None:
             return np.broadcast_to(value, shape).copy() if lead else value
         if lead and tuples.is_named(value) and self.shape[:1] == (len(value),):  # Each part has a row for each step.
             part = replace(self, shape=self.shape[1:], default=None)
-            value = np.stack([part.conform(item, lead) for item in value], len(lead))
-        if (array := (casting.as_text if is_text else casting.as_array)(value, self.label)) is None:
-            raise FieldError(f"{self.label}: got {value!r:.80}, expected text")
-        if is_text and not self.shape and not array.shape:
-            return np.broadcast_to(array, shape)
+            value = np.stack([part.conform(item, lead) for item in value], axis=len(lead))
+        if self.dtype == casting.TEXT:
+            return self._conform_text(value, lead)
+        array = casting.as_array(value, self.label)
         if array.shape != shape:
-            got, expected = casting.name_of(array.dtype), casting.name_of(self.dtype)
-            raise FieldError(
-                f"{self.label}: got {got} {array.shape}, expected {expected} {shape}. "
-                + _shape_advice(array.shape, shape, lead)
-            )
-        if is_text:
-            return array
+            raise self._wrong_shape(array, lead)
         result, lost = casting.cast(array, self.dtype, rounds=self.rounds)
         if lost is not None:
             raise FieldError(
@@ -102,24 +99,44 @@ class Leaf:
             )
         return result
 
+    def _conform_text(self, value: Any, lead: tuple[int, ...]) -> np.ndarray:
+        array = casting.as_text(value, self.label)
+        if array is None:
+            raise FieldError(f"{self.label}: got {value!r:.80}, expected text")
+        if not self.shape and not array.shape:
+            return np.broadcast_to(array, lead)
+        if array.shape != (*lead, *self.shape):
+            raise self._wrong_shape(array, lead)
+        return array
+
+    def _wrong_shape(self, array: np.ndarray, lead: tuple[int, ...]) -> FieldError:
+        shape = (*lead, *self.shape)
+        got = f"{casting.name_of(array.dtype)} {array.shape}"
+        expected = f"{casting.name_of(self.dtype)} {shape}"
+        return FieldError(f"{self.label}: got {got}, expected {expected}. {_shape_advice(array.shape, shape, lead)}")
+
     def _cast_advice(self, array: np.ndarray) -> str:
         if self.path[0] in FLAGS:
             return "A flag is true or false"
         path = ("obs", *self.path[1:]) if self.path[0] == "next_obs" else self.path
-        if casting.cast(array, self.dtype, rounds=True)[1] is None:
+        _, lost_by_rounding = casting.cast(array, self.dtype, rounds=True)
+        if lost_by_rounding is None:
             return f"To round it, open the store with dtypes={trees.build([(path, self.dtype.name)])}"
         wider = trees.build([(path, array.dtype.name)])
         return f"A store's dtypes never change: cast the value, or start a new store with dtypes={wider}"
 
 
 def _shape_advice(got: tuple[int, ...], expected: tuple[int, ...], lead: tuple[int, ...]) -> str:
-    if lead and got[: len(lead)] != lead and math.prod(got) != math.prod(expected):
+    same_size = math.prod(got) == math.prod(expected)
+    if lead and got[: len(lead)] != lead and not same_size:
         return "It needs a value for each step"
     if got[1:] == expected and got[0] > 1:
         return "For many steps at once, use add_batch or extend"
-    if math.prod(got) != math.prod(expected):
+    if not same_size:
         return "Every step must be shaped like the first"
-    return "Transpose it" if got != expected and sorted(got) == sorted(expected) else "Reshape it"
+    if sorted(got) == sorted(expected):
+        return "Transpose it"
+    return "Reshape it"
 
 
 def by_name(values: Sequence[Any], extras: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -138,20 +155,30 @@ def by_name(values: Sequence[Any], extras: Mapping[str, Any] | None) -> dict[str
 
 
 def leaves_of(fields: Mapping[str, Any]) -> dict[trees.Path, Any]:
-    leaves = dict(islice(trees.walk(fields), 2 * limits.LEAVES + 1))
-    if len(leaves) > 2 * limits.LEAVES or sum(path[0] != "next_obs" for path in leaves) > limits.LEAVES:
+    most = 2 * limits.LEAVES  # Those of next_obs do not count, and may be as many again.
+    leaves = dict(islice(trees.walk(fields), most + 1))
+    stored = sum(path[0] != "next_obs" for path in leaves)
+    if len(leaves) > most or stored > limits.LEAVES:
         raise FieldError(f"a step has more than the limit of {limits.LEAVES:,} arrays. Join small ones into one")
     return leaves
+
+
+def _rank(leaf: Leaf) -> int:
+    """The standard fields come first, in their usual order."""
+    name = leaf.path[0]
+    return STANDARD.index(name) if name in STANDARD else len(STANDARD)
 
 
 class Schema:
     """The leaves of a store. ``stored`` leaves out those of next_obs, which mirror those of obs."""
 
     def __init__(self, stored: Sequence[Leaf], has_next: bool) -> None:
-        self.stored, self.has_next = tuple(stored), has_next
-        twins = [replace(leaf, path=("next_obs", *leaf.path[1:])) for leaf in stored if leaf.path[0] == "obs"]
-        rank = {name: position for position, name in enumerate(STANDARD)}
-        leaves = sorted([*stored, *(twins if has_next else [])], key=lambda leaf: rank.get(leaf.path[0], len(rank)))
+        self.stored = tuple(stored)
+        self.has_next = has_next
+        leaves = list(stored)
+        if has_next:
+            leaves += [replace(leaf, path=("next_obs", *leaf.path[1:])) for leaf in stored if leaf.path[0] == "obs"]
+        leaves.sort(key=_rank)
         self.by_path = {leaf.path: leaf for leaf in leaves}
         self.is_standard = tuple(self.by_path) == tuple((name,) for name in STANDARD)
         self.step_bytes = sum(leaf.nbytes for leaf in leaves)
@@ -184,7 +211,7 @@ class Schema:
         values: list[Any] = []
         if _collect(self.tree, fields, values):
             return values
-        given = self._defaults | leaves_of(tuples.opened(fields, self.tree, False))
+        given = self._defaults | leaves_of(tuples.opened(fields, self.tree, batched=False))
         if given.keys() == self.by_path.keys():
             return [given[leaf.path] for leaf in self.leaves]
         problems = [f"{leaf.label} is missing" for leaf in self.leaves if leaf.path not in given]
@@ -199,12 +226,14 @@ class Schema:
         return [leaf.conform(value, lead) for leaf, value in zip(self.leaves, self.flatten(fields), strict=True)]
 
 
-def _collect(shape: dict[str, Any], node: Any, values: list[Any]) -> bool:
+def _collect(tree: dict[str, Any], node: Any, values: list[Any]) -> bool:
+    """Append the leaves of ``node`` to ``values``. Gives up, and returns False, unless it has just the tree's keys."""
     if isinstance(node, tuple):
         node = tuples.parts(node)
-    if (type(node) is not dict and not isinstance(node, Mapping)) or len(node) != len(shape):
+    is_mapping = type(node) is dict or isinstance(node, Mapping)  # The first test is only for speed.
+    if not is_mapping or len(node) != len(tree):
         return False
-    for key, inner in shape.items():
+    for key, inner in tree.items():
         if key not in node:
             return False
         value = node[key]

@@ -88,6 +88,10 @@ def spelled_out(tree: Any, paths: Sequence[Path]) -> Any:
 
 def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """``function`` of each leaf, together with the same leaf of the other trees."""
-    if isinstance(tree, dict):
-        return {key: apply(function, value, *(other[key] for other in others)) for key, value in tree.items()}
-    return function(tree, *others)
+    if not isinstance(tree, dict):
+        return function(tree, *others)
+    result = {}
+    for key, branch in tree.items():
+        other_branches = [other[key] for other in others]
+        result[key] = apply(function, branch, *other_branches)
+    return result

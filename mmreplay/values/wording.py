@@ -4,9 +4,14 @@ from collections.abc import Iterable
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    if number == 1:
+        return f"{number:,} {noun}"
+    return f"{number:,} {noun}s"
 
 
 def listed(names: Iterable[str], most: int = 12) -> str:
     names = list(names)
-    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    text = ", ".join(map(repr, names[:most]))
+    if len(names) > most:
+        text += f" and {len(names) - most:,} more"
+    return text
