@@ -23,12 +23,17 @@ class Draft:
     def __init__(self, reading: Reading, build: Callable[[], Batch], ids: np.ndarray) -> None:
         """``ids`` has every step whose fields go into the batch."""
         reading.pin()
-        self.reading, self._build, self.ids = reading, build, ids
+        self.reading = reading
+        self._build = build
+        self.ids = ids
         self.weights: Weights | None = None
 
     def finish(self) -> Batch:
         self.reading.decode()
-        return self._build() if self.weights is None else set_weights(self._build(), self.weights)
+        batch = self._build()
+        if self.weights is not None:
+            set_weights(batch, self.weights)
+        return batch
 
 
 def named(schema: Schema, field: Any) -> list[Leaf]:
@@ -46,13 +51,19 @@ def chosen(schema: Schema, fields: Any) -> tuple[Leaf, ...]:
         return schema.leaves
     if isinstance(fields, dict) and any(part is not None for part in fields.values()):
         raise ArgumentError("fields: got slices of time, which only sequences have. Pass a list of names")
-    names = fields if isinstance(fields, Iterable) and not isinstance(fields, str) else [fields]
-    wanted = {leaf for field in names for leaf in named(schema, field)}
+    if isinstance(fields, str) or not isinstance(fields, Iterable):
+        fields = [fields]
+    wanted: set[Leaf] = set()
+    for field in fields:
+        wanted.update(named(schema, field))
     return tuple(leaf for leaf in schema.leaves if leaf in wanted)
 
 
 def nester(schema: Schema, leaves: Sequence[Leaf]) -> Callable[[Iterable[np.ndarray]], dict[str, Any]]:
     """A function from a value for each leaf to a batch's fields."""
-    keys: list[Any] = [leaf.path[0] if schema.is_flat else leaf.path for leaf in leaves]
-    build: Any = dict if schema.is_flat else trees.build
-    return lambda values: build(zip(keys, values))  # noqa: B905
+    # Passing zip a keyword makes it slower, and these run for every batch.
+    if schema.is_flat:
+        names = [leaf.path[0] for leaf in leaves]
+        return lambda values: dict(zip(names, values))  # noqa: B905
+    paths = [leaf.path for leaf in leaves]
+    return lambda values: trees.build(zip(paths, values))  # noqa: B905

@@ -51,11 +51,22 @@ class Hindsight:
 
 def goal_steps(steps: Steps, ids: np.ndarray, strategy: str, rng: np.random.Generator) -> np.ndarray:
     """For each step, the one of its episode whose outcome becomes its goal."""
-    lasts = steps.advance(ids, far := np.full(len(ids), limits.ID))
+    far = np.full(len(ids), limits.ID)  # A jump stops at the end of its episode.
+    lasts = steps.advance(ids, far)
     if strategy == "final":
         return lasts
     firsts = ids if strategy == "future" else steps.advance(ids, -far)
-    return steps.advance(firsts, rng.integers(0, steps.column(T, lasts) - steps.column(T, firsts) + 1))
+    candidates = steps.column(T, lasts) - steps.column(T, firsts) + 1
+    return steps.advance(firsts, rng.integers(0, candidates))
+
+
+def _needed_leaf(schema: Schema, field: str, *keys: str) -> Leaf:
+    leaf = schema.by_path.get((field, *keys))
+    if leaf is None:
+        needed = field + "".join(f"[{key!r}]" for key in keys)
+        have = ", ".join(leaf.label for leaf in schema.leaves)
+        raise ArgumentError(f"hindsight needs {needed}, but the store has {have}")
+    return leaf
 
 
 class Relabeller:
@@ -64,32 +75,41 @@ class Relabeller:
     def __init__(self, hindsight: Any, contents: Contents, schema: Schema) -> None:
         if not isinstance(hindsight, Hindsight):
             raise ArgumentError(f"hindsight: got {type(hindsight).__name__}, expected mmreplay.Hindsight(reward)")
-        paths = [("next_obs", hindsight.achieved), ("obs", hindsight.desired), ("reward",)]
-        for path in [*paths, *([("terminated",)] if hindsight.terminated else [])]:
-            if path not in schema.by_path:
-                have = ", ".join(leaf.label for leaf in schema.leaves)
-                raise ArgumentError(f"hindsight needs {path[0]}{list(path[1:]) or ''}, but the store has {have}")
-        achieved, desired = (schema.by_path[path] for path in paths[:2])
+        achieved = _needed_leaf(schema, "next_obs", hindsight.achieved)
+        desired = _needed_leaf(schema, "obs", hindsight.desired)
+        _needed_leaf(schema, "reward")
+        if hindsight.terminated:
+            _needed_leaf(schema, "terminated")
         if achieved.shape != desired.shape or not np.can_cast(achieved.dtype, desired.dtype, "same_kind"):
             raise ArgumentError(
                 f"hindsight: {achieved.label} is {achieved.dtype} {achieved.shape}, "
                 f"which cannot stand for {desired.label}, {desired.dtype} {desired.shape}"
             )
-        self.hindsight, self._contents, self._achieved, self._dtype = hindsight, contents, achieved, desired.dtype
+        self.hindsight = hindsight
+        self._contents = contents
+        self._achieved = achieved
+        self._goal_dtype = desired.dtype
 
     def plan(self, rng: np.random.Generator, reading: Reading, window: np.ndarray) -> None:
         """Choose the rows to relabel, and read their new goals, and what each step of their windows achieved."""
-        self._rows = rows = np.flatnonzero(rng.random(len(window)) < self.hindsight.ratio)
+        rows = np.flatnonzero(rng.random(len(window)) < self.hindsight.ratio)
         sources = goal_steps(self._contents.steps, window[rows, 0], self.hindsight.strategy, rng)
-        self._which, places = np.nonzero(window[rows] >= 0)
-        self._cells = rows[self._which], places
+        # A cell is one step of one of those rows' windows.
+        goal_of_cell, place_of_cell = np.nonzero(window[rows] >= 0)
+        self._rows = rows
+        self._goal_of_cell = goal_of_cell
+        self._cells = (rows[goal_of_cell], place_of_cell)
         (self._goals,) = self._contents.read(reading, (self._achieved,), sources)
         (self._reached,) = self._contents.read(reading, (self._achieved,), window[self._cells])
 
     def _call(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        count, desired = len(self._which), self._goals[self._which].astype(self._dtype, copy=False)
-        result = casting.as_array(getattr(self.hindsight, name)(self._reached, desired), f"hindsight's {name}")
-        if result.shape not in ((count, *shape), (count,) if shape == (1,) else None):
+        """What the caller's function of this name gives for each cell, which must have this shape."""
+        function = getattr(self.hindsight, name)
+        desired = self._goals[self._goal_of_cell].astype(self._goal_dtype, copy=False)
+        count = len(desired)
+        result = casting.as_array(function(self._reached, desired), f"hindsight's {name}")
+        lacks_only_unit_axis = shape == (1,) and result.shape == (count,)
+        if result.shape != (count, *shape) and not lacks_only_unit_axis:
             raise ArgumentError(
                 f"hindsight: {name} returned shape {result.shape} for {count} goals, expected {(count, *shape)}. "
                 "It is called with a whole batch at once"
@@ -100,9 +120,11 @@ class Relabeller:
         """Rewrite the rewards and the flags of the steps in the window, for the new goals."""
         if not len(self._rows):
             return
-        rewards[self._cells], lost = casting.cast(self._call("reward", rewards.shape[2:]), rewards.dtype, rounds=True)
+        returned = self._call("reward", rewards.shape[2:])
+        new_rewards, lost = casting.cast(returned, rewards.dtype, rounds=True)
         if lost is not None:
             raise ArgumentError(f"hindsight: reward returned {lost[0]}, which the store's {rewards.dtype} cannot hold")
+        rewards[self._cells] = new_rewards
         if self.hindsight.terminated is not None:
             terminated[self._cells] = self._call("terminated", ())
 

@@ -38,27 +38,35 @@ class History:
 
 
 def checked(history: Any) -> History | None:
+    """None if there is nothing to stack."""
     if type(history) is int and history == 1:
         return None
     if isinstance(history, History):
         return history
-    return History(history) if checks.whole("history", history, 1, limits.STACK) > 1 else None
+    k = checks.whole("history", history, 1, limits.STACK)
+    return History(k) if k > 1 else None
 
 
 def is_stored(steps: Steps, k: int, ids: np.ndarray) -> np.ndarray:
     """Whether none of each step's history has been evicted."""
-    return (steps.walk(ids, k, backward=True) >= 0).sum(axis=1) == np.minimum(steps.column(T, ids) + 1, k)
+    stored = (steps.walk(ids, k, backward=True) >= 0).sum(axis=1)
+    needed = np.minimum(steps.column(T, ids) + 1, k)  # fewer near the start of an episode
+    return stored == needed
 
 
 def _layout(history: History, leaf: Leaf) -> tuple[int, tuple[int, ...]]:
     """The axis, counted from the front, and the shape of a leaf with its history."""
-    shape, k = leaf.shape, history.k
-    dimensions = len(shape) + (not history.concat)
+    shape = leaf.shape
+    dimensions = len(shape) if history.concat else len(shape) + 1
     if not -dimensions <= history.axis < dimensions:
         raise ArgumentError(f"history: got axis {history.axis}, which {leaf.label} of shape {shape} does not have")
     axis = history.axis % dimensions
-    along = (k * shape[axis], *shape[axis + 1 :]) if history.concat else (k, *shape[axis:])
-    return axis, (*shape[:axis], *along)
+    sizes = list(shape)
+    if history.concat:
+        sizes[axis] *= history.k
+    else:
+        sizes.insert(axis, history.k)
+    return axis, tuple(sizes)
 
 
 def repeat(history: History, leaf: Leaf, values: np.ndarray) -> np.ndarray:
@@ -73,8 +81,10 @@ def read(
     contents: Contents, reading: Reading, history: History, leaves: list[Leaf], ids: np.ndarray
 ) -> dict[Leaf, np.ndarray]:
     """Leaves of obs or next_obs for these steps, each with its history."""
-    paths = contents.steps.walk(ids, history.k, backward=True)
-    paths = np.minimum.accumulate(np.where(paths < 0, ids[:, None], paths), axis=1)[:, ::-1]  # The earliest repeats.
+    newest_first = contents.steps.walk(ids, history.k, backward=True)
+    # Ids fall along a path, so a running minimum repeats the episode's first step over the places before it.
+    newest_first = np.where(newest_first < 0, ids[:, None], newest_first)
+    paths = np.minimum.accumulate(newest_first, axis=1)[:, ::-1]
     values = {}
     for leaf in leaves:
         axis, shape = _layout(history, leaf)

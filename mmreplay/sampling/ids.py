@@ -10,14 +10,16 @@ from mmreplay.runtime import limits, parallel
 from mmreplay.values import casting, checks
 from mmreplay.values.arrays import contains, least, most, sorted_set
 
-_PART = 1 << 16
+_PART = 1 << 16  # ids that are copied and then checked together, while they are in cache
+_BYTES_EACH = 64  # about what a call takes for each id, beside the step's values
 
 
 def as_ids(ids: Any, stop: int = 0, *, copy: bool = True) -> np.ndarray:
     """An int64 array of the same shape. Refuses a dtype too narrow for ids up to ``stop``, which may be cut."""
     if isinstance(ids, range) and ids and max(abs(ids[0]), abs(ids[-1])) < 2 * limits.ID:
-        checks.fits_memory("ids", len(ids), 64)
-        return np.arange(len(ids)) * (ids.step if len(ids) > 1 else 0) + ids.start
+        checks.fits_memory("ids", len(ids), _BYTES_EACH)
+        step = ids.step if len(ids) > 1 else 0  # That of a range with one id need not fit an int64.
+        return ids.start + np.arange(len(ids)) * step
     try:
         array = casting.as_array(ids, "ids")
     except (FieldError, MemoryError, OverflowError):
@@ -36,11 +38,14 @@ def sorted_copy(ids: np.ndarray) -> np.ndarray:
     """Each id once, in order. Ids that are so already are read from memory only once."""
     copy = np.empty_like(ids)
 
-    def rises(at: int) -> bool:
-        copy[at : at + _PART], part = ids[at : at + _PART], ids[at : at + _PART + 1]
+    def copy_part(at: int) -> bool:
+        """Returns whether the part rises, up to the first id of the next one."""
+        copy[at : at + _PART] = ids[at : at + _PART]
+        part = ids[at : at + _PART + 1]
         return bool((part[1:] > part[:-1]).all())
 
-    return copy if all(parallel.apply(rises, range(0, len(ids), _PART), _PART)) else sorted_set(copy)
+    rising = parallel.apply(copy_part, range(0, len(ids), _PART), _PART)
+    return copy if all(rising) else sorted_set(copy)
 
 
 def check_issued(steps: Steps, ids: np.ndarray, lowest: int) -> None:
@@ -53,7 +58,11 @@ def check_stored(steps: Steps, members: np.ndarray | None, ids: np.ndarray) -> N
     check_issued(steps, ids, 0)
     if ids.size and least(ids) < steps.start:
         raise EvictedError(f"ids: step {ids.min()} has been evicted. The store has range({steps.start}, {steps.stop})")
-    if steps.dropped is not None and (dropped := steps.are_dropped(ids)).any():
-        raise IdError(f"ids: step {ids[dropped].flat[0]} is in an episode that was dropped")
-    if members is not None and not (inside := contains(members, ids)).all():
-        raise IdError(f"ids: step {ids[~inside].flat[0]} is not in this view")
+    if steps.dropped is not None:
+        dropped = steps.are_dropped(ids)
+        if dropped.any():
+            raise IdError(f"ids: step {ids[dropped].flat[0]} is in an episode that was dropped")
+    if members is not None:
+        inside = contains(members, ids)
+        if not inside.all():
+            raise IdError(f"ids: step {ids[~inside].flat[0]} is not in this view")

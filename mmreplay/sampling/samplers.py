@@ -22,8 +22,9 @@ from mmreplay.values.arrays import contains, least, sorted_set
 Test = Callable[[np.ndarray], np.ndarray]
 Drawn = tuple[np.ndarray, Weights | None]
 
-_ROUNDS = 5
-_SLICE = 1 << 14
+_ROUNDS = 5  # of drawing and rejecting, before every eligible id is listed instead
+_GROWTH = 4  # Each round tries this many times more than the one before.
+_SLICE = 1 << 14  # steps that are tested at once
 _SURVEY = 1 << 12  # steps, to judge the mean priority of a pool by
 _GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread evenly, and fall in step with no stride.
 
@@ -47,49 +48,71 @@ class Pool(NamedTuple):
         if self.members is not None:
             return self._replace(members=self.members[-count:], first=int(self.members[-count]))
         skipped = self.steps.count() - count
-        return self._replace(skipped=skipped, first=int(self.steps.at(np.array(skipped))))
+        first = int(self.steps.at(np.array(skipped)))
+        return self._replace(skipped=skipped, first=first)
 
     def size(self) -> int:
         """Before the stride and the test."""
-        return self.steps.count() - self.skipped if self.members is None else len(self.members)
+        if self.members is not None:
+            return len(self.members)
+        return self.steps.count() - self.skipped
 
     def at(self, places: np.ndarray) -> np.ndarray:
         if self.members is not None:
             return self.members[places]
-        return self.steps.at(places + self.skipped if self.skipped else places)
+        if self.skipped:
+            places = places + self.skipped
+        return self.steps.at(places)
 
     def evenly(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Random ids, before the stride and the test. This is faster than ``rng.integers``."""
-        counters, are_ids = self.steps.counters, self.members is None and self.steps.dropped is None
-        start, stop = (counters[START] + self.skipped, counters[STOP]) if are_ids else (0, self.size())
+        is_one_range = self.members is None and self.steps.dropped is None
+        if is_one_range:  # The ids themselves can be drawn.
+            counters = self.steps.counters
+            start = counters[START] + self.skipped
+            stop = counters[STOP]
+        else:  # Their places in the pool are drawn.
+            start = 0
+            stop = self.size()
         if start == stop:
-            self.check(0, count, True)
-        kernel.active.scale(rng.random(count), start, stop, found := np.empty(count, np.int64))
-        return found if are_ids else self.at(found)
+            self.check(0, count, replace=True)
+        found = np.empty(count, np.int64)
+        kernel.active.scale(rng.random(count), start, stop, found)
+        return found if is_one_range else self.at(found)
 
     def keep(self, ids: np.ndarray) -> np.ndarray:
+        """Those that are on the stride and pass the test."""
         if self.stride > 1:
             ids = ids[self.steps.column(T, ids) % self.stride == 0]
-        return ids if self.test is None or not len(ids) else ids[self.test(ids)]
+        if self.test is not None and len(ids):
+            ids = ids[self.test(ids)]
+        return ids
 
     def everything(self) -> np.ndarray:
+        """Every id that may be drawn, in order."""
         if self.eligible is None or self.size() <= _SURVEY:
             return self.passing()
-        return (ids := self.eligible())[ids.searchsorted(self.first) :]
+        ids = self.eligible()
+        return ids[ids.searchsorted(self.first) :]
 
     def frozen(self) -> tuple[int, Callable[[np.ndarray], np.ndarray]]:
         """How many ids there are, and a function from places to them that outlasts any change to the store."""
-        listed = self.members if self.test is None and self.stride == 1 else self.everything()
+        keeps_all = self.test is None and self.stride == 1
+        listed = self.members if keeps_all else self.everything()
         if listed is not None:
             return len(listed), listed.__getitem__
-        at, skipped = self.steps.numbering(), self.skipped
+        at = self.steps.numbering()
+        skipped = self.skipped
         return self.size(), lambda places: at(places + skipped)
 
     def passing(self) -> np.ndarray:
         """Tests every step."""
         size = self.size()
-        parts = (self.keep(self.at(np.arange(at, min(at + _SLICE, size)))) for at in range(0, size, _SLICE))
-        return np.concatenate([np.empty(0, np.int64), *parts])
+        parts = [np.empty(0, np.int64)]
+        for start in range(0, size, _SLICE):
+            places = np.arange(start, min(start + _SLICE, size))
+            parts.append(self.keep(self.at(places)))
+        return np.concatenate(parts)
 
     def check(self, available: int, count: int, replace: bool) -> None:
         if not available:
@@ -102,7 +125,14 @@ class Pool(NamedTuple):
 
 
 def _distinct(ids: np.ndarray) -> np.ndarray:
-    return ids[np.sort(np.unique(ids, return_index=True)[1])]
+    """Each id once, in the order in which they first came."""
+    _, first_places = np.unique(ids, return_index=True)
+    return ids[np.sort(first_places)]
+
+
+def _first_tries(count: int) -> int:
+    """A few more than are needed, so that one round is usually enough."""
+    return count + count // 4 + 4
 
 
 def _by_rejection(
@@ -112,11 +142,13 @@ def _by_rejection(
     found = np.empty(0, np.int64)
     for _ in range(_ROUNDS):
         found = np.concatenate([found, pool.keep(draw(tries))])
-        if len(found := found if replace else _distinct(found)) >= count:
+        if not replace:
+            found = _distinct(found)
+        if len(found) >= count:
             return found[:count]
         if tries > pool.size():
             break
-        tries *= 4
+        tries *= _GROWTH
     return None
 
 
@@ -127,13 +159,15 @@ class Sampler(Protocol):
 
 class Uniform:
     def draw(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> Drawn:
-        if replace and pool.test is None and pool.stride == 1:
+        keeps_all = pool.test is None and pool.stride == 1
+        if keeps_all and replace:
             return pool.evenly(rng, count), None
-        if (size := pool.size()) < count:
+        size = pool.size()
+        if size < count:
             pool.check(size, count, replace)
-        if pool.test is None and pool.stride == 1:
+        if keeps_all:
             return pool.at(rng.choice(size, count, replace=False)), None
-        tries = min((count + count // 4 + 4) * pool.stride, size + count)
+        tries = min(_first_tries(count) * pool.stride, size + count)
         ids = _by_rejection(pool, partial(pool.evenly, rng), count, replace, tries)
         if ids is None:
             eligible = pool.everything()
@@ -146,7 +180,7 @@ _UNIFORM = Uniform()
 
 
 class Prioritized(NamedTuple):
-    """Draws in proportion to priority ** alpha, or uniformly if that is zero for every eligible step."""
+    """Draws in proportion to *mass*, which is priority ** alpha, or uniformly if no eligible step has any."""
 
     priorities: Priorities
     beta: float
@@ -154,50 +188,69 @@ class Prioritized(NamedTuple):
 
     def draw(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> Drawn:
         total, search = self.priorities.since(pool.first, pool.stride)
-        if total and replace and pool.test is None and pool.members is None:
-            ids, mass = search(rng.random(count))
-        elif total and (chosen := self._choose(rng, pool, count, replace)) is not None:
-            ids, mass = chosen, self.priorities.mass(chosen, pool.stride)
-        else:
+        if not total:
             return _UNIFORM.draw(rng, pool, count, replace)
-        lightest = least(mass)
+        if replace and pool.test is None and pool.members is None:
+            ids, mass = search(rng.random(count))
+        else:
+            chosen = self._choose(rng, pool, count, replace)
+            if chosen is None:
+                return _UNIFORM.draw(rng, pool, count, replace)
+            ids = chosen
+            mass = self.priorities.mass(ids, pool.stride)
+        lightest = least(mass)  # That step has the largest weight.
+        scaled = ((lightest / mass) ** self.beta).astype(np.float32)
         log_largest = self.beta * (self._log_mean_mass(pool, total, mass) - math.log(lightest))
-        return ids, Weights(((lightest / mass) ** self.beta).astype(np.float32), log_largest)
+        return ids, Weights(scaled, log_largest)
 
     def _choose(self, rng: np.random.Generator, pool: Pool, count: int, replace: bool) -> np.ndarray | None:
+        """For when some draws must be rejected. None if no eligible step has any mass."""
         with self.priorities.hiding(pool.stride) as hide:
-            if (ids := self._by_rejection(rng, pool, count, replace, hide)) is not None:
-                return ids
+            ids = self._by_rejection(rng, pool, count, replace, hide)
+        if ids is not None:
+            return ids
         eligible = pool.everything()
         mass = self.priorities.mass(eligible, pool.stride)
         if not mass.any():
             return None
-        eligible, mass = eligible[mass > 0], mass[mass > 0]
+        has_mass = mass > 0
+        eligible = eligible[has_mass]
+        mass = mass[has_mass]
         pool._replace(what=f"{pool.what} with a priority above zero").check(len(eligible), count, replace)
         if replace:
             return rng.choice(eligible, count, p=mass / mass.sum())
-        # The Gumbel trick, which holds up over any range of priorities.
-        return eligible[np.argsort(-np.log(mass) - rng.gumbel(size=len(mass)))[:count]]
+        # The Gumbel trick: add noise to the log of each mass, and take the largest. It holds up over any range of them.
+        largest_first = np.argsort(-np.log(mass) - rng.gumbel(size=len(mass)))
+        return eligible[largest_first[:count]]
 
     def _by_rejection(
         self, rng: np.random.Generator, pool: Pool, count: int, replace: bool, hide: Callable[[np.ndarray], None]
     ) -> np.ndarray | None:
         """Where a few steps hold most of the mass, those that cannot be taken (again) are hidden from later tries."""
-        found, tries, rounds = np.empty(0, np.int64), count + count // 4 + 4, 0
+        found = np.empty(0, np.int64)
+        tries = _first_tries(count)
+        rounds = 0  # A try after which steps were hidden does not count as one.
         for _ in range(_ROUNDS + count):
             total, search = self.priorities.since(pool.first, pool.stride)
             if not total or rounds == _ROUNDS:
                 break
-            drawn = search(rng.random(tries))[0]
-            passed = pool.keep(drawn if pool.members is None else drawn[contains(pool.members, drawn)])
+            drawn, _ = search(rng.random(tries))
+            in_pool = drawn if pool.members is None else drawn[contains(pool.members, drawn)]
+            passed = pool.keep(in_pool)
             found = np.concatenate([found, passed])
-            if len(found := found if replace else _distinct(found)) >= count:
+            if not replace:
+                found = _distinct(found)
+            if len(found) >= count:
                 return found[:count]
-            useless = np.setdiff1d(seen := sorted_set(drawn), passed if replace else passed[:0], True)
-            if 2 * len(seen) <= tries and len(useless):
+
+            seen = sorted_set(drawn)
+            useless = np.setdiff1d(seen, passed, assume_unique=True) if replace else seen
+            mostly_repeats = 2 * len(seen) <= tries
+            if mostly_repeats and len(useless):
                 hide(useless)
             else:
-                tries, rounds = 4 * tries, _ROUNDS if tries > pool.size() else rounds + 1
+                rounds = _ROUNDS if tries > pool.size() else rounds + 1
+                tries *= _GROWTH
         return None
 
     def _log_mean_mass(self, pool: Pool, total: float, drawn: np.ndarray) -> float:
@@ -206,13 +259,23 @@ class Prioritized(NamedTuple):
         That of a large view is judged by steps that are spread evenly over it.
         """
         size = pool.size()
-        if not self.in_mix or (pool.members is None and (size > _SURVEY or (pool.stride, pool.test) == (1, None))):
+        keeps_all = pool.test is None and pool.stride == 1
+        total_will_do = pool.members is None and (keeps_all or size > _SURVEY)
+        if total_will_do or not self.in_mix:
             return math.log(total) - math.log(size / pool.stride)
-        places = np.arange(size) if size <= _SURVEY else (np.arange(_SURVEY) * _GOLDEN % 1 * size).astype(np.int64)
+        if size <= _SURVEY:
+            places = np.arange(size)
+        else:
+            fractions = np.arange(_SURVEY) * _GOLDEN % 1
+            places = (fractions * size).astype(np.int64)
         mass = self.priorities.mass(pool.keep(pool.at(places)), pool.stride)
-        return math.log(mass.sum()) - math.log(len(mass)) if mass.any() else math.log(drawn.max())
+        if not mass.any():  # The survey missed every step that has some.
+            return math.log(drawn.max())
+        return math.log(mass.sum()) - math.log(len(mass))
 
 
 def sampler_for(contents: Contents, beta: Any, in_mix: bool) -> Sampler:
     beta = checks.real("beta", beta, 0, 1)
-    return _UNIFORM if contents.priorities is None else Prioritized(contents.priorities, beta, in_mix)
+    if contents.priorities is None:
+        return _UNIFORM
+    return Prioritized(contents.priorities, beta, in_mix)

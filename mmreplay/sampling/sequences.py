@@ -16,7 +16,7 @@ from mmreplay.values import checks
 from mmreplay.values.arrays import contains
 from mmreplay.values.schema import Leaf, Schema
 
-_WINDOW_CELLS = 1 << 20
+_WINDOW_CELLS = 1 << 20  # the most steps of windows that are held at once while anchors are tested
 
 
 class Sequences:
@@ -25,28 +25,38 @@ class Sequences:
     def __init__(
         self, contents: Contents, schema: Schema, fields: Any, stride: Any = 1, complete: Any = False, **window: Any
     ) -> None:
-        length, before, pad = window["length"], window["before"], window["pad"]
-        self.contents, self.schema, self._stride = contents, schema, checks.whole("stride", stride, 1)
+        self.contents = contents
+        self.schema = schema
+        self._stride = checks.whole("stride", stride, 1)
         self._cross = checks.flag("cross_episodes", window["cross_episodes"])
         self._complete = checks.flag("complete", complete)
         capacity = contents.commit.capacity
-        self._length, self._before = checks.whole("length", length, 1), checks.whole("before", before, 0)
+        self._length = checks.whole("length", window["length"], 1)
+        self._before = checks.whole("before", window["before"], 0)
         self.total = self._before + self._length
         if self.total > capacity:
             raise ArgumentError(f"length: got {self.total:,} steps with the burn-in, over the capacity of {capacity:,}")
-        checks.one_of("pad", pad, "zero", "edge", None)
-        self._pad, self.reach = pad, (self._before, self._length)
-        self.test_key = *self.reach, self._stride, self._cross, not pad
-        self._leaves = chosen(schema, list(fields) if isinstance(fields, Mapping) else fields)
-        self._times: dict[Leaf, range] = dict.fromkeys(self._leaves, range(self.total))
-        for field, part in fields.items() if isinstance(fields, Mapping) else ():
-            self._times.update(dict.fromkeys(named(schema, field), self._time(field, part)))
+        self._pad = window["pad"]
+        checks.one_of("pad", self._pad, "zero", "edge", None)
+        self.reach = (self._before, self._length)  # how far back and ahead the test of an anchor looks
+        # Options with equal keys allow the same anchors.
+        self.test_key = (self._before, self._length, self._stride, self._cross, self._pad is None)
+
+        has_slices = isinstance(fields, Mapping)
+        self._leaves = chosen(schema, list(fields) if has_slices else fields)
+        self._times: dict[Leaf, range] = dict.fromkeys(self._leaves, range(self.total))  # the places to read each at
+        if has_slices:
+            for field, part in fields.items():
+                self._times.update(dict.fromkeys(named(schema, field), self._time(field, part)))
         self._nest = nester(schema, self._leaves)
-        self.bytes_each = INDEX_BYTES * self.total + sum(leaf.nbytes * len(at) for leaf, at in self._times.items())
+        value_bytes = sum(leaf.nbytes * len(times) for leaf, times in self._times.items())
+        self.bytes_each = INDEX_BYTES * self.total + value_bytes
 
     def _time(self, field: Any, part: Any) -> range:
+        if part is None:
+            return range(self.total)
         try:
-            times = range(self.total)[slice(None) if part is None else part]
+            times = range(self.total)[part]
         except (TypeError, ValueError, IndexError):
             times = None
         if not isinstance(times, range) or not times:
@@ -55,8 +65,8 @@ class Sequences:
 
     def pool(self, members: np.ndarray | None, bounds: np.ndarray | None) -> Pool:
         """The anchors."""
-        pool = Pool(self.contents.steps, members, self._stride, None, "anchors on the stride", bounds)
-        if not self._pad:
+        pool = Pool(self.contents.steps, members, self._stride, what="anchors on the stride", bounds=bounds)
+        if self._pad is None:
             return pool._replace(test=partial(self._is_full, bounds), what=f"full windows of {self.total} steps")
         if self._complete:
             return pool._replace(test=partial(self._is_complete, bounds), what="complete windows")
@@ -66,11 +76,14 @@ class Sequences:
         return ArgumentError(f"ids: step {step} has no full window of {self.total} steps, and pad=None")
 
     def _walk(self, bounds: np.ndarray | None, anchors: np.ndarray, length: int, *, backward: bool) -> np.ndarray:
+        """The steps from each anchor on, with -1 from the first that is missing, out of bounds or dropped."""
         paths = self.contents.steps.walk(anchors, length, backward=backward, cross_episodes=self._cross)
         if bounds is not None:
-            paths[~np.logical_and.accumulate(contains(bounds, paths), axis=1)] = -1
+            inside_so_far = np.logical_and.accumulate(contains(bounds, paths), axis=1)
+            paths[~inside_so_far] = -1
         if self._cross and self.contents.steps.dropped is not None:
-            paths[np.logical_or.accumulate(self.contents.steps.are_dropped(paths), axis=1)] = -1
+            past_a_drop = np.logical_or.accumulate(self.contents.steps.are_dropped(paths), axis=1)
+            paths[past_a_drop] = -1
         return paths
 
     def _windows(self, bounds: np.ndarray | None, anchors: np.ndarray) -> np.ndarray:
@@ -78,37 +91,51 @@ class Sequences:
         ahead = self._walk(bounds, anchors, self._length, backward=False)
         if not self._before:
             return ahead
-        return np.concatenate([self._walk(bounds, anchors, self._before + 1, backward=True)[:, :0:-1], ahead], axis=1)
+        behind = self._walk(bounds, anchors, self._before + 1, backward=True)
+        burn_in = behind[:, :0:-1]  # oldest first, and without the anchor
+        return np.concatenate([burn_in, ahead], axis=1)
 
     def _in_parts(self, anchors: np.ndarray) -> list[np.ndarray]:
         return np.array_split(anchors, 1 + len(anchors) * self.total // _WINDOW_CELLS)
 
     def _is_complete(self, bounds: np.ndarray | None, anchors: np.ndarray) -> np.ndarray:
         """Whether a window is full, or is cut short by the end of an episode that no later step can follow in it."""
-        steps, found = self.contents.steps, []
+        steps = self.contents.steps
+        found = []
         for part in self._in_parts(anchors):
             ahead = self._walk(bounds, part, self._length, backward=False)
             last = ahead.max(axis=1)
             ended = self.contents.flag("terminated", last) | self.contents.flag("truncated", last)
             may_grow = steps.are_newest(last) & (self._cross | ~ended)
-            found.append((ahead[:, -1] >= 0) | ((steps.walk(last, 2)[:, 1] < 0) & ~may_grow))
+            is_full = ahead[:, -1] >= 0
+            is_episodes_last = steps.walk(last, 2)[:, 1] < 0
+            found.append(is_full | (is_episodes_last & ~may_grow))
         return np.concatenate(found)
 
     def _is_full(self, bounds: np.ndarray | None, anchors: np.ndarray) -> np.ndarray:
         if self._cross or bounds is not None:
-            return np.concatenate([(self._windows(bounds, part) >= 0).all(axis=1) for part in self._in_parts(anchors)])
+            found = []
+            for part in self._in_parts(anchors):
+                windows = self._windows(bounds, part)
+                found.append((windows >= 0).all(axis=1))
+            return np.concatenate(found)
+        # Within one episode, it is enough to jump to each end of the window, and see how far apart those are.
         steps = self.contents.steps
-        first, last = (steps.advance(anchors, np.full(len(anchors), by)) for by in (-self._before, self._length - 1))
+        first = steps.advance(anchors, np.full(len(anchors), -self._before))
+        last = steps.advance(anchors, np.full(len(anchors), self._length - 1))
         return steps.column(T, last) - steps.column(T, first) + 1 == self.total
 
     def draft(self, pool: Pool, anchors: np.ndarray, rng: np.random.Generator) -> Draft:
-        ids = sources = self._windows(pool.bounds, anchors)
+        ids = self._windows(pool.bounds, anchors)
         valid = ids >= 0
+        sources = ids  # the steps to read, in which -1 reads as zeros
         if self._pad == "edge":
             first = np.where(valid, ids, anchors[:, None]).min(axis=1, keepdims=True)
-            sources = np.maximum.accumulate(np.maximum(ids, first), axis=1)  # Ids grow along a window.
-        reading, values = self.contents.reading(), dict[Leaf, np.ndarray]()
-        for times in dict.fromkeys(self._times.values()):
+            # Ids grow along a window, so a running maximum repeats the last step over the padding after it.
+            sources = np.maximum.accumulate(np.maximum(ids, first), axis=1)
+        reading = self.contents.reading()
+        values: dict[Leaf, np.ndarray] = {}
+        for times in dict.fromkeys(self._times.values()):  # The leaves with the same times are read together.
             leaves = tuple(leaf for leaf in self._leaves if self._times[leaf] == times)
             part = sources if times == range(self.total) else sources.take(times, axis=1)
             values.update(zip(leaves, self.contents.read(reading, leaves, part), strict=True))

@@ -37,19 +37,28 @@ def apportion(
     rng: np.random.Generator, count: int, sizes: Sequence[int], shares: np.ndarray | None, replace: bool = True
 ) -> list[int]:
     """How much of a batch each store gives: its fixed share to within one step, or else at random by size."""
-    weights = np.array(sizes, float) if shares is None else shares * (np.array(sizes) > 0)
+    has_steps = np.array(sizes) > 0
+    weights = np.array(sizes, float) if shares is None else shares * has_steps
     if not weights.any():
         raise EmptyError("every store in the mix that has a share is empty. Add steps first, or refresh()")
-    if shares is None and not replace:
-        if count > sum(sizes):
-            raise EmptyError(f"batch_size: got {count:,} with replace=False, but the mix has only {sum(sizes):,} steps")
-        owners = np.searchsorted(np.cumsum(sizes), rng.choice(sum(sizes), count, replace=False), side="right")
-        return np.bincount(owners, minlength=len(sizes)).tolist()
-    if shares is None:
+    if shares is not None:
+        return _by_fixed_shares(rng, count, weights)
+    if replace:
         return rng.multinomial(count, weights / weights.sum()).tolist()
-    bounds = np.cumsum(weights)
-    edges = np.minimum(np.floor(bounds / bounds[-1] * count + rng.random()), count)
-    return np.diff(edges, prepend=0).astype(int).tolist()
+    total = sum(sizes)
+    if count > total:
+        raise EmptyError(f"batch_size: got {count:,} with replace=False, but the mix has only {total:,} steps")
+    places = rng.choice(total, count, replace=False)  # among the steps of all stores, laid end to end
+    owners = np.searchsorted(np.cumsum(sizes), places, side="right")
+    return np.bincount(owners, minlength=len(sizes)).tolist()
+
+
+def _by_fixed_shares(rng: np.random.Generator, count: int, shares: np.ndarray) -> list[int]:
+    """One random offset rounds the end of every store's part, so that each part is right on average."""
+    running = np.cumsum(shares)
+    exact_ends = running / running[-1] * count
+    ends = np.minimum(np.floor(exact_ends + rng.random()), count)
+    return np.diff(ends, prepend=0).astype(int).tolist()
 
 
 def draw(
@@ -65,34 +74,42 @@ def draw(
     ``start`` is given (store, count) pairs, and returns a function for each that gives its part. A store whose steps
     are all ineligible, as when it has no full window yet, counts as empty, and the batch is drawn again without it.
     """
-    total, left = checks.whole("batch_size", batch_size, 1), list(sizes)
+    total = checks.whole("batch_size", batch_size, 1)
+    sizes_left = list(sizes)
     while True:
-        pairs = [(n, count) for n, count in enumerate(apportion(rng, total, left, shares, replace)) if count]
+        counts = apportion(rng, total, sizes_left, shares, replace)
+        numbers = [number for number, count in enumerate(counts) if count]
         parts: list[Part] = []
         try:
-            for finish in start(pairs):
+            for finish in start([(number, counts[number]) for number in numbers]):
                 parts.append(finish())
-            return [number for number, _ in pairs], parts
+            return numbers, parts
         except EmptyError:
-            left[pairs[len(parts)][0]] = 0
-            if not replace or not np.any(left if shares is None else shares * left):
+            failed = numbers[len(parts)]
+            sizes_left[failed] = 0
+            weights_left = sizes_left if shares is None else shares * sizes_left
+            if not replace or not np.any(weights_left):
                 raise
 
 
 def locate(ids: Any, stores: int) -> tuple[np.ndarray, np.ndarray]:
     """The inverse of ``join``: the store numbers, and the ids within them."""
     array = as_ids(ids, (stores - 1) * limits.ID)
-    if (bad := (array < -1) | (array // limits.ID >= stores)).any():
+    numbers = array // limits.ID
+    bad = (array < -1) | (numbers >= stores)
+    if bad.any():
         raise IdError(f"ids: got {array[bad].flat[0]}, which is not from this mix of {stores} stores")
-    return array // limits.ID, np.where(array < 0, array, array % limits.ID)
+    return numbers, np.where(array < 0, array, array % limits.ID)
 
 
 def join(numbers: Sequence[int], batches: Sequence[Batch]) -> Batch:
     """One batch from those of the stores with these numbers, with each store's number in the top bits of its ids."""
     for number, batch in zip(numbers, batches, strict=True):
         facts = facts_of(batch)
-        for name in {"ids", "anchors"} & facts.keys():
-            facts[name] = np.where(facts[name] < 0, facts[name], facts[name] + number * limits.ID)
+        for name in ("ids", "anchors"):
+            if name in facts:
+                ids = facts[name]
+                facts[name] = np.where(ids < 0, ids, ids + number * limits.ID)
     return concatenate(batches)
 
 
@@ -103,13 +120,16 @@ def _described(schema: Schema, fields: Any) -> dict[str, str]:
 
 def check_alike(schemas: Sequence[tuple[str, Schema]], fields: Any = None, advice: str = "") -> None:
     """Refuse stores, given with their names, that differ in any field, or in any of those that ``fields`` asks for."""
-    described = [_described(schema, fields) for _, schema in schemas]
-    for (name, _), found in zip(schemas[1:], described[1:], strict=True):
-        for label in {**described[0], **found}:
-            if found.get(label) != described[0].get(label):
+    described = [(name, _described(schema, fields)) for name, schema in schemas]
+    if not described:
+        return
+    first_name, expected = described[0]
+    for name, found in described[1:]:
+        for label in expected | found:
+            if found.get(label) != expected.get(label):
                 raise FieldError(
-                    f"{label}: {name} has {found.get(label, 'none')}, but {schemas[0][0]} has "
-                    f"{described[0].get(label, 'none')}. The stores must have the same fields{advice}"
+                    f"{label}: {name} has {found.get(label, 'none')}, but {first_name} has "
+                    f"{expected.get(label, 'none')}. The stores must have the same fields{advice}"
                 )
 
 
@@ -120,11 +140,16 @@ class Likeness:
         self._checked: Any = None
 
     def check(self, schemas: Sequence[tuple[str, Schema]], options: dict[str, Any]) -> None:
-        if (key := (schemas, repr(fields := options.get("fields")))) != self._checked:
+        fields = options.get("fields")
+        key = (schemas, repr(fields))
+        if key != self._checked:
             check_alike(schemas, fields, ", or fields= must leave out those that differ")
             self._checked = key
 
 
 def drawable(sizes: Sequence[int], options: dict[str, Any]) -> list[int]:
     """``recent`` counts within each store."""
-    return [min(size, checked_recent(options.get("recent")) or size) for size in sizes]
+    recent = checked_recent(options.get("recent"))
+    if recent is None:
+        return list(sizes)
+    return [min(size, recent) for size in sizes]

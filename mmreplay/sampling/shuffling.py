@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-_AT_ONCE = 1 << 13
-_MOST_LISTED = 1 << 16
-_ROUNDS = 8
+_AT_ONCE = 1 << 13  # numbers that are permuted together
+_MOST_LISTED = 1 << 16  # Up to this many, a plain permutation is small and quick enough.
+_ROUNDS = 8  # of the Feistel network
 
 
 def shuffled(rng: np.random.Generator, count: int, size: int) -> Iterator[np.ndarray]:
@@ -15,8 +15,12 @@ def shuffled(rng: np.random.Generator, count: int, size: int) -> Iterator[np.nda
         order = rng.permutation(count)
         return (order[at : at + size] for at in range(0, count, size))
     bits = (count - 1).bit_length()
-    high, low = 1 << bits // 2, 1 << (bits + 1) // 2
-    tables = [rng.integers(b, size=a) for a, b in [(low, high), (high, low)] * (_ROUNDS // 2)]
+    high = 2 ** (bits // 2)  # how many values the high half of a number's bits can have
+    low = 2 ** (bits - bits // 2)
+    tables = []
+    for _ in range(_ROUNDS // 2):
+        tables.append(rng.integers(high, size=low))  # by the low half: which bits to flip in the high half
+        tables.append(rng.integers(low, size=high))
     return _in_batches(_permuted(tables, count), size)
 
 
@@ -28,7 +32,8 @@ def _permuted(tables: list[np.ndarray], count: int) -> Iterator[np.ndarray]:
     low, high = len(tables[0]), len(tables[1])
     for at in range(0, high * low, _AT_ONCE):
         numbers = np.arange(at, min(at + _AT_ONCE, high * low))
-        left, right = numbers // low, numbers & (low - 1)
+        left = numbers // low
+        right = numbers & (low - 1)
         for table in tables:
             left, right = right, left ^ table.take(right)
         numbers = left * low + right
@@ -36,12 +41,17 @@ def _permuted(tables: list[np.ndarray], count: int) -> Iterator[np.ndarray]:
 
 
 def _in_batches(parts: Iterator[np.ndarray], size: int) -> Iterator[np.ndarray]:
-    held, count = [], 0
+    """The same numbers, ``size`` at a time. The last batch may be shorter."""
+    held = []
+    count = 0
     for part in parts:
         held.append(part)
-        if (count := count + len(part)) >= size:
-            joined, stop = np.concatenate(held), count - count % size
+        count += len(part)
+        if count >= size:
+            joined = np.concatenate(held)
+            stop = count - count % size
             yield from joined[:stop].reshape(-1, size)
-            held, count = [joined[stop:]], count - stop
+            held = [joined[stop:]]
+            count -= stop
     if count:
         yield np.concatenate(held)

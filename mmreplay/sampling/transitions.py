@@ -1,7 +1,7 @@
 """Assembling transitions: plain, over n steps, with history, and with hindsight goals."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,17 +17,38 @@ from mmreplay.store import Contents
 from mmreplay.values import bfloat16, casting, checks
 from mmreplay.values.schema import FLAGS, Leaf, Schema
 
-_FROM_LAST_STEP = ("next_obs", *FLAGS)
+_FROM_LAST_STEP = ("next_obs", *FLAGS)  # In a transition over n steps, the other fields but reward are the first's.
+
+
+class _Taken(NamedTuple):
+    """How much of each window its transition covers."""
+
+    steps: np.ndarray  # for each place in each window, whether it counts
+    lasts: np.ndarray  # the place of each window's last step that counts, in all the windows laid end to end
+
+
+def _steps_taken(window: np.ndarray, ended: np.ndarray, starts: np.ndarray) -> _Taken:
+    """Each window counts up to the first step that has ``ended``. That array is overwritten."""
+    taken = window >= 0
+    ended[:, -1] = False  # So the test below does not look from one window into the next.
+    goes_on_after_end = ended.ravel()[:-1] & taken.ravel()[1:]
+    if goes_on_after_end.any():  # This is rare, so the slower way is usually skipped.
+        taken[:, 1:] &= ~np.logical_or.accumulate(ended, axis=1)[:, :-1]
+    counts = np.einsum("bn->b", taken, dtype=np.int64)  # the sum of each row, which this finds sooner than sum does
+    return _Taken(taken, starts + counts - 1)
 
 
 class Transitions:
     """The checked options of one ``sample`` or ``get``."""
 
     def __init__(self, contents: Contents, schema: Schema, n_step: Any, gamma: Any, fields: Any, **more: Any) -> None:
-        self.contents, self.schema, history, hindsight = contents, schema, more["history"], more.get("hindsight")
+        self.contents = contents
+        self.schema = schema
         self._n_step = checks.whole("n_step", n_step, 1, contents.commit.capacity)
         self._gamma = None if gamma is None else checks.real("gamma", gamma, 0, 1)
-        self._history, self._leaves = past.checked(history), chosen(schema, fields)
+        self._history = past.checked(more["history"])
+        self._leaves = chosen(schema, fields)
+        hindsight = more.get("hindsight")
         self._relabeller = None if hindsight is None else Relabeller(hindsight, contents, schema)
         if self._n_step > 1 and "reward" not in schema.fields:
             raise ArgumentError(f"n_step: got {n_step}, but the store has no reward to sum")
@@ -35,18 +56,29 @@ class Transitions:
             raise ArgumentError(f"n_step: got {n_step} without gamma. Pass gamma=, which has no default")
         self._nest = nester(schema, self._leaves)
         self.bytes_each = sum(leaf.nbytes for leaf in self._leaves) + INDEX_BYTES * self._n_step
-        self._rewards, self._terminated = tuple(schema.under("reward")), schema.under("terminated")
-        self._flags = [schema.by_path.get((name,)) for name in FLAGS]
-        self._of_window = (*self._rewards, *filter(None, self._flags))
-        wanted = [leaf for leaf in self._leaves if leaf.path[0] not in ("reward", "terminated")]
-        self._firsts = tuple(leaf for leaf in wanted if leaf.path[0] not in _FROM_LAST_STEP)
-        self._lasts = tuple(leaf for leaf in wanted if leaf.path[0] in _FROM_LAST_STEP)
-        test = partial(past.is_stored, contents.steps, self._history.k) if self._history else None
-        self.reach = self.test_key = self._history.k if self._history else 0, 0
-        self._pool = Pool(contents.steps, None, 1, test, "steps whose history is stored" if test else "steps")
+
+        # The leaves that are read at every step of a window, at its first step, and at its last.
+        self._rewards = tuple(schema.under("reward"))
+        self._terminated = schema.by_path.get(("terminated",))
+        self._truncated = schema.by_path.get(("truncated",))
+        flags = [leaf for leaf in (self._terminated, self._truncated) if leaf is not None]
+        self._of_window = (*self._rewards, *flags)
+        others = [leaf for leaf in self._leaves if leaf.path[0] not in ("reward", "terminated")]
+        self._firsts = tuple(leaf for leaf in others if leaf.path[0] not in _FROM_LAST_STEP)
+        self._lasts = tuple(leaf for leaf in others if leaf.path[0] in _FROM_LAST_STEP)
+
+        if self._history is None:
+            self.reach = (0, 0)  # how far back and ahead the test of a step looks
+            self._pool = Pool(contents.steps, None)
+        else:
+            self.reach = (self._history.k, 0)
+            test = partial(past.is_stored, contents.steps, self._history.k)
+            self._pool = Pool(contents.steps, None, test=test, what="steps whose history is stored")
+        self.test_key = self.reach  # Options with equal keys allow the same steps.
 
     @cached_property
     def _powers(self) -> np.ndarray:
+        """Of gamma, from 0 to n_step."""
         assert self._gamma is not None
         return self._gamma ** np.arange(self._n_step + 1)
 
@@ -58,15 +90,19 @@ class Transitions:
 
     def _read(self, reading: Reading, leaves: tuple[Leaf, ...], ids: np.ndarray) -> dict[Leaf, np.ndarray]:
         values = {}
-        if self._history and (observed := [leaf for leaf in leaves if leaf.path[0] in ("obs", "next_obs")]):
-            values = past.read(self.contents, reading, self._history, observed, ids)
-            leaves = tuple(leaf for leaf in leaves if leaf not in values)
+        if self._history is not None:
+            observed = [leaf for leaf in leaves if leaf.path[0] in ("obs", "next_obs")]
+            if observed:
+                values = past.read(self.contents, reading, self._history, observed, ids)
+                leaves = tuple(leaf for leaf in leaves if leaf not in values)
         return values | dict(zip(leaves, self.contents.read(reading, leaves, ids), strict=True))
 
     def draft(self, pool: Pool, ids: np.ndarray, rng: np.random.Generator) -> Draft:
-        contents, reading, facts = self.contents, self.contents.reading(), {"ids": ids}
+        contents = self.contents
+        reading = contents.reading()
         if self._n_step > 1 or self._history is not None or self._relabeller is not None:
             return self._draft_windows(reading, ids, rng)
+        facts = {"ids": ids}
         if self._gamma is not None:
             facts["discounts"] = ~contents.flag("terminated", ids) * np.float32(self._gamma)
         batch = Batch(self._nest(contents.read(reading, self._leaves, ids)), facts)
@@ -74,38 +110,42 @@ class Transitions:
 
     def _draft_windows(self, reading: Reading, ids: np.ndarray, rng: np.random.Generator) -> Draft:
         """Each transition covers the steps of its window, up to the first that ends the episode."""
-        contents, starts = self.contents, np.arange(0, len(ids) * self._n_step, self._n_step)
+        contents = self.contents
+        relabeller = self._relabeller
         window = contents.steps.walk(ids, self._n_step)
+        starts = np.arange(0, window.size, self._n_step)  # of each window, in all of them laid end to end
         found = dict(zip(self._of_window, contents.read(reading, self._of_window, window), strict=True))
-        terminated, truncated = (found[leaf] if leaf else np.zeros(window.shape, bool) for leaf in self._flags)
+        terminated = found[self._terminated] if self._terminated else np.zeros(window.shape, bool)
+        truncated = found[self._truncated] if self._truncated else np.zeros(window.shape, bool)
         rewards = [found[leaf] for leaf in self._rewards]
-        if (relabeller := self._relabeller) is not None:
+        if relabeller is not None:
             relabeller.plan(rng, reading, window)
 
-        def steps_taken() -> tuple[np.ndarray, np.ndarray]:
-            """Which steps of each window count, and the place of the last among those of all windows."""
-            taken, ended = window >= 0, terminated | truncated
-            ended[:, -1] = False
-            if (ended.ravel()[:-1] & taken.ravel()[1:]).any():  # It is rare for an episode to go on after a flag.
-                taken[:, 1:] &= ~np.logical_or.accumulate(ended, axis=1)[:, :-1]
-            return taken, starts + np.einsum("bn->b", taken, dtype=np.int64) - 1
-
+        stored_taken = _steps_taken(window, terminated | truncated, starts)
         # Where the caller's function decides which step is the last, each one is read, and the choice is made later.
         open_ended = relabeller is not None and relabeller.hindsight.terminated is not None
-        taken = steps_taken()
-        last = np.maximum(window, ids[:, None]).ravel() if open_ended else window.take(taken[1])
-        values, ends = self._read(reading, self._firsts, ids), self._read(reading, self._lasts, last)
+        last_ids = np.maximum(window, ids[:, None]).ravel() if open_ended else window.take(stored_taken.lasts)
+        values = self._read(reading, self._firsts, ids)
+        last_values = self._read(reading, self._lasts, last_ids)
 
         def build() -> Batch:
             if relabeller is not None:
                 relabeller.rescore(rewards[0], terminated)
-            (included, places), facts = steps_taken() if open_ended else taken, {"ids": ids}
-            values.update({leaf: value[places] if open_ended else value for leaf, value in ends.items()})
-            values.update(dict.fromkeys(self._terminated, ended := terminated.take(places)))
+            if open_ended:
+                taken = _steps_taken(window, terminated | truncated, starts)
+                values.update({leaf: value[taken.lasts] for leaf, value in last_values.items()})
+            else:
+                taken = stored_taken
+                values.update(last_values)
+            ends_terminated = terminated.take(taken.lasts)
+            if self._terminated is not None:
+                values[self._terminated] = ends_terminated
             for leaf, reward in zip(self._rewards, rewards, strict=True):
-                values[leaf] = reward[:, 0] if self._n_step == 1 else self._discounted_sum(reward, included)
+                values[leaf] = reward[:, 0] if self._n_step == 1 else self._discounted_sum(reward, taken.steps)
+            facts = {"ids": ids}
             if self._gamma is not None:
-                facts["discounts"] = ~ended * self._powers[1:].astype(np.float32).take(places - starts)
+                discount_after = self._powers[1:].astype(np.float32)  # by the place in its window of the last step
+                facts["discounts"] = ~ends_terminated * discount_after.take(taken.lasts - starts)
             if relabeller is not None:
                 relabeller.put_goals(values, self._history)
             return Batch(self._nest([values[leaf] for leaf in self._leaves]), facts)
@@ -115,4 +155,5 @@ class Transitions:
     def _discounted_sum(self, rewards: np.ndarray, taken: np.ndarray) -> np.ndarray:
         rewards[~taken] = 0
         total = np.einsum("bn...,n->b...", bfloat16.widened(rewards), self._powers[:-1])
-        return total.astype(rewards.dtype if casting.is_float(rewards.dtype) else np.float64, order="C", copy=False)
+        dtype = rewards.dtype if casting.is_float(rewards.dtype) else np.float64
+        return total.astype(dtype, order="C", copy=False)
