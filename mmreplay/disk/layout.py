@@ -59,7 +59,10 @@ class Spec:
     def shards(self, start: int, stop: int) -> range:
         """The shards that hold the rows [start, stop)."""
         first = start // self.shard_rows
-        return range(first, -(-stop // self.shard_rows) if stop > start else first)
+        if stop <= start:
+            return range(first, first)
+        last = (stop - 1) // self.shard_rows
+        return range(first, last + 1)
 
     def metadata(self, stop: int) -> bytes:
         """The array's zarr.json. Its length is a whole number of shards, so that few commits change it."""
@@ -70,7 +73,8 @@ class Spec:
             "index_codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
             "index_location": "end",
         }
-        shape, shard = ([rows, *row] for rows in (round_up(stop, self.shard_rows), self.shard_rows))
+        shape = [round_up(stop, self.shard_rows), *row]
+        shard = [self.shard_rows, *row]
         return _array_metadata(shape, kind, fill, shard, {"name": "sharding_indexed", "configuration": sharding})
 
 
@@ -102,4 +106,5 @@ def round_down(value: int, step: int) -> int:
 
 def power_of_two(most: int) -> int:
     """The largest power of two up to ``most``, and at least 1."""
-    return 1 << max(most, 1).bit_length() - 1
+    highest_bit = max(most, 1).bit_length() - 1
+    return 1 << highest_bit

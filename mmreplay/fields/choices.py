@@ -1,7 +1,7 @@
 """Which codec the caller chose for which mapped array."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmreplay.disk import codecs
 from mmreplay.errors import ArgumentError
@@ -11,20 +11,53 @@ from mmreplay.values import trees
 from mmreplay.values.schema import Leaf, Schema
 
 Choices = dict[str, str]  # the user's name of a codec, by the name of an array
-REST = "*"
+REST = "*"  # the key for every field that no other key covers
+
+
+class _Entry(NamedTuple):
+    """One key of a setting."""
+
+    path: trees.Path  # empty if it is for the whole store
+    name: str  # of the codec
+    leaves: list[Leaf]  # those that it covers
+
+    def exactness(self) -> tuple[bool, int, int]:
+        """Any key is more exact than the whole store. Then so is one that covers fewer leaves, and a longer one."""
+        return bool(self.path), -len(self.leaves), len(self.path)
 
 
 def checked(setting: Any, argument: str = "codecs") -> Any:
     """None, one name, or a nested dict of them, each in its usual spelling."""
-    if isinstance(setting, Mapping):
-        leaves = trees.walk(setting, (argument,)) if setting else ()
-        return trees.build((path[1:], checked(name or "", trees.label(path))) for path, name in leaves) or None
-    return None if setting is None else getattr(codecs.named(setting, argument), "label", codecs.AUTO)
+    if setting is None:
+        return None
+    if not isinstance(setting, Mapping):
+        return _usual_spelling(setting, argument)
+    if not setting:
+        return None
+    names = []
+    for path, name in trees.walk(setting, (argument,)):
+        names.append((path[1:], _usual_spelling(name or "", trees.label(path))))
+    return trees.build(names)
+
+
+def _usual_spelling(name: Any, where: str) -> str:
+    codec = codecs.named(name, where)
+    return codecs.AUTO if codec is None else codec.label
+
+
+def _names_by_key(setting: Any) -> dict[trees.Path, str]:
+    """A setting that is one name has it under the empty path."""
+    if isinstance(setting, dict):
+        return dict(trees.walk(setting))
+    if setting:
+        return {(): setting}
+    return {}
 
 
 def codecs_in(setting: Any) -> list[codecs.Codec]:
-    names = [name for _, name in trees.walk(setting)] if isinstance(setting, dict) else [setting or codecs.AUTO]
-    return [codec for name in names if (codec := codecs.named(name))]
+    """Those that it names. "auto" is not one."""
+    named = [codecs.named(name) for name in _names_by_key(setting).values()]
+    return [codec for codec in named if codec is not None]
 
 
 def require(setting: Any) -> None:
@@ -34,21 +67,54 @@ def require(setting: Any) -> None:
 
 
 def mapped_array(leaf: Leaf) -> ArraySchema | None:
-    return next((array for array in KINDS[leaf.kind].arrays(leaf) if not array.resident), None)
+    for array in KINDS[leaf.kind].arrays(leaf):
+        if not array.resident:
+            return array
+    return None
 
 
 def mapped_arrays(schema: Schema) -> dict[Leaf, ArraySchema]:
-    return {leaf: array for leaf in schema.stored if (array := mapped_array(leaf))}
+    arrays = {}
+    for leaf in schema.stored:
+        array = mapped_array(leaf)
+        if array is not None:
+            arrays[leaf] = array
+    return arrays
 
 
-def _refusal(path: trees.Path, name: str, leaves: list[Leaf], mapped: Mapping[Leaf, ArraySchema]) -> ArgumentError:
-    where = f"codecs: got {name!r}" + (f" for {'/'.join(path)}" if path else "")
-    if leaves[0].path[0] == "next_obs":
+def _entries(schema: Schema, setting: Any, strict: bool) -> list[_Entry]:
+    """The keys of a setting, from the least exact to the most."""
+    entries = []
+    for path, name in _names_by_key(setting).items():
+        if path == (REST,) and REST not in schema.fields:
+            path = ()
+        leaves = schema.named(path) if path else list(schema.stored)
+        if strict and not leaves:
+            known = ", ".join("/".join(leaf.path) for leaf in schema.stored[:32])
+            raise ArgumentError(f"codecs names {'/'.join(path)}, but the fields are {known}")
+        entries.append(_Entry(path, name, leaves))
+    return sorted(entries, key=_Entry.exactness)
+
+
+def _takes(entry: _Entry, codec: codecs.Codec, array: ArraySchema) -> bool:
+    """A codec that is named for one leaf need only fit it. One that is named for many must be worth using."""
+    if entry.path and len(entry.leaves) == 1:
+        return codec.fits(array.dtype, array.shape)
+    return codec.suits(array.dtype, array.shape)
+
+
+def _refusal(entry: _Entry, mapped: Mapping[Leaf, ArraySchema]) -> ArgumentError:
+    """Why a key gives its codec to no array."""
+    where = f"codecs: got {entry.name!r}"
+    if entry.path:
+        where += f" for {'/'.join(entry.path)}"
+    if entry.leaves[0].path[0] == "next_obs":
         return ArgumentError(f"{where}, which is stored with obs. Name that")
-    if not any(leaf in mapped for leaf in leaves):
+    if not any(leaf in mapped for leaf in entry.leaves):
         return ArgumentError(f"{where}, which is small enough to be held in RAM, and has no codec to choose")
-    shapes = ", ".join(f"{leaf.label} is {leaf.dtype} {mapped[leaf].shape}" for leaf in leaves[:8] if leaf in mapped)
-    takes = getattr(codecs.named(name), "takes", "")
+    shown = [leaf for leaf in entry.leaves[:8] if leaf in mapped]
+    shapes = ", ".join(f"{leaf.label} is {leaf.dtype} {mapped[leaf].shape}" for leaf in shown)
+    takes = getattr(codecs.named(entry.name), "takes", "")  # Only a codec that cannot hold every row has this.
     return ArgumentError(f"{where}, which takes {takes}. But {shapes}. If that is a stack of frames, pass frame_stack")
 
 
@@ -59,21 +125,19 @@ def resolve(schema: Schema, setting: Any, *, strict: bool = True) -> Choices:
     least one. A lossless codec leaves the others to "auto", and a lossy one says nothing about them. Unless
     ``strict``, what does not fit is passed over.
     """
-    mapped, entries, choices = mapped_arrays(schema), [], Choices()
-    for path, name in trees.walk(setting) if isinstance(setting, dict) else [((), setting)] if setting else ():
-        path = () if path == (REST,) and REST not in schema.fields else path
-        leaves = schema.named(path) if path else list(schema.stored)
-        if strict and not leaves:
-            known = ", ".join("/".join(leaf.path) for leaf in schema.stored[:32])
-            raise ArgumentError(f"codecs names {'/'.join(path)}, but the fields are {known}")
-        entries.append((path, name, leaves))
-    for path, name, leaves in sorted(entries, key=lambda entry: (bool(entry[0]), -len(entry[2]), len(entry[0]))):
-        codec, arrays = codecs.named(name), [mapped[leaf] for leaf in leaves if leaf in mapped]
-        test = codec and (codec.fits if path and len(leaves) == 1 else codec.suits)
-        taken, lossy = [array for array in arrays if not test or test(array.dtype, array.shape)], codec and codec.lossy
-        if strict and ((path and not arrays) or (lossy and not taken)):
-            raise _refusal(path, name, leaves, mapped)
-        choices |= {array.name: name if array in taken else codecs.AUTO for array in (taken if lossy else arrays)}
+    mapped = mapped_arrays(schema)
+    choices: Choices = {}
+    for entry in _entries(schema, setting, strict):
+        codec = codecs.named(entry.name)
+        covered = [mapped[leaf] for leaf in entry.leaves if leaf in mapped]
+        if strict and entry.path and not covered:
+            raise _refusal(entry, mapped)
+        taken = [array for array in covered if codec is None or _takes(entry, codec, array)]
+        if codec is None or not codec.lossy:
+            choices |= {array.name: codecs.AUTO for array in covered}
+        elif strict and not taken:
+            raise _refusal(entry, mapped)
+        choices |= {array.name: entry.name for array in taken}
     return choices
 
 
@@ -83,7 +147,9 @@ def combined(earlier: Any, later: Any) -> Any:
         return earlier
     if earlier is None or not isinstance(later, dict) or REST in later:
         return later
-    return {**earlier, **later} if isinstance(earlier, dict) else {REST: earlier, **later}
+    if isinstance(earlier, dict):
+        return {**earlier, **later}
+    return {REST: earlier, **later}
 
 
 def for_added(schema: Schema, arrays: Arrays, setting: Any) -> Choices:
@@ -92,11 +158,20 @@ def for_added(schema: Schema, arrays: Arrays, setting: Any) -> Choices:
     A store from version 1.1 or earlier has no record of its setting. If all its arrays agree on a lossless codec,
     that was it.
     """
-    stored = {arrays[array.name].spec.choice for array in mapped_arrays(schema).values() if array.name in arrays}
-    if setting is None and len(stored) == 1:
-        (choice,) = stored
-        setting = None if any(codec.lossy for codec in codecs_in(choice)) else choice
+    if setting is None:
+        setting = _shared_lossless_choice(schema, arrays)
     return resolve(schema, setting, strict=False)
+
+
+def _shared_lossless_choice(schema: Schema, arrays: Arrays) -> str | None:
+    stored = {arrays[array.name].spec.choice for array in mapped_arrays(schema).values() if array.name in arrays}
+    if len(stored) != 1:
+        return None
+    (choice,) = stored
+    codec = codecs.named(choice)
+    if codec is not None and codec.lossy:
+        return None
+    return choice
 
 
 def check_resumed(schema: Schema, arrays: Arrays, setting: Any) -> None:
@@ -105,13 +180,15 @@ def check_resumed(schema: Schema, arrays: Arrays, setting: Any) -> None:
     Version 1.1 gave every added field "auto", whatever the setting. So only a key for that very field contradicts it.
     """
     choices = resolve(schema, setting)
-    keys = {"/".join(path) for path, _ in trees.walk(setting)} if isinstance(setting, dict) else set()
+    keys = {"/".join(path) for path in _names_by_key(setting) if path}
     for leaf, array in mapped_arrays(schema).items():
         spec = arrays[array.name].spec
-        if leaf.default is not None and spec.choice == codecs.AUTO and "/".join(leaf.path) not in keys:
+        key = "/".join(leaf.path)
+        was_added = leaf.default is not None
+        if was_added and spec.choice == codecs.AUTO and key not in keys:
             continue
-        if (asked := choices.get(array.name, spec.choice)) not in (spec.choice, spec.codec.label):
-            key = "/".join(leaf.path)
+        asked = choices.get(array.name, spec.choice)
+        if asked not in (spec.choice, spec.codec.label):
             raise ArgumentError(
                 f"codecs: got {asked!r} for {key}, but the store has {spec.choice!r}. Leave codecs out to keep that, "
                 f"or recode the store first, with: mmreplay compact PATH --codec {key}={asked}"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-_SMALLEST = 256
+_SMALLEST = 256  # rows in a new ring
 
 
 def column_of(rows: np.ndarray, name: str | None) -> np.ndarray:
@@ -12,7 +12,9 @@ def column_of(rows: np.ndarray, name: str | None) -> np.ndarray:
     if rows.dtype.fields is None or name is None:
         return rows
     dtype, offset = rows.dtype.fields[name][:2]
-    return rows.getfield(f"V{dtype.itemsize}", offset) if dtype.shape else rows[name]
+    if not dtype.shape:
+        return rows[name]
+    return rows.getfield(f"V{dtype.itemsize}", offset)
 
 
 class Ring:
@@ -27,15 +29,21 @@ class Ring:
         needed = stop - start
         if needed <= len(self.data):
             return
-        size = needed + needed // 4
-        if needed <= self._expected:
-            size = self._expected if 8 * needed > self._expected else 4 * needed
         grown = Ring(self.data.dtype)
-        grown.data = np.zeros(size, self.data.dtype)
+        grown.data = np.zeros(self._size_for(needed), self.data.dtype)
         for at, piece in self.pieces(start, used):
-            for offset, target in grown.pieces(at, at + len(piece)):
-                target.view(np.uint8)[:] = piece[offset - at : offset - at + len(target)].view(np.uint8)
+            for first, target in grown.pieces(at, at + len(piece)):
+                source = piece[first - at : first - at + len(target)]
+                target.view(np.uint8)[:] = source.view(np.uint8)
         self.data = grown.data
+
+    def _size_for(self, needed: int) -> int:
+        """Large steps up to the expected size, so that there are few copies. Small ones past it, to waste little."""
+        if needed > self._expected:
+            return needed + needed // 4
+        if 8 * needed > self._expected:
+            return self._expected
+        return 4 * needed
 
     def pieces(self, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
         """The rows [start, stop) as at most two views, each with its first row's number."""
@@ -50,18 +58,28 @@ class Ring:
         """A contiguous copy of the rows [start, stop), or of one column of them."""
         if column is None:
             return self.copy(start, np.empty(max(0, stop - start), self.data.dtype))
-        return np.concatenate([self.data[:0][column], *(piece[column] for _, piece in self.pieces(start, stop))])
+        parts = [self.data[:0][column]]  # An empty range too must give the column's dtype and shape.
+        for _, piece in self.pieces(start, stop):
+            parts.append(piece[column])
+        return np.concatenate(parts)
 
     def copy(self, start: int, out: np.ndarray) -> np.ndarray:
-        """Fill ``out`` with the rows from ``start`` on. NumPy would let go of the GIL, and wait to get it back."""
+        """Fill ``out`` with the rows from ``start`` on.
+
+        It copies between memoryviews, because NumPy would let go of the GIL, and then wait to get it back.
+        """
         for at, piece in self.pieces(start, start + len(out)):
-            out[at - start : at - start + len(piece)].view(np.uint8).data[:] = piece.view(np.uint8).data
+            target = out[at - start : at - start + len(piece)]
+            target.view(np.uint8).data[:] = piece.view(np.uint8).data
         return out
 
     def write(self, start: int, values: np.ndarray, column: str | None = None) -> None:
         for at, piece in self.pieces(start, start + len(values)):
-            part, target = values[at - start : at - start + len(piece)], column_of(piece, column)
-            target[:] = part.reshape(-1).view(target.dtype) if part.ndim > 1 else part
+            target = column_of(piece, column)
+            part = values[at - start : at - start + len(piece)]
+            if part.ndim > 1:
+                part = part.reshape(-1).view(target.dtype)  # one opaque value for each row
+            target[:] = part
 
     def clear(self, start: int, stop: int) -> None:
         for _, piece in self.pieces(start, stop):

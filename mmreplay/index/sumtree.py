@@ -7,17 +7,33 @@ import numpy as np
 from mmreplay import kernel
 from mmreplay.kernel.reference import FAN
 
+_CACHE_LINE = 64  # bytes
+
+
+def _round_up(count: int) -> int:
+    """To a whole number of groups of siblings."""
+    return -(-count // FAN) * FAN
+
+
+def _aligned_zeros(count: int) -> np.ndarray:
+    """Floats that begin at the start of a cache line."""
+    memory = np.zeros(count + FAN - 1)
+    skipped = -memory.ctypes.data % _CACHE_LINE // memory.itemsize
+    return memory[skipped : skipped + count]
+
 
 class SumTree:
-    """Every node is recomputed from its children, in order, so sums never drift and depend on the leaves alone."""
+    """Every node is recomputed from its children, in order, so sums never drift and depend on the leaves alone.
+
+    The nodes are in one array, a level after another: first the leaves, by slot, and last the root alone.
+    """
 
     def __init__(self, size: int) -> None:
-        widths = [-(-size // FAN) * FAN]
+        widths = [_round_up(size)]
         while widths[-1] > FAN:
-            widths.append(-(-widths[-1] // FAN**2) * FAN)
-        self._levels = np.cumsum([0, *widths])
-        memory = np.zeros(self._levels[-1] + FAN)
-        self._nodes = memory[-memory.__array_interface__["data"][0] % 64 // 8 :][: self._levels[-1] + 1]
+            widths.append(_round_up(widths[-1] // FAN))
+        self._levels = np.cumsum([0, *widths])  # where each level starts
+        self._nodes = _aligned_zeros(int(self._levels[-1]) + 1)
 
     @property
     def total(self) -> float:
@@ -41,12 +57,16 @@ class SumTree:
 
         Their sums are exact however small they are beside the total, as a difference of running sums would not be.
         """
-        nodes = []
+        nodes: list[int] = []
         for low, high in spans:
             for start in self._levels.tolist():
-                inner = min(-(-low // FAN) * FAN, high), high // FAN * FAN
-                nodes += [*range(start + low, start + inner[0]), *range(start + max(inner), start + high)]
-                if (low := inner[0] // FAN) >= (high := inner[1] // FAN):
+                # Whole groups of siblings are left to their parents, one level up. The nodes at either end are taken.
+                whole_low = min(_round_up(low), high)
+                whole_high = max(high - high % FAN, whole_low)
+                nodes += range(start + low, start + whole_low)
+                nodes += range(start + whole_high, start + high)
+                low, high = whole_low // FAN, whole_high // FAN
+                if low >= high:
                     break
         found = np.array(nodes, np.int64)
         return found[self._nodes[found] > 0]
@@ -54,11 +74,14 @@ class SumTree:
     def find_under(self, nodes: np.ndarray, fractions: np.ndarray) -> np.ndarray:
         """As ``find``, among the slots under these nodes."""
         sums = np.concatenate([[0], self._nodes[nodes].cumsum()])
-        chosen = np.minimum(sums.searchsorted(targets := fractions * sums[-1], side="right"), len(nodes)) - 1
-        depths = self._levels.searchsorted(nodes, side="right")[chosen]
-        slots, targets = nodes[chosen] - self._levels[depths - 1], targets - sums[chosen]
-        for depth in np.unique(depths).tolist():
-            part = slots[mine := depths == depth]
-            kernel.active.tree_find(self._nodes, self._levels[:depth], part, targets[mine])
-            slots[mine] = part
+        targets = fractions * sums[-1]
+        chosen = np.minimum(sums.searchsorted(targets, side="right"), len(nodes)) - 1  # a place in ``nodes`` for each
+        targets -= sums[chosen]
+        heights = self._levels.searchsorted(nodes, side="right")[chosen]  # A leaf has a height of 1.
+        slots = nodes[chosen] - self._levels[heights - 1]  # at first, each node's place in its own level
+        for height in np.unique(heights).tolist():  # The kernel descends from one level at a time.
+            at_height = heights == height
+            part = slots[at_height]
+            kernel.active.tree_find(self._nodes, self._levels[:height], part, targets[at_height])
+            slots[at_height] = part
         return slots

@@ -28,6 +28,9 @@ TOKEN = re.compile(r"[0-9a-f]{16}")
 _NAME = re.compile(r"[a-z0-9_]{1,48}")
 _MOST_PATCHES = 64
 _MOST_PATCH_BYTES = 1 << 31
+_ROW_NUMBER_BYTES = 8  # A patch of a resident array has these for each row, beside the row itself.
+_MOST_PATCH_CHUNKS = 4 * layout.MAX_SHARD_CHUNKS  # in a patch of a mapped array
+_MOST_DEFAULT_TEXT_BYTES = 64 * limits.DESCRIPTION_BYTES  # once it is decompressed
 
 
 def expect(condition: object, problem: str) -> None:
@@ -59,7 +62,8 @@ def leaf_json(leaf: Leaf) -> dict[str, Any]:
         "axis": leaf.axis,
     }
     if leaf.default is not None:
-        plain = json.dumps(leaf.default.tolist()).encode() if leaf.dtype == casting.TEXT else leaf.default.tobytes()
+        is_text = leaf.dtype == casting.TEXT
+        plain = json.dumps(leaf.default.tolist()).encode() if is_text else leaf.default.tobytes()
         entry["default"] = base64.b64encode(zlib.compress(plain)).decode()
     return entry
 
@@ -67,30 +71,39 @@ def leaf_json(leaf: Leaf) -> dict[str, Any]:
 def _parse_default(text: str, leaf: Leaf) -> np.ndarray:
     expect(leaf.path[0] not in FIXED, f"{leaf.label} cannot have a default")
     is_text = leaf.dtype == casting.TEXT
+    most = _MOST_DEFAULT_TEXT_BYTES if is_text else leaf.nbytes + 1  # The extra byte shows up one that is too long.
     try:
-        most = limits.DESCRIPTION_BYTES * 64 if is_text else leaf.nbytes + 1
         plain = zlib.decompressobj().decompress(base64.b64decode(text), most)
     except zlib.error:
         raise ValueError(f"the default of {leaf.label} does not decompress") from None
-    return leaf.conform(json.loads(plain) if is_text else np.frombuffer(plain, leaf.dtype).reshape(leaf.shape), ())
+    value = json.loads(plain) if is_text else np.frombuffer(plain, leaf.dtype).reshape(leaf.shape)
+    return leaf.conform(value, ())
 
 
 def _parse_leaf(entry: dict[str, Any], others: list[Leaf]) -> Leaf:
-    path, place = tuple(entry["path"]), entry["place"]
+    path = tuple(entry["path"])
+    kind = entry["place"]
     expect(0 < len(path) <= limits.NESTING and all(map(trees.is_name, path)), "a field has a bad path")
-    known = entry["dtype"] in (*casting.DTYPES, bfloat16.NAME, "str")
-    expect(known and len(entry["shape"]) <= limits.DIMENSIONS, "a field has a bad type")
+    known_dtype = entry["dtype"] in (*casting.DTYPES, bfloat16.NAME, "str")
+    expect(known_dtype and len(entry["shape"]) <= limits.DIMENSIONS, "a field has a bad type")
     dtype = casting.TEXT if entry["dtype"] == "str" else casting.as_dtype(entry["dtype"], "dtype")
     shape = tuple(checks.whole("shape", size, 0, sys.maxsize) for size in entry["shape"])
-    stack, axis = checks.whole("stack", entry["stack"], 1, limits.STACK), checks.whole("axis", entry["axis"], 0)
-    leaf = Leaf(path, dtype, shape, matching(_NAME, entry["name"]), place, bool(entry["rounds"]), stack, axis)
+    stack = checks.whole("stack", entry["stack"], 1, limits.STACK)
+    axis = checks.whole("axis", entry["axis"], 0)
+    name = matching(_NAME, entry["name"])
+    leaf = Leaf(path, dtype, shape, name, kind, rounds=bool(entry["rounds"]), stack=stack, axis=axis)
     leaf.check_size()
     np.empty((0, *shape), leaf.dtype)  # NumPy has a limit of its own, even on shapes with a zero.
-    leaf = replace(leaf, default=_parse_default(entry["default"], leaf)) if "default" in entry else leaf
-    expect(path[0] != "next_obs" and place in KINDS and KINDS[place].takes(leaf, others), f"{leaf.label} is misplaced")
-    expect(stack == 1 or (place == "frames" and shape[axis] % stack == 0), f"{leaf.label} has a bad stack")
-    is_flag = (len(path), leaf.dtype.kind, shape, place) == (1, "b", (), "column")
-    expect(path[0] not in FLAGS or is_flag, f"{leaf.label} is not a flag")
+    if "default" in entry:
+        leaf = replace(leaf, default=_parse_default(entry["default"], leaf))
+
+    is_stored = path[0] != "next_obs"
+    expect(is_stored and kind in KINDS and KINDS[kind].takes(leaf, others), f"{leaf.label} is misplaced")
+    if stack > 1:
+        expect(kind == "frames" and shape[axis] % stack == 0, f"{leaf.label} has a bad stack")
+    if path[0] in FLAGS:
+        is_one_bool = len(path) == 1 and leaf.dtype.kind == "b" and shape == ()
+        expect(is_one_bool and kind == "column", f"{leaf.label} is not a flag")
     return leaf
 
 
@@ -100,23 +113,31 @@ def parse_leaves(entries: list[Any]) -> list[Leaf]:
     for entry in entries:
         leaves.append(_parse_leaf(entry, leaves))
     paths = {leaf.path for leaf in leaves}
-    expect(len(paths) == len({leaf.name for leaf in leaves}) == len(leaves), "two fields have one name")
-    expect(not any(path[:n] in paths for path in paths for n in range(len(path))), "a field lies inside another")
+    names = {leaf.name for leaf in leaves}
+    expect(len(paths) == len(names) == len(leaves), "two fields have one name")
+    for path in paths:
+        for length in range(1, len(path)):
+            expect(path[:length] not in paths, "a field lies inside another")
     return leaves
 
 
 def array_json(stored: StoredArray) -> dict[str, Any]:
-    spec, runs = stored.spec, groupby(stored.stamps.values())
-    patches = [[*patch.stamp, *patch[1:]] for patch in stored.patches]
-    return {
+    spec = stored.spec
+    runs = []  # Consecutive shards with one stamp are listed once, with their number.
+    for stamp, shards in groupby(stored.stamps.values()):
+        runs.append([len(list(shards)), stamp.opening, stamp.serial])
+    entry: dict[str, Any] = {
         "codec": spec.codec.name,
         "choice": spec.choice,
         "chunk_rows": spec.chunk_rows,
         "shard_rows": spec.shard_rows,
         "rows": [stored.start, stored.stop],
-        "stamps": [[len(list(shards)), *stamp] for stamp, shards in runs],
-        **({"filed": stored.filed, "patches": patches} if patches else {}),
+        "stamps": runs,
     }
+    if stored.patches:
+        entry["filed"] = stored.filed
+        entry["patches"] = [[*patch.stamp, patch.entries, patch.start, patch.stop] for patch in stored.patches]
+    return entry
 
 
 def _parse_codec(array: ArraySchema, entry: dict[str, Any]) -> tuple[codecs.Codec, str]:
@@ -124,8 +145,13 @@ def _parse_codec(array: ArraySchema, entry: dict[str, Any]) -> tuple[codecs.Code
     if array.resident:
         return codecs.RESIDENT, codecs.AUTO
     choice = entry.get("choice", "zstd" if entry["codec"] == "zstd" else codecs.AUTO)
-    automatic = (codec for codec in codecs.AUTOMATIC if codec.name == entry["codec"])
-    return codecs.named(choice) or next(automatic, codecs.AUTOMATIC[0]), choice
+    chosen = codecs.named(choice)
+    if chosen is not None:
+        return chosen, choice
+    for codec in codecs.AUTOMATIC:
+        if codec.name == entry["codec"]:
+            return codec, choice
+    return codecs.AUTOMATIC[0], choice  # Its name is not the entry's, for which the caller refuses it.
 
 
 def _parse_spec(array: ArraySchema, name: str, entry: dict[str, Any]) -> layout.Spec:
@@ -147,36 +173,53 @@ def _parse_stamp(opening: str, serial: Any) -> Stamp:
 
 
 def _parse_patch(array: ArraySchema, stop: int, opening: str, serial: Any, entries: Any, *rows: Any) -> StoredPatch:
-    most = _MOST_PATCH_BYTES // (array.row_bytes + 8) if array.resident else 4 * layout.MAX_SHARD_CHUNKS
+    most = _MOST_PATCH_BYTES // (array.row_bytes + _ROW_NUMBER_BYTES) if array.resident else _MOST_PATCH_CHUNKS
     entries = checks.whole("entries of a patch", entries, 1, most)
-    return StoredPatch(_parse_stamp(opening, serial), entries, *parse_range("rows of a patch", rows, stop))
+    stamp = _parse_stamp(opening, serial)
+    patch_start, patch_stop = parse_range("rows of a patch", rows, stop)
+    return StoredPatch(stamp, entries, patch_start, patch_stop)
+
+
+def _parse_stamps(name: str, runs: Any, shards: range) -> dict[int, Stamp]:
+    stamps: list[Stamp] = []
+    for count, opening, serial in runs:
+        stamp = _parse_stamp(opening, serial)
+        count = checks.whole(f"stamps of {name}", count, 1, len(shards) - len(stamps))
+        stamps += [stamp] * count
+    expect(len(stamps) == len(shards), f"a shard of {name} has no stamp")
+    return dict(zip(shards, stamps, strict=True))
 
 
 def _parse_array(array: ArraySchema, name: str, entry: dict[str, Any], shards_left: int) -> StoredArray:
-    spec, (start, stop) = _parse_spec(array, name, entry), parse_range(f"rows of {name}", entry["rows"], FULL)
-    expect(len(listed := entry.get("patches", [])) <= _MOST_PATCHES, f"{name} has too many patches")
+    spec = _parse_spec(array, name, entry)
+    start, stop = parse_range(f"rows of {name}", entry["rows"], FULL)
+    listed = entry.get("patches", [])
+    expect(len(listed) <= _MOST_PATCHES, f"{name} has too many patches")
     patches = tuple(_parse_patch(array, stop, *patch) for patch in listed)
+
+    # The rows past those that are filed in shards can only be in patches.
     unfiled = stop - checks.whole(f"filed rows of {name}", entry.get("filed", stop), 0, stop)
-    held = sum(patch.entries for patch in patches) * (1 if array.resident else spec.chunk_rows)
-    expect(min(unfiled, stop - start) <= held, f"the patches of {name} lack some of its rows")
+    rows_per_entry = 1 if array.resident else spec.chunk_rows
+    patched_rows = sum(patch.entries for patch in patches) * rows_per_entry
+    expect(min(unfiled, stop - start) <= patched_rows, f"the patches of {name} lack some of its rows")
+
     stored = StoredArray(spec, start, stop, {}, patches, unfiled)
-    shards, stamps = stored.filed_shards, list[Stamp]()
     expect(len(stored.shards) <= shards_left, f"it lists more than {limits.SHARDS:,} shards")
-    for count, opening, serial in entry["stamps"]:
-        stamps += [_parse_stamp(opening, serial)] * checks.whole(
-            f"stamps of {name}", count, 1, len(shards) - len(stamps)
-        )
-    expect(len(stamps) == len(shards), f"a shard of {name} has no stamp")
-    return replace(stored, stamps=dict(zip(shards, stamps, strict=True)))
+    return replace(stored, stamps=_parse_stamps(name, entry["stamps"], stored.filed_shards))
 
 
 def _folders(body: dict[str, Any], schema: Schema | None) -> dict[ArraySchema, str]:
     """Each array that the manifest must have, with its name on disk."""
-    renamed, names = {**body.get("versions", {})}, {}
-    for array in [*arrays_of(schema), *(map(table_array, (LABELS, DROPS)) if schema else ())]:
-        if array.name in renamed and (array.is_table or (array.is_column and array.name not in LINK_COLUMNS)):
+    renamed = {**body.get("versions", {})}  # An array that is rewritten whole gets a new name each time.
+    arrays = list(arrays_of(schema))
+    if schema is not None:
+        arrays += [table_array(LABELS), table_array(DROPS)]
+    names = {}
+    for array in arrays:
+        is_editable_column = array.is_column and array.name not in LINK_COLUMNS
+        if array.name in renamed and (array.is_table or is_editable_column):
             names[array] = matching(layout.VERSION, renamed.pop(array.name))
-        elif not array.is_table:
+        elif not array.is_table:  # A table exists only once it has a version.
             names[array] = array.name
     if body["priorities"] is not None:
         names[PRIORITY_ARRAY] = matching(layout.PRIORITIES, body["priorities"])
@@ -188,15 +231,20 @@ def parse_arrays(body: dict[str, Any], schema: Schema | None, start: int, stop: 
     arrays: Arrays = {}
     shards_left = limits.SHARDS
     for array, name in _folders(body, schema).items():
-        stored = arrays[array.name] = _parse_array(array, name, body["arrays"][name], shards_left)
+        stored = _parse_array(array, name, body["arrays"][name], shards_left)
+        arrays[array.name] = stored
         shards_left -= len(stored.shards)
-        like = arrays.get(array.follows, stored)
-        rows = (start, stop) if array.per_step else (like.start, like.stop)
+        is_renamed = name != array.name
         if array.is_table:
             rows = (0, stored.stop)
-        elif name != array.name:
+        elif is_renamed:  # It has a row for each step, and may number them from anywhere.
             rows = (stored.start, stored.start + stop - start)
-        elif array.is_column:
+        elif array.per_step:
+            rows = (start, stop)
+        else:
+            followed = arrays.get(array.follows, stored)
+            rows = (followed.start, followed.stop)
+        if array.is_column and not array.is_table and not is_renamed:
             chunk_rows = arrays[EPISODE].spec.chunk_rows
             expect(stored.spec.chunk_rows == chunk_rows, f"{name} is chunked unlike the other columns")
         expect((stored.start, stored.stop) == rows and stored.shards, f"{name} has the wrong rows")

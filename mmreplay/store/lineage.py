@@ -13,11 +13,17 @@ class Lineage(NamedTuple):
     openings: tuple[tuple[int, str], ...] = ()
 
     def continued(self, first_id: int, token: str) -> Lineage:
-        return Lineage((*self.openings, (first_id, token))[-_MOST_OPENINGS:])
+        openings = (*self.openings, (first_id, token))
+        return Lineage(openings[-_MOST_OPENINGS:])
 
     def _token(self, step: int) -> str | None:
-        return next((token for first, token in reversed(self.openings) if first <= step), None)
+        """That of the opening that added this step, or None if it was before the oldest one that is kept."""
+        for first_id, token in reversed(self.openings):
+            if first_id <= step:
+                return token
+        return None
 
     def keeps(self, earlier: Lineage, step: int) -> bool:
         """Whether the ids up to ``step`` name the steps that they did, as far as this reaches back."""
-        return self._token(step) in (None, earlier._token(step))
+        token = self._token(step)
+        return token is None or token == earlier._token(step)

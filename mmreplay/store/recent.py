@@ -4,7 +4,8 @@ from collections import deque
 
 import numpy as np
 
-_MOST_EDITS, _MOST_IDS = 128, 1 << 14
+_MOST_EDITS = 128  # An edit that is no longer among the latest counts as having touched every step.
+_MOST_IDS = 1 << 14  # So does an edit of more steps than this.
 
 
 class RecentEdits:
@@ -14,13 +15,19 @@ class RecentEdits:
 
     def note(self, ids: np.ndarray | None) -> None:
         """None stands for any step."""
-        if ids is None or len(ids):
-            self._ids.append(ids if ids is not None and len(ids) <= _MOST_IDS else None)
-            self.serial += 1
+        if ids is not None and len(ids) == 0:
+            return
+        if ids is not None and len(ids) > _MOST_IDS:
+            ids = None
+        self._ids.append(ids)
+        self.serial += 1
 
     def touched(self, since: int, ids: np.ndarray) -> bool:
         """Whether an edit after the one with this serial may have touched these steps."""
         if since == self.serial:
             return False
-        edits = list(self._ids.copy())[since - self.serial :]
-        return len(edits) < self.serial - since or any(edit is None or np.isin(ids, edit).any() for edit in edits)
+        edits = list(self._ids.copy())  # Another thread may note one meanwhile.
+        missed = self.serial - since
+        if missed > len(edits):
+            return True
+        return any(edit is None or np.isin(ids, edit).any() for edit in edits[-missed:])

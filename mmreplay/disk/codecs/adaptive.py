@@ -7,20 +7,27 @@ import numpy as np
 from mmreplay import kernel
 from mmreplay.disk.codecs.base import Encoded, Encoder
 from mmreplay.disk.codecs.lz4 import Lz4
-from mmreplay.disk.layout import Spec
+from mmreplay.disk.layout import Spec, round_up
 
 # The high level takes about 50 ns for each byte that is left, so this bounds it at a millisecond a row.
 _MOST_LEFT = 16 << 10
 _LEAST_RATIO = 1.5  # Below this, decoding costs more time than the disk that it saves is worth.
 _LEAST_QUICK_RATIO = 1.15  # Below this at the low level, the high level will not reach the above.
-_FRAME_BYTES = range(2 << 10, 1 << 16)
+_FRAME_BYTES = range(2 << 10, 1 << 16)  # the sizes of row that the kernel's encoder is used for
+_CHUNK_OVERHEAD = 32  # bytes: room for the headers and the checksum of a chunk that does not shrink
+_RETRY_SHARE = 0.9  # Where the high level did not pay, it is tried again on rows that shrink by this much more.
 
 
 class _Quick(Lz4):
-    compressor, level = "lz4", 9
+    """The low level: plain LZ4, in place of LZ4HC."""
+
+    compressor = "lz4"
+    level = 9
 
 
 class _Copy(Lz4):
+    """The rows as they are, in the same container."""
+
     level = 0
 
 
@@ -31,30 +38,45 @@ class _Thorough(Lz4):
         if kernel.active.compress_frames is None or spec.row_bytes not in _FRAME_BYTES:
             return super().compress(spec, chunks)
         has_channels_last = len(spec.shape) > 2 and spec.shape[-1] < spec.shape[-3]
-        line = math.prod(spec.shape[-1 - has_channels_last :]) * spec.dtype.itemsize
-        out, bounds = np.empty(chunks.size + 32 * len(chunks), np.uint8), np.empty(len(chunks) + 1, np.int64)
-        kernel.active.compress_frames(chunks, out, bounds, spec.row_bytes, line)
+        line_shape = spec.shape[-2:] if has_channels_last else spec.shape[-1:]  # of one line of pixels
+        line_bytes = math.prod(line_shape) * spec.dtype.itemsize
+        out = np.empty(chunks.size + _CHUNK_OVERHEAD * len(chunks), np.uint8)
+        bounds = np.empty(len(chunks) + 1, np.int64)
+        kernel.active.compress_frames(chunks, out, bounds, spec.row_bytes, line_bytes)
         return Encoded(out[: bounds[-1]].copy(), bounds)
+
+
+class _AdaptiveEncoder:
+    """Encodes the blocks of one array. A block's *share* is its encoded size over its plain size."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+        # While the high level pays, the low one is not tried: every call costs the worker a wait for the GIL.
+        self._high_pays = False
+        self._try_high_below = 1 / _LEAST_QUICK_RATIO  # a share at the low level
+
+    def __call__(self, rows: np.ndarray) -> Encoded:
+        spec = self._spec
+        plain_bytes = round_up(len(rows), spec.chunk_rows) * spec.row_bytes
+        if not self._high_pays:
+            encoded = _Quick().encode(spec, rows)
+            share = encoded.data.size / plain_bytes
+            self._high_pays = share < self._try_high_below and share * spec.row_bytes <= _MOST_LEFT
+            if self._high_pays:  # If that turns out wrong, rows like these should not try it again.
+                self._try_high_below = min(self._try_high_below, _RETRY_SHARE * share)
+        if self._high_pays:
+            encoded = _Thorough().encode(spec, rows)
+            share = encoded.data.size / plain_bytes
+            self._high_pays = share * _LEAST_RATIO <= 1 and share * spec.row_bytes <= _MOST_LEFT
+            if self._high_pays:
+                self._try_high_below = 1 / _LEAST_QUICK_RATIO
+        if share * _LEAST_RATIO > 1:
+            return _Copy().encode(spec, rows)
+        return encoded
 
 
 class Adaptive(Lz4):
     """A block is stored at the high level, at the low level, or as it is. The choice depends on the data alone."""
 
     def encoder(self, spec: Spec) -> Encoder:
-        # While the high level pays, the low one is not tried: every call costs the worker a wait for the GIL.
-        paying, try_below = False, 1 / _LEAST_QUICK_RATIO
-
-        def encode(rows: np.ndarray) -> Encoded:
-            nonlocal paying, try_below
-            whole = -(-len(rows) // spec.chunk_rows) * spec.chunk_bytes
-            if not paying:
-                share = (encoded := _Quick().encode(spec, rows)).data.size / whole
-                paying = share < try_below and share * spec.row_bytes <= _MOST_LEFT
-                try_below = min(try_below, 0.9 * share) if paying else try_below  # in case it does not pay
-            if paying:
-                share = (encoded := _Thorough().encode(spec, rows)).data.size / whole
-                paying = share * _LEAST_RATIO <= 1 and share * spec.row_bytes <= _MOST_LEFT
-                try_below = 1 / _LEAST_QUICK_RATIO if paying else try_below
-            return encoded if share * _LEAST_RATIO <= 1 else _Copy().encode(spec, rows)
-
-        return encode
+        return _AdaptiveEncoder(spec)

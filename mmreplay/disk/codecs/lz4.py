@@ -7,15 +7,19 @@ import numpy as np
 from mmreplay.disk.codecs.blosc import Blosc
 from mmreplay.kernel.interface import BLOSC
 
-_SMALLEST_ROW = 512
+_SMALLEST_ROW = 512  # bytes
 
 
 class Lz4(Blosc):
-    name, label = "lz4hc", "lz4"
-    compressor, level = "lz4hc", 5
+    name = "lz4hc"
+    label = "lz4"
+    compressor = "lz4hc"
+    level = 5
     chunk_bytes = 64 << 10  # eight Atari frames
     kernel_kind = BLOSC
 
     def suits(self, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
         """Not small rows or vectors of floats, where decoding costs more time than the disk that it saves is worth."""
-        return math.prod(shape) * dtype.itemsize >= _SMALLEST_ROW and (dtype.kind not in "fc" or len(shape) > 1)
+        is_small = math.prod(shape) * dtype.itemsize < _SMALLEST_ROW
+        is_float_vector = dtype.kind in "fc" and len(shape) <= 1
+        return not is_small and not is_float_vector

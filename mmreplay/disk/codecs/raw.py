@@ -12,13 +12,16 @@ from mmreplay.kernel.interface import RAW
 
 class Raw(Codec):
     name = label = "raw"
-    chunk_bytes, shard_bytes = 16 << 10, 32 << 20
-    kernel_kind, shares_rows = RAW, False
+    chunk_bytes = 16 << 10
+    shard_bytes = 32 << 20
+    kernel_kind = RAW
+    shares_rows = False
 
     def compress(self, spec: Spec, chunks: np.ndarray) -> Encoded:
-        stored = np.empty((len(chunks), spec.chunk_bytes + CHECKSUM_BYTES), np.uint8)
+        bytes_each = spec.chunk_bytes + CHECKSUM_BYTES
+        stored = np.empty((len(chunks), bytes_each), np.uint8)
         kernel.active.add_checksums(chunks, stored)
-        return Encoded(stored.reshape(-1), np.arange(len(chunks) + 1) * stored.shape[1])
+        return Encoded(stored.reshape(-1), np.arange(len(chunks) + 1) * bytes_each)
 
     def decompress(self, spec: Spec, data: bytes, out: np.ndarray | None) -> bytes:
         return data
