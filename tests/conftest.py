@@ -1,5 +1,4 @@
 import gc
-import zlib
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +8,8 @@ from mmreplay.disk import fs, staging
 from mmreplay.disk.codecs import Lz4, Raw, Zstd
 from mmreplay.fields import sizing
 
+pytest_plugins = ["tests.soak"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -17,18 +18,8 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of the cases of a test that is marked ``one_in(n)``, a fixed share runs by default, and the rest in the soak.
-
-    Ray's tests come first. No other worker takes any over from there, so only one has to start a cluster.
-    """
+    """Ray's tests come first. No other worker takes any over from there, so only one has to start a cluster."""
     items.sort(key=lambda item: "cluster" not in item.fixturenames)
-    cases = {}
-    for item in items:
-        if (mark := item.get_closest_marker("one_in")) and not item.get_closest_marker("soak"):
-            cases.setdefault((item.function, *mark.args), []).append(item)
-    for (_, n), listed in cases.items():
-        for item in sorted(listed, key=lambda item: zlib.crc32(item.name.encode()))[-(-len(listed) // n) :]:
-            item.add_marker(pytest.mark.soak)
 
 
 def pytest_collection_finish():

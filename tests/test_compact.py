@@ -50,7 +50,6 @@ def names(folder):
 
 
 @pytest.mark.parametrize("kind", ["vector", "channel-last", "rgb-first", "stacked-vector", "dict"])
-@pytest.mark.one_in(4)
 def test_everything_survives_a_trip_to_zstd_and_back(path, kind, both_paths, tiny_chunks):
     model, _ = build(path, KINDS[kind])
     with mmreplay.open(path) as buffer:
@@ -206,7 +205,6 @@ for line in sys.stdin:
 
 @pytest.mark.parametrize("rounds", [25, pytest.param(None, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("in_place", [True, False])
-@pytest.mark.one_in(2)
 def test_killed_at_any_point_one_store_is_whole(path, tmp_path, in_place, rounds):
     original, out = tmp_path / "original", path if in_place else tmp_path / "out"
     (old, _), (new, _) = build(original, capacity=16, steps=30), build(tmp_path / "twin", capacity=16, steps=30)

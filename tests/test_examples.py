@@ -67,7 +67,6 @@ ATARI = ["--steps", 80, "--warm-up", 30, "--episode-steps", 20, "--checkpoint-ev
         pytest.param("dqn_atari.py", ATARI, ("add", 55), "40", marks=SOAK),
     ],
 )
-@pytest.mark.one_in(2)
 def test_a_killed_run_ends_like_an_unbroken_one(run, tmp_path, name, options, death, resumed):
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     run(name, unbroken, *options)

@@ -42,7 +42,6 @@ def assert_joined(out, paths):
 
 
 @pytest.mark.parametrize("kind", ["vector", "channel-last", "rgb-first", "stacked-vector", "dict"])
-@pytest.mark.one_in(3)
 def test_wrapped_and_unwrapped_stores(tmp_path, path, kind, both_paths, tiny_chunks):
     sizes = {"a": (30, 70, 3), "b": (50, 11, 1), "c": (3, 5, 2)}
     paths = [build(tmp_path / name, KINDS[kind], *size) for name, size in sizes.items()]

@@ -9,6 +9,7 @@ import shutil
 
 import pytest
 
+from tests import rotation
 from tests.crossing import internals, plan
 from tests.crossing.features import EVENTS, TRAITS
 from tests.crossing.history import FEWEST_STEPS, History, Script
@@ -125,7 +126,8 @@ def test_every_pair_of_features(number, tmp_path, monkeypatch):
 @pytest.mark.soak
 @pytest.mark.parametrize("number", range(150))
 def test_a_long_random_history(number, tmp_path, monkeypatch):
-    rng = random.Random(f"{number}")
+    """Each commit has other histories."""
+    rng = rotation.generator(f"history {number}")
     traits = plan.random_traits(rng)
     choose_read_path(traits, monkeypatch)
     internals.shrink_files(monkeypatch, column_chunk_rows=rng.choice([4, 16, 64]))

@@ -14,7 +14,7 @@ from mmreplay.disk import fs
 from mmreplay.store import manifest
 from tests.durability.disk import read_tree, write_tree
 from tests.durability.processes import in_child, share_out
-from tests.durability.workloads import Script, check_readable, edited, filled, some
+from tests.durability.workloads import Script, check_readable, edited, filled, same_few, some
 from tests.model import assert_same
 
 pytestmark = pytest.mark.usefixtures("tiny_chunks", "no_fsync")
@@ -91,7 +91,6 @@ def check_repair(root, out, version):
 
 
 @pytest.mark.parametrize("kind", ["dict", "cameras"])
-@pytest.mark.one_in(2)
 def test_damage_in_every_file(kind, tmp_path, path, depth, monkeypatch):
     version = filled(path, capacity=16, steps=23, kind=kind)
     filled(tmp_path / "twin", capacity=16, steps=23, kind=kind)
@@ -126,7 +125,7 @@ def test_damage_in_every_file(kind, tmp_path, path, depth, monkeypatch):
     rng = random.Random(0)
     cases = [(name, how) for name in names for how in ("flip", "cut", "delete", rng.choice(HARMS))]
     every_harm = [(name, how) for name in names if name.parent.name in ("", "frames_obs_pixels") for how in HARMS]
-    cases = depth(some(cases, 12) + some(every_harm, 16), cases + every_harm)
+    cases = depth(same_few(cases, 12) + same_few(every_harm, 16), cases + every_harm)
     outcomes = share_out(check, enumerate(cases), tmp_path)
     assert {"right data", "named error"} <= set(outcomes)
     depth.report(
@@ -138,7 +137,6 @@ def test_damage_in_every_file(kind, tmp_path, path, depth, monkeypatch):
 
 
 @pytest.mark.parametrize("crashed", [False, True])
-@pytest.mark.one_in(2)
 def test_damage_in_the_files_of_edits(crashed, tmp_path, path, depth, monkeypatch):
     """What can be read or repaired is right. In particular, no value from before an edit comes back."""
     version, native = edited(path, crashed=crashed), kernel.active
@@ -177,7 +175,7 @@ def test_damage_in_the_files_of_edits(crashed, tmp_path, path, depth, monkeypatc
 
     rng = random.Random(0)
     cases = [(name, how) for name in names for how in ("flip", "delete", rng.choice(HARMS))]
-    outcomes = share_out(check, enumerate(some(cases, depth(16, None))), tmp_path)
+    outcomes = share_out(check, enumerate(same_few(cases, depth(16, None))), tmp_path)
     assert {True, False} <= set(outcomes)
     depth.report("damaged files of edits", files=len(names), cases=len(outcomes))
 

@@ -170,7 +170,6 @@ def in_lock_step(monkeypatch):
 
 
 @pytest.mark.parametrize("phase", PHASES)
-@pytest.mark.one_in(2)
 def test_each_call_fails(phase, tmp_path, depth, in_lock_step):
     trial = Trial(tmp_path / "prepared", PHASES[phase])
     calls = trial.run(tmp_path)

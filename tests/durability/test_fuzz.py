@@ -219,7 +219,6 @@ TEXTS = {
 
 
 @pytest.mark.parametrize("lie", [*LIES, *TEXTS])
-@pytest.mark.one_in(2)
 def test_a_manifest_that_lies_is_refused_under_a_memory_cap(lie, store, tmp_path):
     (tmp_path / "outside").mkdir()
     (tmp_path / "outside/c.7").write_text("keep")

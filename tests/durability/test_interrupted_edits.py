@@ -58,7 +58,6 @@ def run(root, name, trap_for):
 
 @pytest.mark.parametrize("how", ["interrupt", "commit"])
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.one_in(3)
 def test_at_each_line(name, how, tmp_path, path, depth):
     places = run(path, name, lambda commit: Trap())[0].places(depth(1, 3))
 

@@ -17,7 +17,7 @@ import pytest
 import mmreplay
 from mmreplay.runtime import interruptions
 from tests.durability.processes import Child, share_out
-from tests.durability.workloads import Script, check_no_leftovers, some
+from tests.durability.workloads import Script, check_no_leftovers, same_few
 from tests.model import KINDS, ListBuffer, World, assert_same, stack
 
 pytestmark = pytest.mark.usefixtures("tiny_chunks", "no_fsync")
@@ -121,7 +121,6 @@ def trap_for(run, place, handler):
 
 
 @pytest.mark.parametrize("handler", ["interrupt", "commit"])
-@pytest.mark.one_in(2)
 def test_the_first_add(handler, both_paths, tmp_path, depth):
     survey, run = Trap(), Run(tmp_path / "store")
     run.add(survey.run)
@@ -134,7 +133,7 @@ def test_the_first_add(handler, both_paths, tmp_path, depth):
         return trap.sprung
 
     places = survey.places(1) if depth.soak else survey.places_under_a_lock()
-    places = some(places, depth(14, None if handler == "interrupt" else 60))
+    places = same_few(places, depth(14, None if handler == "interrupt" else 60))
     sprung = sum(share_out(check, places, tmp_path))
     assert sprung > 0.9 * len(places)
     depth.report(f"first add, {handler}, {both_paths}", places=sprung)
@@ -142,7 +141,6 @@ def test_the_first_add(handler, both_paths, tmp_path, depth):
 
 @pytest.mark.parametrize("many", [False, True], ids=["add", "add_batch"])
 @pytest.mark.parametrize("handler", ["interrupt", "commit"])
-@pytest.mark.one_in(4)
 def test_later_adds(handler, many, both_paths, tmp_path, depth):
     """One store takes many interrupts, through every hand-over of a block and a shard, and through eviction."""
     survey, run, adds_through = Trap(), Run(tmp_path / "store"), Counter()
@@ -171,9 +169,9 @@ def test_later_adds(handler, many, both_paths, tmp_path, depth):
         # What only some adds do under the lock is to hand rows over, make room and evict.
         handing_over = [place for place in survey.places_under_a_lock() if adds_through[place[0]] < 40]
         assert len(handing_over) > 100
-        places = some(places, 12) + handing_over
+        places = same_few(places, 12) + handing_over
     elif not depth.soak:
-        places = some(places, 12)
+        places = same_few(places, 12)
     sprung = sum(share_out(check, [places[at : at + 30] for at in range(0, len(places), 30)], tmp_path))
     assert sprung > len(places) / 2
     depth.report(f"{'add_batch' if many else 'add'}, {handler}, {both_paths}", places=sprung)
@@ -205,7 +203,6 @@ def during_refresh(script, trap):
 
 
 @pytest.mark.parametrize("call", [during_commit, during_close, during_refresh])
-@pytest.mark.one_in(2)
 def test_other_calls(call, tmp_path, depth, monkeypatch):
     monkeypatch.setattr("mmreplay.index.ring._SMALLEST", 4)
 
@@ -221,7 +218,9 @@ def test_other_calls(call, tmp_path, depth, monkeypatch):
         return trap.sprung
 
     check(tmp_path, survey := Trap())
-    places = survey.places(1) if depth.soak else some(survey.places_under_a_lock(), 14) + some(survey.places(1), 6)
+    places = (
+        survey.places(1) if depth.soak else same_few(survey.places_under_a_lock(), 14) + same_few(survey.places(1), 6)
+    )
     sprung = sum(share_out(lambda own, place: check(own, Trap(*place)), places, tmp_path))
     assert sprung >= 10
     depth.report(f"interrupts {call.__name__.replace('_', ' ')}", places=sprung)

@@ -88,7 +88,6 @@ def recovery(base, history, time, tree=None):
 
 @pytest.mark.parametrize("ending", ["kill", "cut"])
 @pytest.mark.parametrize("name", WORKLOADS)
-@pytest.mark.one_in(4)
 def test_a_cut_in_the_recovery(name, ending, tmp_path, path, depth):
     history, rng, checked = History(tmp_path / "live", WORKLOADS[name]), random.Random(2), 0
     times = some(range(len(history.log)), depth(1, 6))

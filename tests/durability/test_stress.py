@@ -19,7 +19,6 @@ def run_stress(folder, seed, seconds, *library, before=(), **environment):
     return done
 
 
-@pytest.mark.one_in(2)
 def test_everything_at_once(both_paths, tmp_path, depth):
     kernel = {"MMREPLAY_KERNEL": str(int(both_paths == "kernel"))}
     done = sum((run_stress(tmp_path, seed, depth(2, 20), **kernel) for seed in range(depth(2, 6))), Counter())

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import mmreplay
 from mmreplay.store import folder, manifest
 from mmreplay.view import store_of
+from tests import rotation
 from tests.durability import stock
 from tests.durability.disk import write_tree
 from tests.model import ADDED, EDITABLE, KINDS, ListBuffer, World, assert_same, both, new_values, play, same_ids
@@ -336,6 +337,15 @@ def check_state(root, tree, versions):
 
 
 def some(items, count):
-    """A seeded subset, or all for None."""
+    """A subset that varies with the commit, or all for None."""
+    return _subset(items, count, rotation.generator("some"))
+
+
+def same_few(items, count):
+    """A subset that never varies, for a test that expects a mix of outcomes which another might not have."""
+    return _subset(items, count, random.Random(1))
+
+
+def _subset(items, count, rng):
     items = list(items)
-    return items if count is None or count >= len(items) else random.Random(1).sample(items, count)
+    return items if count is None or count >= len(items) else rng.sample(items, count)

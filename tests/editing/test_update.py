@@ -134,7 +134,6 @@ def test_parts_of_a_dict(path):
         ([40, 41.5], {}, mmreplay.ArgumentError, "integers"),
     ],
 )
-@pytest.mark.one_in(2)
 def test_a_refused_update_changes_nothing(filled, path, ids, values, error, cause):
     buffer, model = filled
     with pytest.raises(error, match=cause):
@@ -204,7 +203,6 @@ def test_adding_a_field_rewrites_no_frame_and_stores_no_default(path):
     ],
     ids=lambda value: str(value)[:12],
 )
-@pytest.mark.one_in(2)
 def test_a_refused_field_is_not_added(filled, name, default, cause):
     buffer, model = filled
     both(buffer, model, "add_field", "value", np.float32(1))
@@ -235,7 +233,6 @@ def test_fields_can_be_added_while_others_add_and_sample(path):
 
 
 @pytest.mark.parametrize("thread", [False, True])
-@pytest.mark.one_in(2)
 def test_a_field_that_is_updated_without_end_stays_small(path, thread, both_paths, monkeypatch):
     monkeypatch.setattr(cleaner, "_LARGE_BYTES", 0 if thread else 1 << 40)
     monkeypatch.setattr("mmreplay.disk.staging._BLOCK_BYTES", 32 << 10)

@@ -248,7 +248,6 @@ def dopamine_run(capacity, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"depth": 1, "horizon": 3}, {"depth": 2}])
-@pytest.mark.one_in(3)
 def test_dopamine_at_every_cursor(source, path, options, monkeypatch):
     monkeypatch.setattr(columns, "PIECE_BYTES", 2000)
     monkeypatch.setattr(columns, "_BLOCK_BYTES", 3000)

@@ -138,7 +138,6 @@ def test_a_flipped_bit_in_an_npz_is_noticed(source, path):
 
 
 @pytest.mark.parametrize("format", ["npz", "minari", "episode-npz", "npy-dir", "d4rl"])
-@pytest.mark.one_in(3)
 def test_one_long_episode_is_never_in_memory_whole(tmp_path, path, format, monkeypatch):
     steps = 2000
     with mmreplay.ReplayBuffer(path, steps) as buffer:

@@ -25,7 +25,6 @@ def round_trip(path, format, name="out", **options):
 
 @each_format
 @pytest.mark.parametrize("kind", ["vector", "channel-last", "rgb-first", "middle-axis", "dict"])
-@pytest.mark.one_in(2)
 def test_a_wrapped_store_of_three_environments(path, format, kind, monkeypatch):
     monkeypatch.setattr(columns, "PIECE_BYTES", 20_000)
     with mmreplay.ReplayBuffer(path, 40, alpha=0.5, **KINDS[kind].settings) as buffer:

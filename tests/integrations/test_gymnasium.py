@@ -50,7 +50,6 @@ def test_single(buffer, space, autoreset):
 @pytest.mark.parametrize("space", ["vector", "discrete", "dict"])
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize("kind", [SyncVectorEnv, partial(SyncVectorEnv, copy=False), AsyncVectorEnv])
-@pytest.mark.one_in(3)
 def test_vector(buffer, space, mode, kind):
     inner = kind([partial(Counting, number, SPACES[space]) for number in range(3)], autoreset_mode=mode)
     env = record(inner, buffer, first_env=5)

@@ -133,7 +133,6 @@ def model(algorithm, env, path=None, **options):
         (TD3, lambda: vec_env(2, VECTOR, TORQUE), {}, [1]),
     ],
 )
-@pytest.mark.one_in(2)
 def test_training_gives_the_same_weights_as_on_sb3s_buffer(path, algorithm, make_env, options, stacks):
     theirs = model(algorithm, make_env(), **options).learn(90)
     ours = model(algorithm, make_env(), path, **options).learn(90)

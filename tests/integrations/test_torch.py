@@ -31,7 +31,6 @@ def same_seed_everywhere(worker):
 
 
 @pytest.mark.parametrize(("start", "source"), [("fork", "reader"), ("fork", "writer"), ("spawn", "writer")])
-@pytest.mark.one_in(3)
 def test_four_workers_draw_different_and_exact_batches(filled, path, start, source):
     buffer, model = filled
     if source == "reader":
@@ -61,7 +60,6 @@ class Plain(torch.utils.data.IterableDataset):
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-@pytest.mark.one_in(2)
 def test_a_bare_reader_draws_different_ids_in_each_worker(filled, path, start):
     filled[0].commit()
     loader = DataLoader(Plain(mmreplay.open(path)), batch_size=None, num_workers=4, multiprocessing_context=start)
@@ -69,7 +67,6 @@ def test_a_bare_reader_draws_different_ids_in_each_worker(filled, path, start):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.one_in(2)
 def test_torchs_seed_decides_the_batches(filled, workers):
     loader = DataLoader(ReplayDataset(filled[0], 16, batches=3), batch_size=None, num_workers=workers)
     passes = []

@@ -39,7 +39,6 @@ def played(request, path):
 
 
 @pytest.mark.parametrize("strategy", ["future", "final", "episode"])
-@pytest.mark.one_in(3)
 def test_goals_come_evenly_from_the_right_steps(played, strategy):
     buffer, times = played
     batch = buffer.sample(60_000, hindsight=Hindsight(reward, strategy, ratio=1))

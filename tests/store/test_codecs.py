@@ -46,7 +46,6 @@ def codecs_of(path):
         ({"a": {"b": "raw"}}, {"b": "raw"}),
     ],
 )
-@pytest.mark.one_in(2)
 def test_each_field_gets_its_codec_and_keeps_it(path, tmp_path, codecs, changes):
     for given in (codecs, codecs, None):
         with mmreplay.ReplayBuffer(path, 50, codecs=given) as buffer:
@@ -173,7 +172,6 @@ def test_no_capacity(path, tmp_path):
 
 
 @pytest.mark.parametrize("capacity", [None, 3000])
-@pytest.mark.one_in(4)
 def test_priorities_that_grow_draw_as_if_they_had_been_whole(tmp_path, both_paths, tiny_chunks, monkeypatch, capacity):
     def draws(name):
         found = []

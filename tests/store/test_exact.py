@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("both_paths", "no_fsync")
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("capacity", [1, 7, 63, 64, 65])
-@pytest.mark.one_in(6)
+@pytest.mark.one_in(3, of="capacity")
 def test_every_step_is_exact_while_the_ring_wraps(path, tiny_chunks, kind, capacity):
     model, world = ListBuffer(capacity), World(KINDS[kind], wide=True)
     with mmreplay.ReplayBuffer(path, capacity, **world.kind.settings) as buffer:
@@ -23,7 +23,6 @@ def test_every_step_is_exact_while_the_ring_wraps(path, tiny_chunks, kind, capac
 
 
 @pytest.mark.parametrize("steps", [7, 8, 9, 63, 64, 65, 1023, 1024, 1025])
-@pytest.mark.one_in(3)
 def test_sizes_around_a_real_chunk_and_shard(path, steps):
     """With this capacity, a chunk has 8 Atari frames, a shard 64, and a column's chunk 1,024 steps."""
     model, world = ListBuffer(512), World(type(ATARI)(4, shape=(84, 84)))

@@ -51,7 +51,6 @@ def test_interleaved_environments_do_not_share_chunks(path):
 
 
 @pytest.mark.parametrize("kind", ["vector", "channel-first"])
-@pytest.mark.one_in(2)
 def test_eviction_frees_disk_even_beside_an_idle_environment(path, tiny_chunks, kind):
     model, world = ListBuffer(64), World(KINDS[kind], wide=True)
     with mmreplay.ReplayBuffer(path, 64, **world.kind.settings) as buffer:

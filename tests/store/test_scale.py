@@ -72,7 +72,6 @@ def test_opening_reads_no_frames_and_a_batch_only_its_chunks(path, monkeypatch):
 
 
 @pytest.mark.parametrize("most_maps", [memory_maps.MOST_MAPS, 50])
-@pytest.mark.one_in(4)
 def test_thousands_of_shards_with_few_descriptors(path, both_paths, tiny_chunks, no_fsync, monkeypatch, most_maps):
     monkeypatch.setattr(memory_maps, "MOST_MAPS", most_maps)
     monkeypatch.setattr(regrowth, "fit", lambda root, asked: None)

@@ -57,7 +57,6 @@ def read_back(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.one_in(2)
 def test_a_wrapped_and_resumed_store(path, read_back, kind, request):
     if kind == "cameras" and request.node.callspec.params["read_back"] == "tensorstore":
         pytest.skip("TensorStore has no arrays of variable-length bytes")

@@ -26,7 +26,6 @@ def everything(batch):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("alpha", [None, 0.6])
-@pytest.mark.one_in(3)
 def test_one_seed_gives_the_same_files_and_batches(tmp_path, tiny_chunks, monkeypatch, kind, alpha):
     def run(name, native):
         numbers = count()
