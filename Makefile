@@ -10,8 +10,11 @@ OLDEST ?= $(shell for n in 10 11 12; do for p in python3.$$n ~/.pyenv/versions/3
 CORE := --ignore tests/store/test_stock_readers.py tests/store tests/sampling tests/editing tests/cli tests/durability/test_format1*.py tests/test_compact.py \
 	tests/test_merge.py tests/test_mix.py tests/formats/test_flat_files.py tests/formats/test_exporting.py
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# The parts that tests/soak.py names. The tests of the first ones start workers of their own.
+SOAK_FORKING := faults interrupts edits stress
+SOAK_PARTS := $(SOAK_FORKING) crossing cuts fuzz training rest
 
-.PHONY: demo test test-oldest lint soak bench
+.PHONY: demo test test-oldest lint soak $(SOAK_PARTS:%=soak-%) bench
 
 demo: .venv/.atari
 	$(BIN)/python examples/demo.py
@@ -27,8 +30,12 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-soak: .venv/.test
-	$(BIN)/pytest -m soak -s
+# A part that fails does not stop the later ones.
+soak:
+	$(MAKE) --keep-going --jobs 1 $(SOAK_PARTS:%=soak-%)
+
+$(SOAK_PARTS:%=soak-%): soak-%: .venv/.test
+	$(BIN)/$(if $(filter $*,$(SOAK_FORKING)),pytest,$(PYTEST)) -m soak --soak-part=$*
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -13,6 +13,7 @@ import torch
 import mmreplay
 from tests.model import assert_same
 
+pytestmark = pytest.mark.soak_part("training")
 EXAMPLES = Path(__file__).parent.parent / "examples"
 SOAK = pytest.mark.soak
 

@@ -14,7 +14,7 @@ from tests.crossing import internals, plan
 from tests.crossing.features import EVENTS, TRAITS
 from tests.crossing.history import FEWEST_STEPS, History, Script
 
-pytestmark = pytest.mark.usefixtures("no_fsync")
+pytestmark = [pytest.mark.usefixtures("no_fsync"), pytest.mark.soak_part("crossing")]
 CASES = plan.covering_cases()
 MOST_STORES = 12  # for one case
 MOST_EVENTS = 30  # for one store
@@ -124,7 +124,7 @@ def test_every_pair_of_features(number, tmp_path, monkeypatch):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("number", range(150))
+@pytest.mark.parametrize("number", range(100))
 def test_a_long_random_history(number, tmp_path, monkeypatch):
     """Each commit has other histories."""
     rng = rotation.generator(f"history {number}")

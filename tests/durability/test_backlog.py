@@ -17,7 +17,10 @@ from tests.durability.processes import Child, share_out
 from tests.durability.test_interrupts import Trap
 from tests.durability.workloads import some
 
-pytestmark = pytest.mark.skipif(kernel.active is kernel.reference, reason="the C kernel is not built")
+pytestmark = [
+    pytest.mark.skipif(kernel.active is kernel.reference, reason="the C kernel is not built"),
+    pytest.mark.soak_part("edits"),
+]
 STEPS = 256
 
 

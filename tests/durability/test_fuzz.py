@@ -28,7 +28,7 @@ from tests.durability.workloads import edited
 from tests.model import film
 
 CODECS = {codec.name: codec for codec in (Raw(), Lz4(), Zstd(), RESIDENT)}
-pytestmark = pytest.mark.usefixtures("no_fsync")
+pytestmark = [pytest.mark.usefixtures("no_fsync"), pytest.mark.soak_part("fuzz")]
 SOURCES, HERE = Path(kernel.__file__).parent, Path(__file__).parent
 SANITIZE = ["-O1", "-g", "-std=gnu11", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-pthread"]
 OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:handle_sigbus=0"}

@@ -10,7 +10,7 @@ from tests.durability.test_interrupts import Trap
 from tests.durability.workloads import some
 from tests.model import ADDED, EDITABLE, ListBuffer, World, both, new_values, play
 
-pytestmark = pytest.mark.usefixtures("tiny_chunks", "no_fsync")
+pytestmark = [pytest.mark.usefixtures("tiny_chunks", "no_fsync"), pytest.mark.soak_part("edits")]
 IDS = [38, 12, 25, 31]
 CALLS = {
     "first update": lambda model: ("update", IDS, new_values(model, IDS, EDITABLE, 1)),

@@ -20,7 +20,7 @@ from tests.durability.processes import Child, share_out
 from tests.durability.workloads import Script, check_no_leftovers, same_few
 from tests.model import KINDS, ListBuffer, World, assert_same, stack
 
-pytestmark = pytest.mark.usefixtures("tiny_chunks", "no_fsync")
+pytestmark = [pytest.mark.usefixtures("tiny_chunks", "no_fsync"), pytest.mark.soak_part("interrupts")]
 LIBRARY = str(Path(mmreplay.__file__).parent)
 FINALIZING = weakref.finalize.__call__.__code__
 

@@ -15,6 +15,7 @@ from tests.durability.processes import Child, share_out
 from tests.durability.workloads import check_no_leftovers
 from tests.model import KINDS, ListBuffer, World
 
+pytestmark = pytest.mark.soak_part("stress")
 CAPACITY = 64
 KIND = KINDS["dict"]
 

@@ -17,7 +17,7 @@ from tests.durability.disk import Disk, Name, Node, Recorder, Sync, essence, log
 from tests.durability.processes import share_out
 from tests.durability.workloads import WORKLOADS, Script, check_readable, check_state, some
 
-pytestmark = pytest.mark.usefixtures("tiny_chunks", "no_fsync")
+pytestmark = [pytest.mark.usefixtures("tiny_chunks", "no_fsync"), pytest.mark.soak_part("cuts")]
 BROKEN = (AssertionError, OSError, ValueError)  # zarr-python's errors are ValueErrors.
 
 

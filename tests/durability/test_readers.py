@@ -16,7 +16,7 @@ from tests.durability.test_kills import CAPACITY, open_writer, steps_of
 from tests.durability.workloads import Script, check_readable, filled
 from tests.model import ListBuffer
 
-pytestmark = pytest.mark.usefixtures("tiny_chunks", "no_fsync")
+pytestmark = [pytest.mark.usefixtures("tiny_chunks", "no_fsync"), pytest.mark.soak_part("stress")]
 
 
 @pytest.fixture

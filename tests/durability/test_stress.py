@@ -11,6 +11,8 @@ import pytest
 from tests.durability import stress
 from tests.durability.test_fuzz import SOURCES, run
 
+pytestmark = pytest.mark.soak_part("stress")
+
 
 def run_stress(folder, seed, seconds, *library, before=(), **environment):
     command = sys.executable, "-m", stress.__name__, folder / str(seed), str(seed), str(seconds), *library

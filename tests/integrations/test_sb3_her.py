@@ -48,6 +48,7 @@ def test_it_draws_as_sb3s_does(path, strategy):
 
 
 @pytest.mark.parametrize(("size", "steps"), [(3, 500), pytest.param(10, 15_000, marks=pytest.mark.soak)])
+@pytest.mark.soak_part("training")
 def test_it_learns_bit_flipping(path, size, steps):
     options = {"train_freq": 2, "target_update_interval": 50, "learning_rate": 1e-2 if size == 3 else 1e-3}
     trained = agent(DQN, bits(size=size), path, exploration_fraction=0.5, batch_size=64, **options).learn(steps)
