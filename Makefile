@@ -28,6 +28,7 @@ test-oldest: .venv-oldest/.ready
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 # A part that fails does not stop the later ones.

@@ -22,6 +22,7 @@ from benchmarks.results import Figure
 from benchmarks.timing import compare, counter, in_turns, warm
 from benchmarks.workloads import MS_PACMAN, PONG, VECTOR, Steps, Workload
 from mmreplay.fields.wide import WideField
+from mmreplay.store.core import core_of
 
 MILLION = 1_000_000
 
@@ -56,7 +57,7 @@ def _cold_batches(path: Path) -> Iterator[Figure]:
     """Before each batch, every page of the store is unmapped and dropped, as if the store were far larger than RAM."""
     with mmreplay.open(path) as reader:
         reader.sample(4096)
-        contents, seen = reader._store.contents, []
+        contents, seen = core_of(reader._store).contents, []
         heap = contents.fields["obs"].heap
         for _ in range(41):
             contents.fields["obs"].drop_pages()
@@ -122,7 +123,7 @@ def ten_times(workload: Workload, size: int, repeats: int, scratch: Path) -> Ite
     steps = [episode.rows(i) for episode in workload.episodes(2000) for i in range(len(episode.obs))]
     times = in_turns({name: partial(_add_all, buffer, steps, repeats) for name, buffer in stores.items()}, 7)
     yield Figure(f"{workload.title} `add`, 10M steps over 1M", times["10M"]["wall"] / times["1M"]["wall"], "×", 1.3)
-    contents = stores["10M"]._store.contents
+    contents = core_of(stores["10M"]._store).contents
     heaps = [field.heap for field in contents.fields.values() if isinstance(field, WideField)]
     index = contents.steps.ring.data.nbytes + sum(heap.links.data.nbytes for heap in heaps)
     index += sum(shard.table.entries.nbytes for heap in heaps for shard in heap.maps.ready.members.values())

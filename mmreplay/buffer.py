@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mmreplay.episode import Episode
+from mmreplay.episode import Episode, step_of, steps_of
 from mmreplay.errors import ArgumentError
 from mmreplay.mixture import Mix
 from mmreplay.runtime import limits
-from mmreplay.sampling import episode_edits
 from mmreplay.sampling.step_reader import StepReader
-from mmreplay.store import Manifest, StrPath, adding, editing, finalizers, opening, snapshots, store
+from mmreplay.store import Manifest, StoreReader, StrPath, as_root, finalizers, open_reader, open_writer, snapshots
 from mmreplay.store.settings import Settings
 from mmreplay.tools import regrowth
 from mmreplay.values import checks
@@ -68,15 +66,15 @@ class ReplayBuffer(View):
             generator=dict(checks.generator(seed).bit_generator.state),
             alpha=None if alpha is None else checks.real("alpha", alpha, 0, limits.ALPHA),
         )
-        root, interval = opening.as_root(path), checks.interval(commit_interval)
+        root = as_root(path)
+        interval = checks.interval(commit_interval)
         if resume:
             regrowth.fit(root, asked)
-        self._attach(store.writer(root, asked, interval, resume=resume))
+        self._attach(open_writer(root, asked, interval, resume=resume))
 
-    def _attach(self, opened: store.Store) -> Self:
-        View.__init__(self, StepReader(opened, opened.rng))
-        self._store = opened
-        finalizers.close_with(self, opened)
+    def _attach(self, store: StoreReader) -> Self:
+        View.__init__(self, StepReader(store))
+        finalizers.close_with(self, store)
         return self
 
     def add(
@@ -109,7 +107,7 @@ class ReplayBuffer(View):
             priority: For a store with ``alpha``. By default, the highest so far.
         """
         standard = [obs, action, reward, next_obs, terminated, truncated]
-        return adding.add(self._store, standard, extras, env, first, priority)
+        return self._store.writer().adder.add(standard, extras, env, first, priority)
 
     def add_batch(
         self,
@@ -135,7 +133,7 @@ class ReplayBuffer(View):
             first, priority: As for ``add``: one value, or n.
         """
         standard = [obs, action, reward, next_obs, terminated, truncated]
-        return adding.add_batch(self._store, standard, extras, envs, where, first, priority)
+        return self._store.writer().adder.add_batch(standard, extras, envs, where, first, priority)
 
     def extend(
         self,
@@ -160,7 +158,7 @@ class ReplayBuffer(View):
             priority: As for ``add``: one value, or T.
         """
         standard = [obs, action, reward, next_obs, terminated, truncated]
-        return adding.extend(self._store, standard, extras, env, first, priority)
+        return self._store.writer().adder.extend(standard, extras, env, first, priority)
 
     def add_field(self, name: str | tuple[str, ...], default: Any) -> None:
         """Give the store another field. Calling it again with the same arguments, as after a resume, is harmless.
@@ -170,7 +168,7 @@ class ReplayBuffer(View):
             default: A value for one step, which sets the field's dtype and shape. The stored steps get it, and so do
                 later ones that leave the field out.
         """
-        editing.add_field(self._store, name, default)
+        self._store.writer().editor.add_field(name, default)
 
     def label(self, episode: Episode | int, labels: Mapping[str, Any]) -> None:
         """Merge a dict into an episode's labels. The episode may still be running.
@@ -179,7 +177,9 @@ class ReplayBuffer(View):
             episode: An ``Episode``, or the id of any of its steps.
             labels: What JSON can hold, by name, such as ``{"success": True}``.
         """
-        episode_edits.label(self._source, episode, labels)
+        checked = checks.labels(labels)
+        step = step_of(self._reader, episode)
+        self._store.writer().editor.label(step, checked)
 
     def drop(self, episodes: Iterable[Episode | int] | Episode | int) -> None:
         """Remove episodes for good. Their steps count towards the capacity until ``compact`` frees them.
@@ -188,21 +188,23 @@ class ReplayBuffer(View):
             episodes: Each is an ``Episode``, or the id of any of its steps. Evicted and dropped ones are skipped. If
                 one is still running, its environment's next step starts a new episode.
         """
-        episode_edits.drop(self._source, episodes)
+        steps = steps_of(self._reader, episodes)
+        self._store.writer().editor.drop(steps)
 
     def commit(self, meta: Mapping[str, Any] | None = None) -> None:
         """Return once the steps, edits and generator are durable. ``meta`` replaces the stored JSON dict."""
-        self._store.commit(None if meta is None else checks.meta(meta))
+        checked = None if meta is None else checks.meta(meta)
+        self._store.writer().commit(checked)
 
     @property
     def meta(self) -> dict[str, Any]:
         """A copy of the dict last given to ``commit``."""
-        return copy.deepcopy(self._store.state.meta)
+        return copy.deepcopy(self._store.manifest.meta)
 
     @property
     def meta_id(self) -> int | None:
         """What ``ids.stop`` was when ``meta`` was set, or None. Timed commits may have moved on since."""
-        return self._store.state.meta_id
+        return self._store.manifest.meta_id
 
     @property
     def path(self) -> Path:
@@ -215,7 +217,7 @@ class ReplayBuffer(View):
 
     def snapshot(self, path: StrPath) -> None:
         """Commit, and make a complete store of that commit at ``path``, from hard links. A reader links its commit."""
-        snapshots.take(self._store, opening.as_root(path))
+        snapshots.take(self._store, as_root(path))
 
     def close(self) -> None:
         """Commit, and let go of the store. Closing twice is harmless."""
@@ -228,13 +230,15 @@ class ReplayBuffer(View):
         self.close()
 
     def __repr__(self) -> str:
-        state = "closed" if self._store.closed else "writer" if self._store.committer else "reader"
+        state = "writer" if self._store.is_writer else "reader"
+        if self._store.is_closed:
+            state = "closed"
         of_capacity = "" if self.capacity is None else f" of {self.capacity:,}"
-        return f"<ReplayBuffer {os.fspath(self.path)!r}: {len(self):,}{of_capacity} steps, {state}>"
+        return f"<ReplayBuffer {self._store.location!r}: {len(self):,}{of_capacity} steps, {state}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles as a reader with a fresh seed. A writer commits first, so that the reader sees its steps."""
-        if self._store.committer is not None:
+        if self._store.is_writer:
             self.commit()
         return _unpickle, (self.path,)
 
@@ -254,14 +258,15 @@ def open(path: StrPath, mode: str = "r", *, commit_interval: float | None = _COM
         commit_interval: For a writer: seconds between automatic commits, or None for none.
     """
     checks.one_of("mode", mode, "r", "r+")
-    root, interval = opening.as_root(path), checks.interval(commit_interval)
-    opened = store.Store(opening.latest(root)) if mode == "r" else store.writer(root, None, interval)
-    return object.__new__(ReplayBuffer)._attach(opened)
+    root = as_root(path)
+    interval = checks.interval(commit_interval)
+    store = open_reader(root) if mode == "r" else open_writer(root, None, interval)
+    return object.__new__(ReplayBuffer)._attach(store)  # noqa: SLF001
 
 
 def restore(snapshot: StrPath, path: StrPath) -> None:
     """Put the store at ``path`` back to its ``snapshot``, or create it from that. Atomic; the snapshot is kept."""
-    snapshots.restore(opening.as_root(snapshot), opening.as_root(path))
+    snapshots.restore(as_root(snapshot), as_root(path))
 
 
 def mix(stores: Iterable[View | StrPath], shares: Sequence[float] | None = None, *, seed: int | None = None) -> Mix:

@@ -2,7 +2,8 @@
 
 import copy
 import gc
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import InitVar, dataclass, field
 from itertools import pairwise, repeat
 from pathlib import Path
@@ -13,8 +14,9 @@ import numpy as np
 from mmreplay.batch import Batch
 from mmreplay.errors import ArgumentError, StateError
 from mmreplay.reports import notebook
-from mmreplay.sampling.episode_table import plan_episode_table
-from mmreplay.store import Contents, Lineage
+from mmreplay.sampling.ids import as_ids
+from mmreplay.sampling.step_reader import StepReader, Survey
+from mmreplay.store import Lineage
 from mmreplay.values.schema import Schema
 
 _MANY = 20_000  # episodes
@@ -24,7 +26,8 @@ class Listing(NamedTuple):
     """What the episodes of one call of ``episodes`` share."""
 
     get: Callable[..., Batch]
-    root: Path | None = None  # These three are None in an episode that version 1.0 pickled.
+    # The rest are None in an episode that version 1.0 pickled.
+    location: str | Path | None = None
     lineage: Lineage | None = None
     schema: Schema | None = None
 
@@ -94,29 +97,73 @@ def _schema_of(episode: Episode) -> Schema:
     return schema
 
 
-def lineage_of(episode: Episode, root: Path) -> Lineage | None:
-    """What its ids meant when it was listed, if that was from the store at ``root``."""
+def _lineage_of(episode: Episode, reader: StepReader) -> Lineage | None:
+    """What its ids meant when it was listed, if that was from this reader's store."""
     listing = _listing_of(episode)
-    return listing.lineage if listing.root == root else None
+    is_own = listing.location is not None and os.fspath(listing.location) == reader.store.location
+    return listing.lineage if is_own else None
 
 
-def plan_list(contents: Contents, members: np.ndarray | None) -> Callable[[Listing], list[Episode]]:
-    """Group the steps, under the lock. The function returned needs none."""
-    ids = np.empty(contents.steps.count() if members is None else len(members), np.int64)
-    totalled = plan_episode_table(contents, members, ids)
+def episode_ids(reader: StepReader, episodes: Any) -> np.ndarray:
+    """For a view: the ids of episodes that are given as objects, or as those ids."""
+    if not isinstance(episodes, Iterable):
+        raise ArgumentError(f"episodes: got {episodes!r}, expected a list of episodes or of their ids")
+    if isinstance(episodes, range):
+        return as_ids(episodes)
+    ids = []
+    newest: dict[int, Episode] = {}  # of each listing. If its id means what it did, so do those before it.
+    for item in episodes:
+        if isinstance(item, Episode):
+            key = id(_listing_of(item))
+            if key not in newest or item.id > newest[key].id:
+                newest[key] = item
+        ids.append(item.id if isinstance(item, Episode) else item)
+    for episode in newest.values():
+        reader.check_meaning(_lineage_of(episode, reader), episode.ids[:1])
+    return as_ids(ids).reshape(-1)
+
+
+def step_of(reader: StepReader, episode: Any) -> int:
+    """For an edit: the id of a step of an episode that is given as an object, or as such an id."""
+    if not isinstance(episode, Episode):
+        step = as_ids(episode)
+        if step.ndim:
+            raise ArgumentError(f"episode: got {episode!r:.80}, expected an Episode, or the id of one of its steps")
+        return int(step)
+    lineage = _lineage_of(episode, reader)
+    if lineage is None:
+        raise ArgumentError(f"episode {episode.id} was not listed from {reader.store.location}. Use its episodes()")
+    reader.check_meaning(lineage, episode.ids[-1:])
+    last = int(episode.ids[-1])
+    # It may have gone on since it was listed, and its own id names it for as long as any of it is stored.
+    return last if last >= reader.store.id_range.start else episode.id
+
+
+def steps_of(reader: StepReader, episodes: Any) -> np.ndarray:
+    """``step_of`` one episode, or of each of many."""
+    is_many = isinstance(episodes, Iterable) and not isinstance(episodes, str) and getattr(episodes, "ndim", 1) > 0
+    return np.array([step_of(reader, episode) for episode in (episodes if is_many else [episodes])], np.int64)
+
+
+def list_episodes(survey: Survey, listing: Listing) -> list[Episode]:
+    """From a survey with ids."""
+    table, ids = survey.table, survey.ids
+    assert ids is not None
     ids.flags.writeable = False
-    labelled = dict(contents.labels.table.values)
-
-    def finish(listing: Listing) -> list[Episode]:
-        book = totalled()
-        labels = map(labelled.get, book.id.tolist())
-        facts = (column.tolist() for column in (book.id, book.env, book.offset))
-        totals, flags = book.total.tolist() if book.has_totals else repeat(None), (book.terminated, book.truncated)
-        parts = (ids[start:stop] for start, stop in pairwise([0, *book.length.cumsum().tolist()]))
-        made = map(Episode, *facts, totals, *(flag.tolist() for flag in flags), parts, repeat(listing), labels)
-        return _uncollected(made) if len(book.id) > _MANY and gc.isenabled() else list(made)
-
-    return finish
+    bounds = pairwise([0, *table.length.cumsum().tolist()])
+    episodes = map(
+        Episode,
+        table.id.tolist(),
+        table.env.tolist(),
+        table.offset.tolist(),
+        table.total.tolist() if table.has_totals else repeat(None),
+        table.terminated.tolist(),
+        table.truncated.tolist(),
+        (ids[start:stop] for start, stop in bounds),
+        repeat(listing),
+        map(survey.labels.get, table.id.tolist()),
+    )
+    return _uncollected(episodes) if len(table.id) > _MANY and gc.isenabled() else list(episodes)
 
 
 def _uncollected(episodes: Iterator[Episode]) -> list[Episode]:

@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmreplay.batch import Batch
-from mmreplay.episode import Episode, Listing, lineage_of, plan_list
+from mmreplay.episode import Episode, Listing, episode_ids, list_episodes
 from mmreplay.errors import ArgumentError
-from mmreplay.fields import priorities as priority
 from mmreplay.reports import notebook, scanning
 from mmreplay.sampling.drafts import chosen
-from mmreplay.sampling.episode_table import plan_episode_table
 from mmreplay.sampling.hindsight import Hindsight
 from mmreplay.sampling.history import History
 from mmreplay.sampling.ids import as_ids
 from mmreplay.sampling.prefetch import Prefetcher
 from mmreplay.sampling.step_reader import Scope, StepReader
-from mmreplay.store import Progress, Store, editing
+from mmreplay.store import Progress, StoreReader
 from mmreplay.values import checks, trees
-from mmreplay.values.schema import Leaf
-
-_ONE = 1
+from mmreplay.values.priorities import checked_priorities
 
 
 class _Type(NamedTuple):
@@ -36,52 +31,40 @@ class _Type(NamedTuple):
 class View:
     """Some or all of a store's steps, with a generator of its own. Made by ``view``; every ReplayBuffer is one too."""
 
-    def __init__(self, source: StepReader, owner: View | None = None) -> None:
-        self._source = source
+    def __init__(self, reader: StepReader, owner: View | None = None) -> None:
+        self._reader = reader
+        self._store = reader.store
         self._owner = owner  # The buffer closes its store once nothing refers to it.
 
     def __len__(self) -> int:
-        return self._source.count()
+        return self._reader.count()
 
     @property
     def ids(self) -> Any:
         """The ids of the stored steps: a range, or a sorted array if some episodes are dropped or not in the view."""
-        ids = self._source.ids()
+        ids = self._reader.ids()
         return ids if isinstance(ids, range) else ids.copy()
 
     @property
     def capacity(self) -> int | None:
         """The most steps that the store keeps, over all environments, or None if it never evicts."""
-        state = self._source.store.state
-        return None if state.unlimited else state.capacity
+        manifest = self._store.manifest
+        return None if manifest.unlimited else manifest.capacity
 
     @property
     def fields(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
         """The ``dtype`` and ``shape`` of each array of a step, by keys such as ``"obs/top"``."""
-        leaves, found = self._leaves(), dict[str, tuple[np.dtype, tuple[int, ...]]]()
+        leaves = self._store.leaves
+        found: dict[str, tuple[np.dtype, tuple[int, ...]]] = {}
         for leaf in sorted(leaves, key=lambda leaf: len(leaf.path)):  # A key with that very name comes first.
             found.setdefault("/".join(leaf.path), _Type(leaf.dtype, leaf.shape))
         return {key: found[key] for key in ("/".join(leaf.path) for leaf in leaves)}
 
-    def _leaves(self) -> tuple[Leaf, ...]:
-        store = self._source.store
-        return store.contents.schema.leaves if store.contents.schema else store.state.added
-
     def _repr_html_(self) -> str:
-        store, facts = self._source.store, {"Steps": f"{len(self):,}"}
-        with store.lock:
-            totalled = (
-                None if store.closed else plan_episode_table(store.contents, self._source.live_members(store.contents))
-            )
-        if totalled is not None and len((book := totalled()).id):
-            facts["Episodes"] = f"{len(book.id):,}, of {book.length.mean():,.1f} steps on average"
-            if book.has_totals and len(totals := book.total[book.complete & np.isfinite(book.total)]):
-                facts["Return"] = f"mean {totals.mean():.4g}, best {totals.max():.4g}, latest {totals[-1]:.4g}"
-        facts["Sampling"] = "uniform" if store.state.alpha is None else f"prioritized, alpha {store.state.alpha:g}"
-        return notebook.store_html(repr(self).strip("<>"), facts, self._leaves())
+        return notebook.store_html(repr(self).strip("<>"), self._reader)
 
     def __repr__(self) -> str:
-        return f"<View of {os.fspath(self._source.store.root)!r}: {len(self):,} steps>"
+        return f"<View of {self._store.location!r}: {len(self):,} steps>"
 
     def sample(
         self,
@@ -112,10 +95,11 @@ class View:
             hindsight: Replace the goals and rewards of some of the steps, as this ``Hindsight`` says.
             recent: Draw among only this many of the newest steps.
         """
-        if n_step is history is _ONE and gamma is fields is hindsight is None:
-            return self._source.draw_with(self._source.plain(), batch_size, beta, replace, recent).finish()
+        is_one_step = type(n_step) is int and n_step == 1 and type(history) is int and history == 1
+        if is_one_step and gamma is None and fields is None and hindsight is None:
+            return self._reader.draw_plain(batch_size, beta, replace, recent).finish()
         options = {"n_step": n_step, "gamma": gamma, "history": history, "fields": fields, "hindsight": hindsight}
-        return self._source.draw(batch_size, beta, replace, recent, **options).finish()
+        return self._reader.draw(batch_size, beta, replace, recent, **options).finish()
 
     def sample_sequences(
         self,
@@ -149,7 +133,7 @@ class View:
             complete: Draw only windows that cannot grow any more: padded at an episode's end, never at the newest step.
         """
         window = {"length": length, "before": before, "pad": pad, "cross_episodes": cross_episodes}
-        return self._source.draw(
+        return self._reader.draw(
             batch_size, beta, True, recent, stride=stride, complete=complete, fields=fields, **window
         ).finish()
 
@@ -162,7 +146,7 @@ class View:
             ids: A list or array of step ids. One id alone gives a batch with no batch axis.
             n_step, gamma, history, fields: As for ``sample``.
         """
-        return self._source.get(ids, n_step=n_step, gamma=gamma, history=history, fields=fields)
+        return self._reader.get(ids, n_step=n_step, gamma=gamma, history=history, fields=fields)
 
     def get_sequences(
         self,
@@ -182,11 +166,11 @@ class View:
                 is not full is an error.
         """
         window = {"length": length, "before": before, "pad": pad, "cross_episodes": cross_episodes}
-        return self._source.get(ids, fields=fields, **window)
+        return self._reader.get(ids, fields=fields, **window)
 
     def priorities(self, ids: Any) -> np.ndarray:
         """The raw priorities of the steps with these ``ids``, as float64."""
-        return self._source.priorities(as_ids(ids))
+        return self._reader.priorities(as_ids(ids))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set raw priorities: a step is drawn in proportion to ``priority ** alpha``, with no epsilon added.
@@ -195,8 +179,9 @@ class View:
             ids: The steps. Evicted ids and -1 are skipped, and of two values for one id the later wins.
             priorities: One for each id, or one for all. If any is NaN, infinite or negative, none is changed.
         """
-        array = as_ids(ids, self._source.store.contents.steps.stop)
-        self._source.update_priorities(array.reshape(-1), priority.checked(priorities, array.shape))
+        array = as_ids(ids, self._store.id_stop)
+        values = checked_priorities(priorities, array.shape)
+        self._store.writer().editor.update_priorities(array.reshape(-1), values)
 
     def update(self, ids: Any, values: Mapping[Any, Any]) -> None:
         """Change stored values. Every later read sees all of the change, and a refused call changes nothing.
@@ -207,18 +192,16 @@ class View:
             values: Arrays by field, each shaped like ``ids`` and then like the field. Any field can change but the
                 observations and the two flags. Of a dict, any part can be given.
         """
-        array = as_ids(ids, self._source.store.contents.steps.stop)
-        self._source.update(array.reshape(-1), editing.conformed(self._source.store, values, array.shape))
+        array = as_ids(ids, self._store.id_stop)
+        editor = self._store.writer().editor
+        editor.update(array.reshape(-1), editor.conformed(values, array.shape))
 
     def episodes(self) -> list[Episode]:
         """The episodes with stored steps, in the order that they began. No frame is read."""
-        source, store = self._source, self._source.store
-        with store.lock:
-            if (schema := store.readable().schema) is None:
-                return []
-            finish, lineage = plan_list(store.contents, source.live_members(store.contents)), store.lineage
-        fixed = View(StepReader(store, source.rng, source.scope._replace(lineage=lineage)), self)
-        return finish(Listing(fixed.get, store.root, lineage, schema))
+        survey = self._reader.survey(with_ids=True)
+        scope = self._reader.scope._replace(lineage=survey.lineage)
+        as_listed = View(StepReader(self._store, self._reader.rng, scope), self)
+        return list_episodes(survey, Listing(as_listed.get, self._store.location, survey.lineage, survey.schema))
 
     def stats(self, fields: Any = None, *, progress: Progress | None = None) -> dict[str, Any]:
         """The statistics of each field of real numbers, keyed as a batch is. It reads every step, a few at a time.
@@ -231,9 +214,10 @@ class View:
             fields: Only these, as for ``sample``.
             progress: Called now and then with the work done, and all that there is.
         """
-        schema, ids = self._source.store.readable().schema, self._source.ids()
+        self._store.check_open()
+        schema, ids = self._store.schema, self._reader.ids()
         leaves = [leaf for leaf in chosen(schema, fields) if scanning.is_numeric(leaf)] if schema else []
-        scans = [scanning.Scan(leaf, ids, self._source.sweep) for leaf in leaves]
+        scans = [scanning.Scan(leaf, ids, self._reader.sweep) for leaf in leaves]
         advance = scanning.advancing(scans, progress)
         return trees.build((scan.leaf.path, scanning.statistics(scan, advance)) for scan in scans)
 
@@ -248,17 +232,12 @@ class View:
                 Evicted and dropped ids and -1 are skipped.
             seed: For its generator.
         """
-        source = StepReader(self._source.store, checks.generator(seed), self._source.scope)
+        reader = StepReader(self._store, checks.generator(seed), self._reader.scope)
         if episodes is not None:
-            if not isinstance(episodes, Iterable):
-                raise ArgumentError(f"episodes: got {episodes!r}, expected a list of episodes or of their ids")
-            listed = as_ids(episodes).tolist() if isinstance(episodes, range) else list(episodes)
-            objects = sorted((item for item in listed if isinstance(item, Episode)), key=attrgetter("id"))
-            by_listing = {id(lineage_of(episode, source.store.root)): episode for episode in objects}
-            for newest in by_listing.values():
-                source.check_meaning(lineage_of(newest, source.store.root), newest.ids[:1])
-            source = source.of_episodes(as_ids([e.id if isinstance(e, Episode) else e for e in listed]).reshape(-1))
-        return View(source if ids is None else source.of_steps(as_ids(ids, copy=False).reshape(-1)), self)
+            reader = reader.of_episodes(episode_ids(reader, episodes))
+        if ids is not None:
+            reader = reader.of_steps(as_ids(ids, copy=False).reshape(-1))
+        return View(reader, self)
 
     def epoch(
         self,
@@ -286,7 +265,8 @@ class View:
             length: Pass over every anchor instead, and give windows of this length.
             before, stride, pad, cross_episodes, complete: With ``length``, as for ``sample_sequences``.
         """
-        size, drop_last = checks.whole("batch_size", batch_size, 1), checks.flag("drop_last", drop_last)
+        size = checks.whole("batch_size", batch_size, 1)
+        drop_last = checks.flag("drop_last", drop_last)
         step: dict[str, Any] = {"n_step": n_step, "gamma": gamma, "history": history}
         window: dict[str, Any] = {
             "before": before,
@@ -295,13 +275,15 @@ class View:
             "cross_episodes": cross_episodes,
             "complete": complete,
         }
-        used, unused = (step, window) if length is None else ({**window, "length": length}, step)
+        if length is None:
+            used, unused, why = step, window, "without length"
+        else:
+            used, unused, why = {**window, "length": length}, step, "with length"
+        defaults = View.epoch.__kwdefaults__ or {}
         for name, value in unused.items():
-            if not np.array_equal(value, (View.epoch.__kwdefaults__ or {})[name]):
-                raise ArgumentError(
-                    f"{name}: got {value!r}, which has no effect {'with' if length else 'without'} length"
-                )
-        return self._source.epoch(size, drop_last, recent, fields=fields, **used)
+            if not np.array_equal(value, defaults[name]):
+                raise ArgumentError(f"{name}: got {value!r}, which has no effect {why}")
+        return self._reader.epoch(size, drop_last, recent, fields=fields, **used)
 
     def prefetch(self, batch_size: int, *, depth: int = 2, **options: Any) -> Prefetcher:
         """An endless iterator of batches, which a background thread decodes.
@@ -312,12 +294,13 @@ class View:
             options: Those of ``sample``, or of ``sample_sequences`` if ``length`` is among them. ``beta`` may be a
                 function with no arguments, which is called for each batch.
         """
-        size, current = checks.whole("batch_size", batch_size, 1), drawing_options(options)
-        return Prefetcher(lambda: ([self._source.draw_ahead(size, **current())], itemgetter(0)), depth)
+        size = checks.whole("batch_size", batch_size, 1)
+        current = drawing_options(options)
+        return Prefetcher(lambda: ([self._reader.draw_ahead(size, **current())], itemgetter(0)), depth)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles as a view of a reader, with a fresh seed."""
-        return _view_in, (self._owner, *self._source.scope)
+        return _view_in, (self._owner, *self._reader.scope)
 
 
 def _view_in(owner: View, *scope: Any) -> View:
@@ -330,11 +313,11 @@ def _view_of(owner: View, members: np.ndarray | None) -> View:
 
 
 def reader_of(view: View) -> StepReader:
-    return view._source
+    return view._reader  # noqa: SLF001
 
 
-def store_of(view: View) -> Store:
-    return view._source.store
+def store_of(view: View) -> StoreReader:
+    return reader_of(view).store
 
 
 def drawing_options(options: dict[str, Any]) -> Callable[[], dict[str, Any]]:

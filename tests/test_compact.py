@@ -170,7 +170,7 @@ def test_a_full_disk_changes_nothing(path, monkeypatch, failing):
     def fills(descriptor, parts):
         if next(calls) >= failing:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        write(descriptor, parts)
+        return write(descriptor, parts)
 
     monkeypatch.setattr(fs, "_write_all", fills)
     with pytest.raises(mmreplay.StorageError, match="disk is full"):

@@ -10,7 +10,8 @@ import mmreplay
 from mmreplay import fields
 from mmreplay.disk.codecs import CODECS, Codec
 from mmreplay.disk.codecs.base import LITTLE_ENDIAN, Encoded, with_checksum
-from mmreplay.fields.base import ArraySchema, Field
+from mmreplay.fields.base import Field
+from mmreplay.fields.holder import ArraySchema
 from mmreplay.kernel.interface import COLUMN, Slot
 from mmreplay.store import manifest
 

@@ -3,21 +3,26 @@
 import ctypes
 import errno
 import fcntl
+import io
 import os
 import secrets
 import stat
+import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmreplay.errors import DamageError, MMReplayError, StorageError
 
 TEMPORARY = "tmp-"
 _COPY_BYTES = 8 << 20
-_MOST_OPEN, _MOST_UNSYNCED_BYTES = 24, 128 << 20
-_SYNC_FILE_RANGE, _RANGE_WRITE = getattr(ctypes.CDLL(None), "sync_file_range", None), 2
+_SPOOL_BYTES = 8 << 20
+_MOST_UNSYNCED_FILES = 24
+_MOST_UNSYNCED_BYTES = 128 << 20
+_SYNC_FILE_RANGE = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Only Linux has it.
+_RANGE_WRITE = 2
 _NO_HARD_LINK = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
 _NO_SUCH_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
 _UNREADABLE = (errno.EIO, errno.EBADMSG, errno.ELOOP)
@@ -56,11 +61,15 @@ def _sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def _write_all(descriptor: int, parts: Iterable[Any]) -> None:
+def _write_all(descriptor: int, parts: Iterable[Any]) -> int:
+    """Returns the number of bytes."""
+    size = 0
     for part in parts:
         view = memoryview(part)
+        size += len(view)
         while view:
             view = view[os.write(descriptor, view) :]
+    return size
 
 
 def write_new(path: Path, parts: Iterable[Any], *, sync: bool = True) -> None:
@@ -71,15 +80,46 @@ def write_new(path: Path, parts: Iterable[Any], *, sync: bool = True) -> None:
             _sync(descriptor)
 
 
-@contextmanager
-def scratch_file(path: Path, content: Any) -> Iterator[int]:
-    """A descriptor of a new file that is never synced. It lasts for as long as it is mapped."""
+def scratch_file(path: Path) -> int:
+    """A descriptor of a new file that is never synced, and has no name by the time that this returns."""
     try:
-        with reporting("write", path), _opened(path, os.O_RDWR | os.O_CREAT | os.O_EXCL) as descriptor:
-            _write_all(descriptor, [content])
-            yield descriptor
+        with reporting("write", path):
+            return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o666)
     finally:
         remove(path)
+
+
+def write_at(path: Path, descriptor: int, offset: int, content: Any) -> None:
+    """To a scratch file."""
+    with reporting("write", path):
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        _write_all(descriptor, [content])
+
+
+class Spool:
+    """Bytes that wait to be written: in RAM, and once there are many, in a nameless file in the folder ``scratch``."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        folder = str(scratch)
+        self._file = tempfile.SpooledTemporaryFile(_SPOOL_BYTES, prefix=TEMPORARY, dir=folder)  # noqa: SIM115
+
+    def append(self, content: Any) -> int:
+        """Returns its offset."""
+        with reporting("write to", self._scratch):
+            offset = self._file.seek(0, io.SEEK_END)
+            self._file.write(content)
+            self._file.flush()
+        return offset
+
+    def read(self, start: int, stop: int) -> bytes:
+        with reporting("read from", self._scratch):
+            self._file.seek(start)
+            return self._file.read(stop - start)
+
+    def close(self) -> None:
+        with suppress(OSError):  # It could only repeat the error of an append.
+            self._file.close()
 
 
 @contextmanager
@@ -106,6 +146,12 @@ def _start_syncing(descriptor: int) -> None:
         _SYNC_FILE_RANGE(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _RANGE_WRITE)
 
 
+class _UnsyncedFile(NamedTuple):
+    path: Path
+    descriptor: int
+    size: int
+
+
 class Unsynced:
     """New files and changed folders that are durable only after ``sync``. The disk works on all of them at once.
 
@@ -113,36 +159,39 @@ class Unsynced:
     """
 
     def __init__(self) -> None:
-        self._files: deque[tuple[Path, int, int]] = deque()  # each with its descriptor and its size
-        self.folders: dict[Path, None] = {}
+        self._files: deque[_UnsyncedFile] = deque()
+        self._folders: dict[Path, None] = {}  # in the order that they changed
 
-    def add(self, path: Path, parts: list[Any], scratch: Path) -> None:
+    def note_folder(self, path: Path) -> None:
+        self._folders[path] = None
+
+    def add(self, path: Path, parts: Iterable[Any], scratch: Path) -> None:
         """As ``replace``, for a name that no commit has, since a crash may leave anything under it."""
         with _staged(path, scratch) as temporary, reporting("write", temporary):
             descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o666)
-            self._files.append((path, descriptor, sum(map(len, parts))))
-            _write_all(descriptor, parts)
+            self._files.append(_UnsyncedFile(path, descriptor, 0))  # At once, so that it is closed whatever happens.
+            self._files[-1] = _UnsyncedFile(path, descriptor, _write_all(descriptor, parts))
             _start_syncing(descriptor)
-        while len(self._files) > _MOST_OPEN or sum(size for *_, size in self._files) > _MOST_UNSYNCED_BYTES:
+        while len(self._files) > _MOST_UNSYNCED_FILES or sum(file.size for file in self._files) > _MOST_UNSYNCED_BYTES:
             self._sync_oldest()
 
     def _sync_oldest(self) -> None:
-        path, descriptor, _ = self._files[0]
-        with reporting("write", path):
-            _sync(descriptor)
-            os.close(self._files.popleft()[1])
+        oldest = self._files[0]
+        with reporting("write", oldest.path):
+            _sync(oldest.descriptor)
+            os.close(self._files.popleft().descriptor)
 
     def sync(self) -> None:
         while self._files:
             self._sync_oldest()
-        for folder in self.folders:
+        for folder in self._folders:
             sync_dir(folder)
-        self.folders.clear()
+        self._folders.clear()
 
     def abandon(self) -> None:
         while self._files:
             with suppress(OSError):  # No commit has these files.
-                os.close(self._files.popleft()[1])
+                os.close(self._files.popleft().descriptor)
 
 
 def rename(source: Path, target: Path) -> None:
@@ -245,6 +294,27 @@ def read(path: Path, limit: int) -> bytes:
         if status.st_size > limit:
             raise DamageError(path, f"the file has {status.st_size:,} bytes, over the limit of {limit:,}")
         return b"".join(iter(lambda: os.read(descriptor, status.st_size + 1), b""))
+
+
+def read_range(path: Path, start: int, stop: int) -> bytes:
+    with reading(path) as (descriptor, _):
+        os.lseek(descriptor, start, os.SEEK_SET)
+        content = b""
+        while len(content) < stop - start:
+            more = os.read(descriptor, stop - start - len(content))
+            if not more:
+                raise DamageError(path, "the file is cut short")
+            content += more
+        return content
+
+
+def size(path: Path) -> int | None:
+    """None if there is no such file."""
+    with reporting("read", path):
+        try:
+            return os.stat(path).st_size
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
 
 def lock(path: Path, note: bytes) -> int | None:

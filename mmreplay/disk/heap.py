@@ -1,35 +1,56 @@
 """The rows of one mapped array, wherever each is: staged in RAM, or in a shard file."""
 
-from __future__ import annotations
-
 from array import array
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from mmreplay.disk import Checkpoint, Group, Output, ShardWriter, Stamp, StoredArray, layout
-from mmreplay.disk.segments import ChunkReader
+from mmreplay import kernel
+from mmreplay.disk import gathering, layout
+from mmreplay.disk.chunk_writer import NO_ROWS, ChunkWriter, Tail
+from mmreplay.disk.gathering import Chunks, PinnedRows
+from mmreplay.disk.output import Checkpoint, Output
+from mmreplay.disk.segments import Segments
 from mmreplay.disk.shard_cache import ShardCache
 from mmreplay.disk.staging import Staging
-from mmreplay.disk.stored import FULL
+from mmreplay.disk.stored import FULL, Group, Stamp, StoredArray
 from mmreplay.errors import DamageError
-from mmreplay.fields.base import ApplySteps, CommitDelta
 from mmreplay.index.ring import Ring
-from mmreplay.kernel.interface import FLOOR, HEAD
+from mmreplay.kernel.interface import FLOOR, HEAD, OPAQUE, OpenHeap, Targets, heap_numbers
 from mmreplay.values.arrays import sorted_set
+
+_USUAL_BLOCK_BYTES = 2 << 20
+_ENCODING_COPIES = 4  # of a block, that encoding it may hold at once
+
+
+class EncodedRows(NamedTuple):
+    """Rows of a lossy codec as they are stored, so that a copy of them need not lose anything again."""
+
+    rows: np.ndarray  # with a first axis of steps
+    stored: dict[int, bytes]  # by row
+
+    def of_steps(self, chosen: slice | np.ndarray) -> "EncodedRows":
+        return EncodedRows(self.rows[chosen], self.stored)
 
 
 class Heap:
     """The rows [floor, head). A reference is a row that stands for a stack: itself, and the rows along its ``links``.
 
-    It alone maps the array's shards, and it alone says which may be deleted: those below ``floor``.
+    It alone opens the array's shards, and it alone says which may be deleted: those below ``floor``. Its methods need
+    the store's lock. Those that are named ``plan_`` return the rest of their work, which fetches, and needs none.
     """
 
     def __init__(self, group: Group, spec: layout.Spec, stack: int, outer: int, expected_rows: int) -> None:
-        self._group, self.spec, self.stack = group, spec, stack
-        self.numbers = array("q", [spec.row_bytes, spec.chunk_rows.bit_length() - 1, stack, outer, 1, 0, 0, 0])
+        self._group = group
+        self.spec = spec
+        self.stack = stack
+        self.numbers: array = heap_numbers(spec.row_bytes, spec.chunk_rows, stack, outer)
         self.links = Ring(np.dtype(np.int32), expected_rows)
-        self.maps, self.staging = ShardCache(group, spec.shard_rows), Staging(spec)
+        self.shards = ShardCache(group, spec.shard_rows)
+        self.staging = Staging(spec)
+        self._writer: ChunkWriter | None = None
 
     @property
     def floor(self) -> int:
@@ -39,121 +60,162 @@ class Heap:
     def head(self) -> int:
         return self.numbers[HEAD]
 
-    def damage(self, row: int, problem: str) -> DamageError:
-        file, shard = self._group.file(self.spec, row // self.spec.shard_rows), self.maps.ready.at(row)
-        if shard is not None:
-            file = shard.file_of(row % self.spec.shard_rows // self.spec.chunk_rows).path
-        return DamageError(file, f"the chunk with row {row} {problem}")
+    def damage(self, problem: str) -> DamageError:
+        return DamageError(self._group.locate(self.spec.name), problem)
 
     def rows(self, refs: np.ndarray) -> np.ndarray:
         """(..., stack): the rows of each stack, oldest first. A reference of -1 gives rows of -1."""
+        is_absent = refs == -1
         rows = np.empty((self.stack, *refs.shape), np.int64)
-        rows[-1], absent = refs, refs == -1
+        rows[-1] = refs
         for level in range(self.stack - 1, 0, -1):
-            rows[level - 1] = np.where(absent, -1, rows[level] - self.links.take(rows[level]).view(np.uint32))
-        if (bad := ~absent & ((refs >= self.head) | (refs < self.floor) | (rows[0] < self.floor))).any():
-            problem = f"a step refers to row {refs[bad][0]}, whose stack is not stored"
-            raise DamageError(self._group.path / self.spec.name, problem)
+            back = self.links.take(rows[level]).view(np.uint32)
+            rows[level - 1] = np.where(is_absent, -1, rows[level] - back)
+        is_bad = ~is_absent & ((refs >= self.head) | (refs < self.floor) | (rows[0] < self.floor))
+        if is_bad.any():
+            raise self.damage(f"a step refers to row {refs[is_bad][0]}, whose stack is not stored")
         return np.moveaxis(rows, 0, -1)
 
-    def map_rows(self, parts: list[np.ndarray]) -> None:
-        """Make sure that each of these rows, but -1, is staged or in a shard that is ready."""
-        blocks = self.staging.blocks
-        stop = min(blocks.members) * blocks.rows if blocks.members else self.head
-        rows = np.concatenate([part.ravel() for part in parts])
-        self.maps.make_ready(sorted_set(rows[(rows >= 0) & (rows < stop)] // self.spec.shard_rows).tolist())
+    def _pin(self, rows: np.ndarray) -> PinnedRows:
+        """Hold on to these rows, but -1, so that it no longer matters what is evicted."""
+        staged = self.staging.blocks
+        first_staged = min(staged.members) * staged.rows if staged.members else self.head
+        unstaged = rows[(rows >= 0) & (rows < first_staged)]
+        shards = self.shards.hold(sorted_set(unstaged // self.spec.shard_rows).tolist())
+        return PinnedRows(Chunks(self._group, self.spec, staged, Segments(self.spec.shard_rows, shards)), unstaged)
 
-    def reader(self) -> ChunkReader:
-        """For the rows that are mapped now."""
-        return ChunkReader(self.spec, self.staging.blocks, self.maps.ready)
+    def plan_read(self, targets: Targets, history: int, outer: int) -> Callable[[], None]:
+        """Find the stacks of each (refs, out). The function returned fills ``out``.
+
+        A reference of -1 gives zeros. All targets have the same length, and those at one position are neighbours in
+        time. Each ``history`` references make one item, whose bytes are laid out as (outer, frames, the rest).
+        """
+        locate = kernel.active.locate if self.spec.codec.kernel_kind != OPAQUE else None
+        if locate is not None and self._group.storage.is_mapped:
+            staged, ready = self.staging.blocks, self.shards.ready
+            places = locate(self.numbers, self.links.data, staged.directory, ready.directory, targets)
+            if places is not None:  # as it is for all but the first reads of a shard
+                chunks = Chunks(self._group, self.spec, staged, ready)
+                return partial(gathering.gather_located, chunks, self.numbers, places, targets, history, outer)
+        by_rows = [(self.rows(refs), out) for refs, out in targets]
+        pinned = self._pin(np.concatenate([rows.ravel() for rows, _ in by_rows]))
+        gather = gathering.gather_in_numpy if locate is None else gathering.gather_in_kernel
+        return partial(gather, pinned, self.numbers, by_rows, history, outer)
 
     def decode(self, start: int, stop: int) -> np.ndarray:
-        """The bytes of the rows [start, stop)."""
-        self.map_rows([rows := np.arange(start, stop)])
-        return self.reader().rows(rows)
+        """The bytes of the rows [start, stop). It fetches, so it is for a heap that no other thread has yet."""
+        rows = np.arange(start, stop)
+        return self._pin(rows).checked().rows(rows)
 
-    def keep_encoded(self, rows: np.ndarray, source: Heap, originals: np.ndarray) -> None:
-        """Have these staged rows of a lossy codec stored exactly as the ``originals`` that they were decoded from."""
-        for row, original in dict(zip(rows.ravel().tolist(), originals.ravel().tolist(), strict=True)).items():
-            if row >= self.staging.queued and original >= 0:
-                self._keep(row, source.stored(original))
+    def plan_encoded(self, rows: np.ndarray) -> Callable[[], EncodedRows]:
+        """For ``keep_encoded``. A lossless codec gives nothing, since its rows can simply be encoded again."""
+        if not self.spec.codec.lossy:
+            return lambda: EncodedRows(rows, {})
+        distinct = sorted_set(rows[rows >= 0])
+        pinned = self._pin(distinct)
+
+        def fetch() -> EncodedRows:
+            chunks = pinned.checked()
+            return EncodedRows(rows, {row: chunks.stored(row) for row in distinct.tolist()})
+
+        return fetch
+
+    def keep_encoded(self, rows: np.ndarray, originals: EncodedRows) -> None:
+        """Have these staged rows stored exactly as those of the same codec that they were decoded from."""
+        if originals.stored:
+            for row, original in zip(rows.ravel().tolist(), originals.rows.ravel().tolist(), strict=True):
+                self._keep(row, originals.stored.get(original))
 
     def keep_file(self, row: int, file: bytes) -> None:
-        """Have a staged row of a lossy codec stored as the file that it was decoded from, if the codec reads that."""
-        if row >= self.staging.queued and (stored := self.spec.codec.adopt(self.spec, file)) is not None:
-            self._keep(row, stored)
+        """Have a staged row stored as the file that it was decoded from, if the codec takes that file."""
+        self._keep(row, self.spec.codec.adopt(self.spec, file))
 
-    def _keep(self, row: int, stored: bytes) -> None:
-        self.staging.blocks.at(row).rows[row % self.staging.block_rows].stored = stored
+    def _keep(self, row: int, stored: bytes | None) -> None:
+        if stored is not None and row >= self.staging.queued:
+            self.staging.blocks.at(row).keep(row % self.staging.block_rows, stored)
 
-    def stored(self, row: int) -> bytes:
-        """For a lossy codec: a row as it is stored."""
-        if (block := self.staging.blocks.at(row)) is not None:
-            return block.stored(row % self.staging.block_rows)
-        self.maps.make_ready([row // self.spec.shard_rows])
-        return self.maps.ready.at(row).stored(row % self.spec.shard_rows)
+    def for_kernel(self) -> OpenHeap:
+        """For the kernel to append to, until a block is added or the links grow."""
+        return OpenHeap(self.numbers, self.links.data, self.staging.for_kernel())
 
     def push(self, rows: np.ndarray) -> np.ndarray:
         """Append rows of bytes without the kernel, and return their numbers."""
-        staging, start, stop = self.staging, self.head, self.head + len(rows)
+        staging = self.staging
+        start = self.head
+        stop = start + len(rows)
         while staging.stop < stop:
             staging.add_block(blank=False)
-        for first in range(layout.round_down(start, staging.block_rows), stop, staging.block_rows):
-            low, high = max(first, start), min(first + staging.block_rows, stop)
-            if low < high:
-                staging.blocks.at(first).data[low - first : high - first] = rows[low - start : high - start]
+        at = start
+        while at < stop:
+            offset = at % staging.block_rows
+            part = rows[at - start :][: staging.block_rows - offset]
+            staging.blocks.at(at).data[offset : offset + len(part)] = part
+            at += len(part)
         self.numbers[HEAD] = stop
         return np.arange(start, stop)
 
-    def load(self, delta: CommitDelta) -> ApplySteps:
-        stored = delta.after[self.spec.name]
-        files = self.maps.open(stored, delta.new_shards(self.spec.name), lazily=delta.on_damage is not None)
+    def load(self, stored: StoredArray, new_shards: list[int], *, lazily: bool) -> Callable[[], None]:
+        """Open what a commit adds, with no lock. The function returned moves on to it, under the lock."""
+        versions = self.shards.open(stored, new_shards, lazily=lazily)
 
-        def move() -> None:
+        def move_on() -> None:
             self.numbers[FLOOR] = max(self.floor, layout.round_down(stored.start, self.spec.shard_rows))
-            self.maps.use(files, self.floor)
+            self.shards.use(versions, self.floor)
             self.numbers[HEAD] = stored.stop
 
-        return [move]
+        return move_on
+
+    def check_last_shard(self) -> None:
+        """As ``decode``, it is for a store that is being opened."""
+        self.shards.shard((self.head - 1) // self.spec.shard_rows).checked().check_sizes()
 
     def start_writing(self, output: Output, stored: StoredArray) -> None:
         self.spec.codec.library()
-        self.output, self._writer = output, ShardWriter(self._group, output, stored, self.staging.block_rows)
-        self.staging.queued = self.staging.stop = start = self._writer.final
-        if stored.shards and start < self.head:
-            stored_rows = list(map(self.stored, range(start, self.head))) if self.spec.codec.lossy else []
+        self.output = output
+        self._writer = ChunkWriter(self._group, output, stored, self.staging.block_rows)
+        start = self._writer.final
+        self.staging.queued = self.staging.stop = start
+        if stored.shards and start < self.head:  # The last block goes on being filled.
+            rows = np.arange(start, self.head)
+            encoded = self.plan_encoded(rows)()
             self.staging.add_block(blank=True, rows=self.decode(start, self.head))
-            for row, encoded in enumerate(stored_rows, start):
-                self._keep(row, encoded)
+            self.keep_encoded(rows, encoded)
 
     def flush(self, final: int, live_start: int) -> None:
         """The rows below ``final`` will not change any more, and no step needs those below ``live_start``."""
-        worker, floor = self.output.worker, layout.round_down(live_start, self.spec.shard_rows)
+        assert self._writer is not None
+        worker = self.output.worker
         for number in self.staging.written_shards(worker):
             if number * self.spec.shard_rows >= self.floor:
                 full = StoredArray(self.spec, 0, self.head, {number: Stamp(self.output.opening, FULL)})
-                self.maps.use(self.maps.open(full, [number]), self.floor)
+                self.shards.use(self.shards.open(full, [number]), self.floor)
         self.staging.hand_over(final, self._writer, worker)
+        floor = layout.round_down(live_start, self.spec.shard_rows)
         if floor > self.floor:
             self.numbers[FLOOR] = floor
-            self.maps.use({}, floor)
+            self.shards.use({}, floor)
             self.staging.evict(floor)
             worker.submit(partial(self._writer.delete_before, floor))
 
-    def checkpoint(self, start: int, stop: int, whole: bool, final: int = 0) -> Checkpoint:
-        """Any blocks below the row ``final`` that the worker has not been given are written from where they are."""
-        staging, writer = self.staging, self._writer
-        blocks = {row: staging.blocks.at(row).rows for row in range(staging.queued, final, staging.block_rows)}
-        part = writer.checkpoint(staging.tail(max(staging.queued, final), stop), start, stop, self.floor, whole)
+    def commit_memory(self) -> int:
+        """Beyond what any commit may take."""
+        return _ENCODING_COPIES * max(0, self.staging.block_bytes - _USUAL_BLOCK_BYTES)
 
-        def write() -> StoredArray | None:
-            for row, rows in blocks.items():
-                writer.append(row, rows)
-            return part.write()
+    def checkpoint(self, live: range, whole: bool, *, final: int = 0, unwritten: np.ndarray = NO_ROWS) -> Checkpoint:
+        """``unwritten`` is as for a ``Tail``. Blocks below the row ``final`` are written as if they were flushed."""
+        writer = self._writer
+        assert writer is not None
+        tail = Tail(self.staging.blocks, live.stop, unwritten)
+        unflushed = range(self.staging.queued, final, self.staging.block_rows)
 
-        return part._replace(write=write)
+        def write() -> StoredArray:
+            for start in unflushed:
+                writer.append(start, tail.blocks.at(start))
+            return writer.publish(tail, live.start, whole)
+
+        return Checkpoint(self.spec.name, write, partial(writer.clean_up, self.floor))
 
     def release(self) -> None:
-        self.maps, self.staging = ShardCache(self._group, self.spec.shard_rows), Staging(self.spec)
-        if hasattr(self, "_writer"):
-            del self._writer  # It holds the last shard's chunks.
+        self.shards = ShardCache(self._group, self.spec.shard_rows)
+        self.staging = Staging(self.spec)
+        self._writer = None  # It holds the last shard's chunks.

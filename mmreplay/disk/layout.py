@@ -6,14 +6,12 @@ import json
 import math
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from mmreplay.disk.codecs import Codec
 from mmreplay.runtime.caching import cached_property
-
-if TYPE_CHECKING:
-    from mmreplay.disk.codecs import Codec
 
 METADATA = "zarr.json"
 SCRATCH = "_writer"  # An empty array, because Zarr readers overlook stray files only inside an array's folder.

@@ -14,9 +14,18 @@ _NOTE_BYTES = 320  # Every note is this long, so that a new one covers the last.
 _held: set[WriterLock] = set()  # Keeps each alive, and so watched, for as long as its descriptor is open.
 
 
+def _holder(file: Path, own_note: bytes) -> str:
+    """Who holds a lock, in words."""
+    note = fs.read(file, 1 << 20)[:_NOTE_BYTES].strip()
+    if note == own_note:
+        return f"this process ({os.getpid()})"
+    return "".join(filter(str.isprintable, note.decode(errors="replace"))) or "a process that is starting"
+
+
 class WriterLock:
     def __init__(self, root: Path) -> None:
-        self._file = file = root / layout.SCRATCH / "lock"
+        file = root / layout.SCRATCH / "lock"
+        self._file = file
         fs.make_dir(file.parent)
         note = f"process {os.getpid()} on {os.uname().nodename}".encode(errors="replace")
         self._descriptor: int | None = None
@@ -24,9 +33,7 @@ class WriterLock:
             interruptions.watch(self, partial(WriterLock.release, inherited=True))
             self._descriptor = fs.lock(file, note.ljust(_NOTE_BYTES)[:_NOTE_BYTES])
         if self._descriptor is None:
-            holder = fs.read(file, 1 << 20)[:_NOTE_BYTES].strip()
-            name = "".join(filter(str.isprintable, holder.decode(errors="replace"))) or "a process that is starting"
-            name = f"this process ({os.getpid()})" if holder == note else name
+            name = _holder(file, note)
             raise LockedError(f"{root} is held by another writer: {name}. Close it, or read with mmreplay.open(path)")
         _held.add(self)
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.disk import fs
-from mmreplay.errors import DamageError
+from mmreplay.disk.storage import File
+from mmreplay.errors import DamageError, NoMemoryError
 
 MOST_MAPS = 20_000  # Linux allows a process 65,530 by default.
 
@@ -22,11 +23,13 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _FAILED = ctypes.c_void_p(-1).value
 _POPULATE_READ = 22  # Since Linux 5.14: faults pages in, and returns an error where a read would get a SIGBUS.
-_UNREADABLE = (errno.EFAULT, errno.EIO, 133)  # the last is EHWPOISON
+_EHWPOISON = 133
+_UNREADABLE = (errno.EFAULT, errno.EIO, _EHWPOISON)
 _addresses: set[int] = set()
 
 
 def crowded() -> bool:
+    """Whether the process has so many maps that files should be mapped only while they are read."""
     return len(_addresses) >= MOST_MAPS
 
 
@@ -36,22 +39,42 @@ def _unmap(address: int, size: int) -> None:
 
 
 def _map(descriptor: int, size: int, protection: int, flags: int) -> int:
-    if (address := _libc.mmap(None, size, protection, flags, descriptor, 0)) == _FAILED:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    address = _libc.mmap(None, size, protection, flags, descriptor, 0)
+    if address == _FAILED:
+        number = ctypes.get_errno()
+        if number == errno.ENOMEM:
+            raise NoMemoryError(f"there is not enough memory to map a file of {size:,} bytes")
+        raise OSError(number, os.strerror(number))
     _addresses.add(address)
     return address
 
 
-def scratch_copy(path: Path, data: np.ndarray) -> np.ndarray:
-    """A copy of an array of bytes that the system can page out, to a file that has this name only for a moment."""
-    with fs.scratch_file(path, data.reshape(-1)) as descriptor:
-        address = _map(descriptor, data.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
-        memory = (ctypes.c_uint8 * data.size).from_address(address)
-        weakref.finalize(memory, _unmap, address, data.size).atexit = False
-    return np.ctypeslib.as_array(memory).reshape(data.shape)
+class ScratchMap:
+    """Memory that the system can page out, to a file that has its name only for a moment, and grows as it is filled."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        self._path = path
+        self._used = 0
+        self._descriptor = fs.scratch_file(path)
+        self._close = weakref.finalize(self, fs.close, self._descriptor)
+        address = _map(self._descriptor, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
+        memory = (ctypes.c_uint8 * size).from_address(address)
+        weakref.finalize(memory, _unmap, address, size).atexit = False
+        self._bytes = np.ctypeslib.as_array(memory)
+
+    @property
+    def is_full(self) -> bool:
+        return self._used == len(self._bytes)
+
+    def append(self, data: np.ndarray) -> np.ndarray:
+        """A copy of an array of bytes. It outlasts this object, and the file lasts as long as any such copy."""
+        start = self._used
+        fs.write_at(self._path, self._descriptor, start, data.reshape(-1))
+        self._used = start + data.size
+        return self._bytes[start : self._used].reshape(data.shape)
 
 
-class MappedFile:
+class MappedFile(File):
     """A whole file, which stays readable after it is replaced or deleted."""
 
     def __init__(self, path: Path) -> None:
@@ -59,36 +82,55 @@ class MappedFile:
             if not status.st_size:
                 raise DamageError(path, "the file is empty")
             # For a file that is only read, a private map is the same as a shared one, which some FUSE mounts refuse.
-            address = _map(descriptor, status.st_size, mmap.PROT_READ, mmap.MAP_PRIVATE)
-        self.path, self.address, self.size, self._inode = path, address, status.st_size, status.st_ino
-        weakref.finalize(self, _unmap, address, self.size).atexit = False
-        _libc.madvise(address, self.size, mmap.MADV_RANDOM)  # A batch wants its chunks, not their neighbours.
+            self._address = _map(descriptor, status.st_size, mmap.PROT_READ, mmap.MAP_PRIVATE)
+        self._size = status.st_size
+        weakref.finalize(self, _unmap, self._address, self._size).atexit = False
+        self._path = path
+        self._inode = status.st_ino
+        self.location = os.fspath(path)
+        _libc.madvise(self._address, self._size, mmap.MADV_RANDOM)  # A batch wants its chunks, not their neighbours.
 
-    def check_size(self) -> None:
-        """Touching a page past the end of a file that shrank would be a SIGBUS."""
-        with fs.reporting("read", self.path):
-            try:
-                status = os.stat(self.path)
-            except FileNotFoundError:
-                return
-        if status.st_ino == self._inode and status.st_size < self.size:
-            raise DamageError(self.path, "the file was cut short while it was open")
+    @property
+    def size(self) -> int:
+        return self._size
 
-    def expect(self, start: int, stop: int) -> None:
-        """Start bringing a range in from the disk, in large reads."""
-        start -= start % mmap.PAGESIZE
-        _libc.madvise(self.address + start, stop - start, mmap.MADV_WILLNEED)
+    @property
+    def address(self) -> int:
+        return self._address
+
+    def fetch(self, start: int, stop: int) -> None:
+        """The pages would come anyway when they are touched. This has the disk begin on them, in large reads."""
+        page = start - start % mmap.PAGESIZE
+        _libc.madvise(self._address + page, stop - page, mmap.MADV_WILLNEED)
 
     def drop_pages(self) -> None:
-        """Stop counting the pages read so far as this process's memory. They stay in the page cache."""
-        _libc.madvise(self.address, self.size, mmap.MADV_DONTNEED)
+        """They stay in the page cache."""
+        _libc.madvise(self._address, self._size, mmap.MADV_DONTNEED)
 
     def read(self, start: int, stop: int) -> bytes:
-        if not 0 <= start <= stop <= self.size:
-            raise DamageError(self.path, "the file is cut short")
+        if not 0 <= start <= stop <= self._size:
+            raise DamageError(self._path, "the file is cut short")
+        self.fetch(start, stop)
+        if not self._try_pages(start, stop):
+            self._check_size()
+        return ctypes.string_at(self._address + start, stop - start)
+
+    def _try_pages(self, start: int, stop: int) -> bool:
+        """Touching a page that cannot be read would be a SIGBUS. False if the system has no way to try them first."""
+        if sys.platform != "linux":
+            return False
         page = start - start % mmap.PAGESIZE
-        if sys.platform != "linux" or _libc.madvise(self.address + page, stop - page, _POPULATE_READ):
-            if sys.platform == "linux" and ctypes.get_errno() in _UNREADABLE:
-                raise DamageError(self.path, "the file cannot be read: it shrank, or the disk failed")
-            self.check_size()  # the next best test, where pages cannot be tried
-        return ctypes.string_at(self.address + start, stop - start)
+        if _libc.madvise(self._address + page, stop - page, _POPULATE_READ) == 0:
+            return True
+        if ctypes.get_errno() in _UNREADABLE:
+            raise DamageError(self._path, "the file cannot be read: it shrank, or the disk failed")
+        return False
+
+    def _check_size(self) -> None:
+        with fs.reporting("read", self._path):
+            try:
+                status = os.stat(self._path)
+            except FileNotFoundError:
+                return
+        if status.st_ino == self._inode and status.st_size < self._size:
+            raise DamageError(self._path, "the file was cut short while it was open")

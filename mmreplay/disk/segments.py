@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from mmreplay.disk.layout import Spec
 from mmreplay.runtime.caching import cached_property
+
+_DIRECTORY_HEADER = 3  # words
 
 
 class Segments:
-    """Segments of ``rows`` rows each, by number. It never changes: ``changed`` makes another.
+    """Segments of ``rows`` rows each, by number. It never changes: ``changed`` and ``above`` make another.
 
-    A segment is a staged block or a mapped shard. It owns the memory of its chunks, has a ChunkTable of them as
+    A segment is a staged block or a checked shard. It owns the memory of its chunks, has a ChunkTable of them as
     ``table``, and gives the rows of the one at a position through ``decode``.
     """
 
     def __init__(self, rows: int, members: Mapping[int, Any] | None = None) -> None:
-        self.rows, self.members = rows, members or {}
+        self.rows = rows
+        self.members = members or {}
 
-    def changed(self, new: Mapping[int, Any], floor: int = 0) -> Segments:
-        """With these members, or without those given as None, and without any that lie below the row ``floor``."""
-        first, members = floor // self.rows, {**self.members, **new}
-        return Segments(self.rows, {n: member for n, member in members.items() if member is not None and n >= first})
+    def changed(self, new: Mapping[int, Any]) -> Segments:
+        """With these members, and without those that are given as None."""
+        members = {**self.members, **new}
+        for number, member in new.items():
+            if member is None:
+                del members[number]
+        return Segments(self.rows, members)
+
+    def above(self, floor: int) -> Segments:
+        """Without the members that lie wholly below a row."""
+        first = floor // self.rows
+        return Segments(self.rows, {number: member for number, member in self.members.items() if number >= first})
 
     def at(self, row: int) -> Any:
         """The segment that has this row, or None."""
@@ -39,28 +49,9 @@ class Segments:
     def directory(self) -> np.ndarray:
         """For the kernel: see Directory in kernel/core.h."""
         first = min(self.members, default=0)
-        words = np.zeros(3 + self.stop // self.rows - first, np.int64)
-        words[:3] = first, self.rows.bit_length() - 1, len(words) - 3
-        words[[3 + number - first for number in self.members]] = [m.table.address for m in self.members.values()]
+        count = self.stop // self.rows - first
+        words = np.zeros(_DIRECTORY_HEADER + count, np.int64)
+        words[:_DIRECTORY_HEADER] = first, self.rows.bit_length() - 1, count
+        places = [_DIRECTORY_HEADER + number - first for number in self.members]
+        words[places] = [member.table.address for member in self.members.values()]
         return words
-
-
-class ChunkReader(NamedTuple):
-    """Decodes a heap's rows, in Python."""
-
-    spec: Spec
-    staged: Segments
-    mapped: Segments
-
-    def chunk(self, row: int, out: np.ndarray | None = None) -> np.ndarray:
-        """The chunk that has this row, as ``Codec.decode`` gives it."""
-        segments = self.staged if self.staged.at(row) else self.mapped
-        return segments.at(row).decode(row % segments.rows // self.spec.chunk_rows, out)
-
-    def rows(self, rows: np.ndarray) -> np.ndarray:
-        """The bytes of these sorted rows, with zeros for -1."""
-        out, offsets = np.empty((len(rows), self.spec.row_bytes), np.uint8), rows % self.spec.chunk_rows
-        starts = np.unique(rows // self.spec.chunk_rows, return_index=True)[1].tolist()
-        for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
-            out[start:stop] = 0 if rows[start] < 0 else self.chunk(int(rows[start]))[offsets[start:stop]]
-        return out

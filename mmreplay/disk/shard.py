@@ -5,64 +5,95 @@ Zarr readers find chunks through the index alone, so they pass over the header.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from mmreplay.disk.codecs.base import CHECKSUM_BYTES, CorruptChunk, Encoded, checked, with_checksum
 from mmreplay.disk.layout import Spec
-from mmreplay.disk.memory_maps import MappedFile
-from mmreplay.disk.stored import HEADER_BYTES, OTHER_VERSION, Group, Stamp, StoredArray, read_checked
+from mmreplay.disk.storage import File
+from mmreplay.disk.stored import HEADER_BYTES, OTHER_VERSION, Group, StoredArray, read_checked
 from mmreplay.errors import DamageError, MissingExtraError
 from mmreplay.kernel.interface import ChunkTable
+from mmreplay.runtime.caching import cached_property
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
+_INDEX_ENTRY = np.dtype([("offset", "<i8"), ("size", "<i8")])
 _ABSENT = -1
 
 
-def pack(group: Group, spec: Spec, shard: int, stamp: Stamp, base: Stamp, pieces: Sequence[Encoded]) -> list[Any]:
-    """The buffers that make up a shard file."""
-    sizes = np.concatenate([np.diff(piece.bounds) for piece in pieces])
-    index = np.full((spec.shard_chunks, 2), _ABSENT, "<i8")
-    index[: len(sizes), 0] = HEADER_BYTES + np.cumsum(sizes) - sizes
-    index[: len(sizes), 1] = sizes
-    return [group.header(spec, shard, stamp, base), *(piece.data for piece in pieces), with_checksum(index.tobytes())]
+def pack(header: bytes, spec: Spec, pieces: Iterable[Encoded]) -> Iterator[Any]:
+    """The buffers that make up a shard file. Each piece is asked for only when the one before it has been taken."""
+    yield header
+    index = np.full(spec.shard_chunks, _ABSENT, _INDEX_ENTRY)
+    count, offset = 0, HEADER_BYTES
+    for piece in pieces:
+        entries = index[count : count + piece.chunk_count]
+        entries["offset"] = offset + piece.bounds[:-1]
+        entries["size"] = piece.sizes
+        count += piece.chunk_count
+        offset += len(piece.data)
+        yield piece.data
+    yield with_checksum(index.tobytes())
 
 
 class Shard:
-    """A shard's chunks as one commit has them. Its files are mapped at once, and not read until it is ``checked``."""
+    """A shard's chunks as one commit has them. Its files are opened at once, and not read until they are needed."""
 
-    files: list[MappedFile]
-    table: ChunkTable
+    files: list[File]
 
     def __init__(self, spec: Spec, number: int, stop: int) -> None:
-        self.spec, self.first_row = spec, number * spec.shard_rows
+        self.spec = spec
+        self.first_row = number * spec.shard_rows
         self.chunks = min(spec.shard_chunks, -(-(stop - self.first_row) // spec.chunk_rows))
+        self.is_checked = False
 
-    def checked(self) -> Self:
-        """Check that the files are the right ones, and make the ``table`` of its chunks."""
+    def _read_table(self) -> ChunkTable:
         raise NotImplementedError
+
+    @cached_property
+    def table(self) -> ChunkTable:
+        """Threads that make it at the same time all get one, so the kernel can keep its address."""
+        return self._read_table()
+
+    def checked(self) -> Shard:
+        """Check that the files are the right ones, which finding the chunks in them does."""
+        self.is_checked = self.table is not None
+        return self
 
     def own_file(self) -> Shard:
         """The shard without its patches. It must have a file."""
         return self
 
-    def file_of(self, index: int) -> MappedFile:
+    def file_of(self, index: int) -> File:
         """The file with the chunk at this position."""
         return self.files[0]
 
     def chunk_damage(self, index: int, problem: object) -> DamageError:
-        first, file = self.first_row + index * self.spec.chunk_rows, self.file_of(index)
-        return DamageError(file.path, f"the chunk of rows {first} to {first + self.spec.chunk_rows - 1} {problem}")
+        first = self.first_row + index * self.spec.chunk_rows
+        last = first + self.spec.chunk_rows - 1
+        return DamageError(self.file_of(index).location, f"the chunk of rows {first} to {last} {problem}")
+
+    def _find(self, index: int) -> tuple[File, int, int]:
+        """A chunk's file, and its range there."""
+        address, size, _ = self.table.entries[index].item()
+        file = self.file_of(index)
+        start = address - file.address
+        return file, start, start + size
+
+    def fetch(self, index: int) -> None:
+        """Make the chunk at this position readable where the ``table`` has it."""
+        file, start, stop = self._find(index)
+        file.fetch(start, stop)
+
+    def fetch_all(self) -> None:
+        for file in self.files:
+            file.fetch(0, file.size)
 
     def stored(self, index: int) -> bytes:
         """A copy of the chunk at this position, checksum and all."""
-        (address, size, _), file = self.table.entries[index].item(), self.file_of(index)
-        file.expect(offset := address - file.address, offset + size)
-        return file.read(offset, offset + size)
+        file, start, stop = self._find(index)
+        return file.read(start, stop)
 
     def check_sizes(self) -> None:
         """Check that the first chunk is as large as the manifest says, before memory is set aside on its word."""
@@ -74,13 +105,19 @@ class Shard:
             raise self.chunk_damage(0, error) from None
         if holds != self.spec.chunk_bytes:
             problem = f"its first chunk holds {holds:,} bytes, and the manifest says {self.spec.chunk_bytes:,}"
-            raise DamageError(self.file_of(0).path, problem)
+            raise DamageError(self.file_of(0).location, problem)
 
-    def decode(self, index: int, out: np.ndarray | None = None, *, checksum_only: bool = False) -> Any:
+    def check_chunk(self, index: int) -> None:
+        """Against its checksum, without decoding it."""
+        try:
+            checked(self.stored(index))
+        except CorruptChunk as error:
+            raise self.chunk_damage(index, error) from None
+
+    def decode(self, index: int, out: np.ndarray | None = None) -> np.ndarray:
         """The rows of the chunk at this position, as ``Codec.decode`` gives them."""
         try:
-            stored = self.stored(index)
-            return checked(stored) if checksum_only else self.spec.codec.decode(self.spec, stored, out)
+            return self.spec.codec.decode(self.spec, self.stored(index), out)
         except CorruptChunk as error:
             raise self.chunk_damage(index, error) from None
 
@@ -90,17 +127,21 @@ class ShardFile(Shard):
 
     def __init__(self, group: Group, stored: StoredArray, number: int) -> None:
         super().__init__(stored.spec, number, stored.filed)
-        self.files = [MappedFile(group.file(stored.spec, number))]
-        self._group, self._number, self._stamp = group, number, stored.stamps[number]
+        self.files = [group.open(stored.spec, stored.spec.file(number))]
+        self._group = group
+        self._number = number
+        self._stamp = stored.stamps[number]
 
-    def checked(self) -> Self:
+    def _read_table(self) -> ChunkTable:
         file, spec = self.files[0], self.spec
-        if not any(stamp.covers(self._stamp) for stamp in self._group.check_header(file, spec, self._number)):
-            raise DamageError(file.path, OTHER_VERSION)
-        index_at, most = file.size - 16 * spec.shard_chunks - CHECKSUM_BYTES, spec.codec.most_bytes(spec)
-        index = np.frombuffer(read_checked(file, "index", index_at, file.size), "<i8").reshape(-1, 2)
-        offsets, sizes = index[: self.chunks].T
-        if not ((offsets >= HEADER_BYTES) & (sizes > 4) & (sizes <= most) & (offsets <= index_at - sizes)).all():
-            raise DamageError(file.path, "the shard's index lacks a chunk, or points outside the file")
-        self.table = ChunkTable(file.address + offsets, sizes, spec.codec.kernel_kind)
-        return self
+        stamps = self._group.check_header(file, spec, self._number)
+        if not any(stamp.covers(self._stamp) for stamp in stamps):
+            raise DamageError(file.location, OTHER_VERSION)
+        index_at = file.size - spec.shard_chunks * _INDEX_ENTRY.itemsize - CHECKSUM_BYTES
+        index = np.frombuffer(read_checked(file, "index", index_at, file.size), _INDEX_ENTRY)[: self.chunks]
+        offsets, sizes = index["offset"], index["size"]
+        has_size = (sizes > CHECKSUM_BYTES) & (sizes <= spec.codec.most_bytes(spec))
+        is_inside = (offsets >= HEADER_BYTES) & (offsets <= index_at - sizes)
+        if not (has_size & is_inside).all():
+            raise DamageError(file.location, "the shard's index lacks a chunk, or points outside the file")
+        return ChunkTable(file.address + offsets, sizes, spec.codec.kernel_kind)

@@ -1,45 +1,103 @@
-"""The cache of a heap's mapped shards."""
+"""The open shards of a heap."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from mmreplay.disk import ArrayFiles, Group, Shard, StoredArray, memory_maps
+from mmreplay.disk import memory_maps
+from mmreplay.disk.patched_shards import ArrayFiles
 from mmreplay.disk.segments import Segments
+from mmreplay.disk.shard import Shard
+from mmreplay.disk.stored import Group, StoredArray
 
-Files = dict[int, tuple[StoredArray, Shard | None]]  # by number: the version of a shard, and its map if it has one
+
+class Version(NamedTuple):
+    """A shard as one commit has it."""
+
+    stored: StoredArray
+    shard: Shard | None  # None until it is opened
 
 
 class ShardCache:
-    """A shard is mapped as soon as it is known, so that it outlives its file, and is ``ready`` once a read needs it.
+    """A shard is opened as soon as it is known, so that it outlives its file. Nothing here reads one.
 
-    In a process with too many maps, shards are mapped only for a read, and are let go of at the next. Patched shards
-    are the exception, since any commit may delete their files.
+    It becomes ``ready`` after a read has checked it, which that does with no lock held.
+
+    In a process that is short of maps or of address space, shards are opened only for a read, and are let go of when
+    another needs the room. Patched shards are the exception, since any commit may delete their files.
     """
 
     def __init__(self, group: Group, shard_rows: int) -> None:
-        self._group, self.ready = group, Segments(shard_rows)
-        self._files: Files = {}
+        self._group = group
+        self._versions: dict[int, Version] = {}
+        self._being_checked: dict[int, Shard] = {}
+        self.ready = Segments(shard_rows)
 
-    def open(self, stored: StoredArray, numbers: Iterable[int], *, lazily: bool = False) -> Files:
-        """Map some shards, for ``use``. Changes nothing."""
-        files, late = ArrayFiles(self._group, stored), memory_maps.crowded
-        return {
-            n: (stored, None if lazily or (late() and not stored.patches_of(n)) else files.shard(n)) for n in numbers
-        }
+    def open(self, stored: StoredArray, numbers: Iterable[int], *, lazily: bool = False) -> dict[int, Version]:
+        """Open some shards, for ``use``. Changes nothing."""
+        files = ArrayFiles(self._group, stored)
 
-    def use(self, files: Files, floor: int) -> None:
+        def opened(number: int) -> Shard | None:
+            if stored.patches_of(number):
+                return files.shard(number)
+            try:
+                return None if memory_maps.crowded() else files.shard(number)
+            except MemoryError:
+                return None
+
+        return {number: Version(stored, None if lazily else opened(number)) for number in numbers}
+
+    def use(self, versions: dict[int, Version], floor: int) -> None:
         """Serve these shards from now on, and none below the row ``floor``."""
-        self._files = {n: file for n, file in (self._files | files).items() if n >= floor // self.ready.rows}
-        self.ready = self.ready.changed(dict.fromkeys(files), floor)
+        first = floor // self.ready.rows
+        self._versions = {number: version for number, version in (self._versions | versions).items() if number >= first}
+        self._note_checked()
+        self.ready = self.ready.changed(dict.fromkeys(versions)).above(floor)
+
+    def _note_checked(self) -> None:
+        """Make ready the shards that reads have checked, unless they have been replaced since."""
+        checked = {}
+        for number, shard in list(self._being_checked.items()):
+            is_current = number in self._versions and self._versions[number].shard is shard
+            if is_current and shard.is_checked:
+                checked[number] = shard
+            if not is_current or shard.is_checked:
+                self._being_checked.pop(number, None)
+        if checked:
+            self.ready = self.ready.changed(checked)
+
+    def _close_others(self, needed: list[int]) -> None:
+        kept = set(needed)
+        for number, version in list(self._versions.items()):
+            if version.shard is not None and number not in kept and not version.stored.patches_of(number):
+                self._versions[number] = Version(version.stored, None)
+        self._being_checked = {}
+        self.ready = Segments(self.ready.rows)
 
     def shard(self, number: int) -> Shard:
-        stored, shard = self._files[number]
+        """If it has to be opened for this, it is not kept."""
+        stored, shard = self._versions[number]
         return shard or ArrayFiles(self._group, stored).shard(number)
 
-    def make_ready(self, numbers: Iterable[int]) -> None:
-        wanted = {number: self.ready.members.get(number) for number in numbers}
-        if all(wanted.values()):
-            return
-        if memory_maps.crowded():
-            kept = {n: (stored, shard if stored.patches_of(n) else None) for n, (stored, shard) in self._files.items()}
-            self._files, self.ready = kept, Segments(self.ready.rows)
-        self.ready = self.ready.changed({n: ready or self.shard(n).checked() for n, ready in wanted.items()})
+    def _open_now(self, number: int) -> Shard:
+        shard = self.shard(number)
+        self._versions[number] = self._versions[number]._replace(shard=shard)
+        return shard
+
+    def hold(self, numbers: list[int]) -> dict[int, Shard]:
+        """These shards, for a read that will check them."""
+        self._note_checked()
+        if memory_maps.crowded() and any(self._versions[number].shard is None for number in numbers):
+            self._close_others(numbers)
+        try:
+            shards = {number: self._open_now(number) for number in numbers}
+        except MemoryError:
+            self._close_others(numbers)
+            shards = {number: self._open_now(number) for number in numbers}
+        self._being_checked |= {number: shard for number, shard in shards.items() if number not in self.ready.members}
+        return shards
+
+    def drop_pages(self) -> None:
+        """Needs no lock."""
+        for shard in [*self.ready.members.values(), *self._being_checked.copy().values()]:
+            for file in shard.files:
+                file.drop_pages()

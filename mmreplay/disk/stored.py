@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import NamedTuple
 
 from mmreplay.disk.codecs.base import CHECKSUM_BYTES, CorruptChunk, checked, with_checksum
 from mmreplay.disk.layout import Spec, round_down
-from mmreplay.disk.memory_maps import MappedFile
+from mmreplay.disk.storage import File, Storage
 from mmreplay.errors import DamageError
 from mmreplay.runtime.checksums import crc32c
 
@@ -41,6 +40,10 @@ class StoredPatch(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def file(self) -> str:
+        return f"p.{self.stamp.opening}.{self.stamp.serial}"
+
 
 @dataclass(frozen=True)
 class StoredArray:
@@ -67,34 +70,45 @@ class StoredArray:
         """Those that have a file."""
         return self.spec.shards(round_down(self.start, self.spec.shard_rows), self.filed)
 
+    def files(self) -> list[str]:
+        """The names of its shards and patches, within its folder."""
+        return [*map(self.spec.file, self.stamps), *(patch.file for patch in self.patches)]
+
     def within(self, later: StoredArray) -> StoredArray:
         """The same rows of an array that is only appended to, in the files that a later commit has them in."""
-        patches = tuple(patch._replace(stop=min(patch.stop, self.stop)) for patch in later.patches)
-        moved = replace(self, patches=tuple(p for p in patches if p.start < p.stop))
-        moved = replace(moved, unfiled=max(0, self.stop - later.filed))
+        patches = tuple(
+            patch._replace(stop=min(patch.stop, self.stop)) for patch in later.patches if patch.start < self.stop
+        )
+        moved = replace(self, patches=patches, unfiled=max(0, self.stop - later.filed))
         stamps = self.stamps | later.stamps  # A shard that neither has was evicted in between.
         return replace(moved, stamps={number: stamps.get(number, NO_STAMP) for number in moved.filed_shards})
 
     def patches_of(self, shard: int) -> list[StoredPatch]:
-        rows = self.spec.shard_rows
-        return [patch for patch in self.patches if patch.start < (shard + 1) * rows and patch.stop > shard * rows]
+        start = shard * self.spec.shard_rows
+        stop = start + self.spec.shard_rows
+        return [patch for patch in self.patches if patch.start < stop and patch.stop > start]
+
+
+Arrays = dict[str, StoredArray]
 
 
 class Group(NamedTuple):
-    """Where a store's arrays are, and whose they are."""
+    """The folder with a store's arrays, and whose they are."""
 
-    path: Path
+    storage: Storage
+    name: str
     store_id: str
 
-    def file(self, spec: Spec, shard: int) -> Path:
-        return self.path / spec.name / spec.file(shard)
+    def name_of(self, *parts: str) -> str:
+        """For the storage: of an array's folder, or of a file in that."""
+        return "/".join((self.name, *parts))
 
-    def patch_file(self, spec: Spec, stamp: Stamp) -> Path:
-        return self.path / spec.name / f"p.{stamp.opening}.{stamp.serial}"
+    def locate(self, *parts: str) -> str:
+        """The same, for messages."""
+        return self.storage.locate(self.name_of(*parts))
 
-    def files(self, stored: StoredArray) -> list[Path]:
-        patches = (self.patch_file(stored.spec, patch.stamp) for patch in stored.patches)
-        return [*(self.file(stored.spec, number) for number in stored.stamps), *patches]
+    def open(self, spec: Spec, file: str) -> File:
+        return self.storage.open(self.name_of(spec.name, file))
 
     def _identity(self, spec: Spec, shard: int) -> tuple[bytes, bytes, int, int]:
         return _MAGIC, bytes.fromhex(self.store_id), crc32c(spec.name.encode()), shard
@@ -104,19 +118,18 @@ class Group(NamedTuple):
         stamps = bytes.fromhex(stamp.opening), stamp.serial, bytes.fromhex(base.opening), base.serial
         return with_checksum(_HEADER.pack(*self._identity(spec, shard), *stamps))
 
-    def check_header(self, file: MappedFile, spec: Spec, shard: int) -> tuple[Stamp, Stamp]:
+    def check_header(self, file: File, spec: Spec, shard: int) -> tuple[Stamp, Stamp]:
         """Returns the file's stamp, and that of its base."""
-        file.check_size()
-        *identity, opening, serial, base, base_serial = _HEADER.unpack(read_checked(file, "header", 0, HEADER_BYTES))
+        header = read_checked(file, "header", 0, HEADER_BYTES)
+        *identity, opening, serial, base_opening, base_serial = _HEADER.unpack(header)
         if tuple(identity) != self._identity(spec, shard):
-            raise DamageError(file.path, "the file belongs to another store, array or shard")
-        return Stamp(opening.hex(), serial), Stamp(base.hex(), base_serial)
+            raise DamageError(file.location, "the file belongs to another store, array or shard")
+        return Stamp(opening.hex(), serial), Stamp(base_opening.hex(), base_serial)
 
 
-def read_checked(file: MappedFile, what: str, start: int, stop: int) -> bytes:
+def read_checked(file: File, what: str, start: int, stop: int) -> bytes:
     """A part of a file that ends with its own checksum."""
-    file.expect(max(start, 0), stop)
     try:
         return checked(file.read(start, stop))
     except CorruptChunk as error:
-        raise DamageError(file.path, f"the shard's {what} {error}: the file is corrupt or cut short") from None
+        raise DamageError(file.location, f"the shard's {what} {error}: the file is corrupt or cut short") from None

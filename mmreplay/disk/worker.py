@@ -1,6 +1,5 @@
 """The background thread that compresses and writes, in the order that it is told."""
 
-import mmap
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -8,8 +7,11 @@ from operator import attrgetter
 from queue import SimpleQueue
 from typing import Any
 
+from mmreplay.runtime import threads
+from mmreplay.runtime.reserve import Reserve
+
 _QUEUE_BYTES = 48 << 20
-_RESERVE_BYTES = 64 << 20
+_QUEUE_TASKS = 64
 _SIZE = attrgetter("size")  # Unlike a loop in Python, a sum over this cannot be broken into by a signal handler.
 
 
@@ -17,53 +19,37 @@ class Task:
     """Built on a bare lock, because a KeyboardInterrupt can break the Python-level ones in ``threading``."""
 
     def __init__(self, work: Callable[[], Any] | None, size: int) -> None:
-        self.work, self.size, self.finished = work, size, False
+        self.work = work
+        self.size = size
+        self.finished = False
         self.result: Any = None
-        self.running = threading.Lock()
-        self.running.acquire()
+        self._running = threading.Lock()
+        self._running.acquire()
 
     def finish(self) -> None:
-        self.work, self.finished = None, True
-        self.running.release()
+        self.work = None
+        self.finished = True
+        self._running.release()
 
     def wait(self) -> None:
         while not self.finished:
-            if self.running.acquire(timeout=1):
-                self.running.release()
-
-
-class Reserve:
-    """Address space that is never touched, kept so that what is held can still be committed once memory runs out."""
-
-    _space: mmap.mmap | None = None
-
-    def keep(self, more_bytes: int) -> None:
-        """Hold the usual amount and this much more. Raises MemoryError."""
-        if (space := self._space) is None or len(space) < _RESERVE_BYTES + more_bytes:
-            try:
-                self._space = mmap.mmap(-1, _RESERVE_BYTES + 2 * more_bytes, mmap.MAP_PRIVATE)
-            except OSError as error:
-                raise MemoryError from error
-
-    def run(self, work: Callable[[], Any]) -> Any:
-        """Do work that can be repeated. If memory runs out, give up the reserve and try once more."""
-        try:
-            return work()
-        except MemoryError:
-            self._space = None
-        return work()
+            if self._running.acquire(timeout=1):
+                self._running.release()
 
 
 class Worker:
-    """After a task fails, ``error`` holds why and no later task runs: a failed write must not be built upon."""
+    """After a task fails, ``error`` holds why and no later task runs: a failed write must not be built upon.
+
+    A task that runs out of memory is run again without the ``reserve``, so each must be one that can be repeated.
+    """
 
     def __init__(self) -> None:
         self.error: BaseException | None = None
+        self.reserve = Reserve()
         self._queue: SimpleQueue[Task | None] = SimpleQueue()
         self._waiting: deque[Task] = deque()
-        self._end, self.reserve = Task(None, 0), Reserve()
-        self.thread = threading.Thread(target=self._run, name="mmreplay writer", daemon=True)
-        self.thread.start()
+        self._end = Task(None, 0)
+        self._thread = threads.start(threads.Role.WRITER, self._run)
 
     def _run(self) -> None:
         while (task := self._queue.get()) is not None:
@@ -75,10 +61,13 @@ class Worker:
             task.finish()
         self._end.finish()
 
+    def _is_full(self) -> bool:
+        return len(self._waiting) > _QUEUE_TASKS or sum(map(_SIZE, self._waiting)) > _QUEUE_BYTES
+
     def submit(self, work: Callable[[], Any], size: int = 0) -> Task:
         """Queue work that holds ``size`` bytes. Waits while the queue holds too many."""
         waiting = self._waiting
-        while waiting and (waiting[0].finished or len(waiting) > 64 or sum(map(_SIZE, waiting)) > _QUEUE_BYTES):
+        while waiting and (waiting[0].finished or self._is_full()):
             waiting[0].wait()
             waiting.popleft()
         task = Task(work, size)
@@ -86,8 +75,13 @@ class Worker:
         waiting.append(task)
         return task
 
+    def mark(self) -> Task:
+        """A task that finishes when all that is queued now has."""
+        return self.submit(lambda: None)
+
     def stop(self) -> None:
         """Finish what is queued, then end the thread."""
         self._queue.put(None)
         self._end.wait()  # After an interrupt, ``join`` can take a running thread for ended.
-        self.thread.join()
+        self._thread.join()
+        self.reserve.give_up()

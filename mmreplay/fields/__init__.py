@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from mmreplay.fields.base import ArraySchema, Field
+from mmreplay.fields.columns import LINK_ARRAYS
 from mmreplay.fields.frames import FramesField
-from mmreplay.fields.packed import LINK_ARRAYS, PackedField
+from mmreplay.fields.packed import PackedField
 from mmreplay.fields.text import TextField
 from mmreplay.fields.updatable.field import UpdatableField
 from mmreplay.fields.wide import WideField
@@ -22,5 +23,9 @@ def kind_for(leaf: Leaf, others: Sequence[Leaf]) -> str:
 
 def arrays_of(schema: Schema | None) -> list[ArraySchema]:
     """The arrays of these fields and of the links between steps. The step table's come first."""
-    arrays = [array for leaf in schema.leaves for array in KINDS[leaf.kind].arrays(leaf)] if schema else []
-    return sorted([*LINK_ARRAYS, *arrays], key=lambda array: not array.is_column) if schema else []
+    if schema is None:
+        return []
+    arrays = list(LINK_ARRAYS)
+    for leaf in schema.leaves:
+        arrays += KINDS[leaf.kind].arrays(leaf)
+    return sorted(arrays, key=lambda array: not array.is_column)

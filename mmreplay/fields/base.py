@@ -1,128 +1,38 @@
-"""The protocol that every holder of arrays follows, from loading to the commit."""
+"""What a holder of one leaf adds to the protocol: how its values are appended, read, updated and copied."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay.disk import Checkpoint, Group, Output, StoredArray
-from mmreplay.errors import DamageError
-from mmreplay.index.steps import Steps
+from mmreplay.disk.heap import EncodedRows, Heap
+from mmreplay.disk.reading import Reading
+from mmreplay.fields.holder import ArraySchema, Holder, StoreContext
 from mmreplay.kernel.interface import IGNORED, OpenHeap, Slot
 from mmreplay.values.schema import Leaf
 
-if TYPE_CHECKING:
-    from mmreplay.disk.reading import Reading
 
-Arrays = dict[str, StoredArray]
-ApplySteps = list[Callable[[], None]]
+def _nothing() -> None:
+    pass
 
 
-class ArraySchema(NamedTuple):
-    """An array that a field needs. Its codec and its chunk and shard sizes are chosen by ``sizing``."""
+class PlannedUpdate(NamedTuple):
+    """One field's part of an update. Planning it has changed no step."""
 
-    name: str
-    dtype: np.dtype
-    shape: tuple[int, ...] = ()
-    resident: bool = True  # It is read whole into RAM when the store opens. Otherwise it is mapped.
-    per_step: bool = True  # Row i belongs to step i.
-    follows: str = ""  # the array whose rows it must line up with
-    most: float | None = None  # A resident value outside [0, most] is damage.
-    stack: int = 1  # how many of its rows make one value
-    is_table: bool = False  # It holds ``Records``, and is there only while it has some.
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def allows(self, values: np.ndarray) -> bool:
-        return self.most is None or not values.size or bool(values.min() >= 0 and values.max() <= self.most)
-
-    @property
-    def is_column(self) -> bool:
-        """Whether it is a column of the step table."""
-        return self.resident and self.per_step
+    ids: np.ndarray  # of the steps whose entries in the field's column change
+    columns: dict[str, np.ndarray]  # their new entries, by the column's name
+    is_possible: Callable[[], bool] = lambda: True  # If not, as after a signal handler's commit, it is planned again.
+    overwrite: Callable[[], None] = _nothing  # makes the rest of the change, and can be repeated
+    finish: Callable[[], None] = _nothing  # for when every field has been changed
 
 
-class StoreContext(NamedTuple):
-    """What the holders of one store share."""
+class NewField(NamedTuple):
+    """A field that joins a store with steps."""
 
-    group: Group
-    steps: Steps
-    capacity: int
-    arrays: Arrays  # as the store was opened
-
-
-class CommitDelta(NamedTuple):
-    """A move from one commit to a later one, or from nothing to the first."""
-
-    before: Arrays  # empty for a store that is being opened
-    after: Arrays
-    top_priority: float | None
-    # If given, damaged rows are reported here, with the error and their range, and loading goes on.
-    on_damage: Callable[[DamageError, ArraySchema, int, int], None] | None
-
-    def new_shards(self, name: str) -> list[int]:
-        """The shards of an array that were written, or patched, in between."""
-        before, after = self.before.get(name), self.after[name]
-
-        def version(stored: StoredArray, number: int) -> Any:
-            return stored.stamps.get(number), stored.patches and stored.patches_of(number)
-
-        return [n for n in after.shards if before is None or version(before, n) != version(after, n)]
-
-
-class Holder:
-    """Owns some arrays of a store: their rows in RAM, their maps and their files.
-
-    Every method but ``load`` is called under the store's lock. An interrupt can stop any of them at any line, so each
-    leaves a state from which calling it again is right.
-    """
-
-    steps: Steps
-
-    def load(self, delta: CommitDelta) -> ApplySteps:
-        """Read what a commit adds, changing nothing. The functions returned move on to it, and can be repeated."""
-        return []
-
-    def check_files(self) -> None:
-        """After the first load, check cheaply that the files that were not read fit the manifest."""
-
-    def start_writing(self, output: Output, arrays: Arrays) -> None:
-        """Prepare to append to the arrays as they were loaded."""
-
-    def flush(self) -> None:
-        """Hand the rows that are final to the worker, and let go of those that are evicted."""
-
-    def make_room(self, envs: int) -> None:
-        """Set aside the memory for one more step of any of this many environments. Follows a ``flush``."""
-
-    def version(self) -> Hashable:
-        """Anything that changes whenever the next checkpoint would differ from the last."""
-        return self.steps.stop
-
-    def checkpoint(self, whole: bool) -> list[Checkpoint]:
-        """Capture the arrays for a commit. A signal handler may call this in the middle of any other method.
-
-        A ``whole`` commit leaves no patches, so that Zarr can read it.
-        """
-        return []
-
-    def is_overgrown(self) -> bool:
-        """Whether it is time to ``prune``. Needs no lock."""
-        return False
-
-    def prune(self, running: np.ndarray) -> None:
-        """Forget what no live step needs, nor any of the episodes that are ``running``. It may pass over every step."""
-
-    def drop_pages(self) -> None:
-        """Stop counting the mapped pages that were read as this process's memory. Needs no lock."""
-
-    def release(self) -> None:
-        """Let go of every map and buffer."""
+    field: Field
+    column_values: Callable[[np.ndarray], np.ndarray]  # for the stored steps with these ids
 
 
 class Field(Holder):
@@ -133,11 +43,15 @@ class Field(Holder):
 
     kind = "nowhere"  # its name in the manifest
     feature = ""  # the name in the manifest's required_features, for a kind that format 1 does not have
+    kind_for_updates = ""  # the kind that takes over at the first update, if this one cannot be updated
+    has_frames = False  # whether it stores each frame of a stack once
+    heap: Heap | None = None  # for its mapped array, if it has one
     # To store something other than the values that are added, define ``convert(values, batched)``, which gives that.
     convert: Callable[[np.ndarray, bool], np.ndarray] | None = None
 
     def __init__(self, leaf: Leaf, context: StoreContext) -> None:
-        self.leaf, self.steps = leaf, context.steps
+        self.leaf = leaf
+        self.steps = context.steps
         if self.convert is None and leaf.storage_dtype != leaf.dtype:
             self.convert = lambda values, batched: values.view(leaf.storage_dtype)
 
@@ -151,6 +65,24 @@ class Field(Holder):
         """The arrays that a leaf adds to a store. That of its values comes first, and at most one is a column."""
         return []
 
+    @classmethod
+    def column(cls, leaf: Leaf) -> ArraySchema | None:
+        return next((array for array in cls.arrays(leaf) if array.is_column), None)
+
+    @classmethod
+    def kind_in_copy(cls, leaf: Leaf) -> str:
+        """The kind that holds the leaf in a copy of its store."""
+        return cls.kind
+
+    @classmethod
+    def taking_over(cls, leaf: Leaf, context: StoreContext, previous: Field) -> NewField:
+        """The field for the values of one whose ``kind_for_updates`` this is."""
+        raise NotImplementedError
+
+    def converted(self, values: np.ndarray, batched: bool) -> np.ndarray:
+        """What the kernel is given for these values."""
+        return values if self.convert is None else self.convert(values, batched)
+
     def slot(self, leaf: Leaf) -> Slot:
         """How the kernel appends a leaf's values."""
         return Slot(IGNORED, leaf.storage_dtype, leaf.shape)
@@ -159,15 +91,31 @@ class Field(Holder):
         """The heap that the kernel appends to, if there is one. It is asked for after each ``make_room``."""
         return None
 
+    def is_read_as_stored(self) -> bool:
+        """Whether its column has its very values, so that ``read`` need not be called."""
+        return False
+
     def read(self, reading: Reading, leaf: Leaf, ids: np.ndarray, column: Any) -> np.ndarray:
         """The values of these steps, with zeros for -1. ``column`` has the steps' entries in the leaf's column."""
-        return np.empty(ids.shape + leaf.shape, leaf.dtype) if column is None else column.view(leaf.dtype)
+        return np.empty(ids.shape + leaf.shape, leaf.dtype)
 
     def read_history(self, reading: Reading, leaf: Leaf, paths: np.ndarray, axis: int, out: np.ndarray) -> None:
         """For observations: have ``out`` filled with those of each row of ``paths``, on a new axis at ``axis``."""
 
-    def copied(self, ids: np.ndarray, source: Field, originals: np.ndarray) -> None:
-        """These steps were just appended as copies of the ``originals``, and have not been flushed."""
+    def plan_update(self, ids: np.ndarray, values: np.ndarray, places: np.ndarray) -> PlannedUpdate:
+        """Step ``ids[i]`` is to get ``values[places[i]]``. Each is live, and is named once."""
+        column = self.column(self.leaf)
+        return PlannedUpdate(ids, {} if column is None else {column.name: self.converted(values[places], True)})
+
+    def plan_encoded(self, ids: np.ndarray) -> Callable[[], EncodedRows]:
+        """What a copy of these steps needs so as to lose nothing to a lossy codec. The function needs no lock."""
+        return lambda: EncodedRows(ids, {})
+
+    def keep_encoded(self, ids: np.ndarray, originals: EncodedRows) -> None:
+        """These steps were just appended as copies, from a field with the same codec, and have not been flushed."""
+
+    def keep_file(self, step: int, file: bytes) -> None:
+        """This step was just appended, and its value was decoded from an image file, which the field may keep."""
 
     def verify(self, ids: np.ndarray) -> None:
         """Raise DamageError if these steps refer to anything that is not stored."""

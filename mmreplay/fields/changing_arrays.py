@@ -7,58 +7,86 @@ the patches come to a fair share of the array, it writes the whole array again i
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from mmreplay.disk import Checkpoint, Rewriter, StoredArray
+from mmreplay.disk.output import Checkpoint
 from mmreplay.disk.patch_file import Patch
+from mmreplay.disk.rewriter import Rewriter
+from mmreplay.disk.stored import StoredArray
 from mmreplay.errors import DamageError
-from mmreplay.fields.base import ArraySchema, CommitDelta, StoreContext
+from mmreplay.fields.holder import ArraySchema, CommitDelta, StoreContext
 from mmreplay.fields.resident import read_chunks
+from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import EPISODE
 
 Parts = Iterable[tuple[np.ndarray, np.ndarray]]  # ids, and their values
 
 _PATCH_SHARE = 0.4
 _MOST_PATCH_BYTES = 1 << 29
+_ID_BYTES = 8
 _NOTE_COST = 16  # A note takes about as much memory as this many ids.
+_FEW_IDS = 1024
+_COMMIT_COPIES = 3  # A commit copies the array and encodes that, or joins patches that together are smaller.
 
 
-def is_editable(array: ArraySchema, stored: StoredArray | None) -> bool:
+def is_changing(array: ArraySchema, stored: StoredArray | None) -> bool:
     """Whether a commit holds an array in this way, under a name of its own, with the oldest live step's row first."""
     return stored is not None and stored.spec.name != array.name
 
 
-def load(context: StoreContext, array: ArraySchema, delta: CommitDelta, lost_value: float) -> Parts:
+def commit_memory(steps: Steps, array: ArraySchema, more_steps: int = 0) -> int:
+    return _COMMIT_COPIES * array.row_bytes * (steps.stop - steps.start + more_steps)
+
+
+def load(context: StoreContext, array: ArraySchema, delta: CommitDelta, lost_value: float = 0) -> Parts:
     """The rows that a commit changes or adds. Those that are lost to damage get ``lost_value``."""
     before, stored = delta.before.get(array.name), delta.after[array.name]
-    shift = delta.after[EPISODE].start - stored.start  # from a row to its id
+    origin = delta.after[EPISODE].start - stored.start  # the id of row 0
     if before is not None and before.spec.name == stored.spec.name:
         known = {patch.stamp for patch in before.patches}
         new = [Patch(context.group, stored.spec, patch) for patch in stored.patches if patch.stamp not in known]
-        return [_entries(array, patch, shift) for patch in new]
-    if (report := delta.on_damage) is not None:
-        delta = delta._replace(on_damage=lambda error, _, a, b: report(error, array, a + shift, b + shift))
+        return [_read_patch(array, patch, origin) for patch in new]
+
+    on_damage = delta.on_damage
+
+    def report_ids(error: DamageError, array: ArraySchema, start: int, stop: int) -> None:
+        assert on_damage is not None
+        on_damage(error, array, origin + start, origin + stop)
+
+    if on_damage is not None:
+        delta = delta._replace(on_damage=report_ids)
     chunks = read_chunks(context.group, array, delta, stored.start, lost_value)
 
     def parts() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for first, values in chunks:
             skipped = max(0, stored.start - first)
-            yield np.arange(first + skipped, first + len(values)) + shift, values[skipped:]
+            yield origin + np.arange(first + skipped, first + len(values)), values[skipped:]
 
     return list(parts()) if delta.before else parts()
 
 
-def _entries(array: ArraySchema, patch: Patch, shift: int) -> tuple[np.ndarray, np.ndarray]:
-    rows, plain = patch.entries()
-    values = plain.view(array.dtype).reshape(-1, *array.shape)
+def _read_patch(array: ArraySchema, patch: Patch, origin: int) -> tuple[np.ndarray, np.ndarray]:
+    entries = patch.rows()
+    values = entries.values.view(array.dtype).reshape(-1, *array.shape)
     if not array.allows(values):
-        raise DamageError(patch.file.path, "the patch holds a value that is out of range")
-    return rows + shift, values
+        raise DamageError(patch.file.location, "the patch holds a value that is out of range")
+    return origin + entries.rows, values
 
 
-class Edits:
-    """Keeps track of the rows that no commit has yet. ``span`` copies a range of rows, and ``take`` those of some ids.
+class _Version(NamedTuple):
+    serial: int  # of the last note
+    stop: int  # of the steps
+
+
+class _Note(NamedTuple):
+    serial: int
+    ids: np.ndarray
+
+
+class ChangeLog:
+    """Keeps track of the rows that no commit has yet. ``copy_range`` and ``take`` copy those of a range, and of ids.
 
     A checkpoint has every change since the last commit that the worker has finished. So nothing is lost if it is
     interrupted, or if a signal handler's commit overtakes it.
@@ -66,70 +94,84 @@ class Edits:
 
     def __init__(
         self,
-        context: StoreContext,
+        steps: Steps,
         array: ArraySchema,
         rewriter: Rewriter,
-        span: Callable[[int, int], np.ndarray],
+        copy_range: Callable[[int, int], np.ndarray],
         take: Callable[[np.ndarray], np.ndarray],
     ) -> None:
-        self._steps, self._array, self._rewriter, self._span, self._take = context.steps, array, rewriter, span, take
-        self._notes: deque[tuple[int, np.ndarray]] = deque()  # each with its serial number
-        self._serial = self._noted = self._forgotten = 0  # The notes up to the serial ``_forgotten`` are gone.
-        self._share = _PATCH_SHARE * array.row_bytes / (array.row_bytes + 8)
-        self.captured = self._steps.stop  # No checkpoint has a step from this one on.
+        self._steps = steps
+        self._array = array
+        self._rewriter = rewriter
+        self._copy_range = copy_range
+        self._take = take
+        self._notes: deque[_Note] = deque()
+        self._serial = 0
+        self._notes_cost = 0  # in ids
+        self._forgotten = 0  # The notes up to this serial are gone.
+        self.captured = steps.stop  # No checkpoint has a step from this one on.
         # The worker sets these two: the version that is on disk, and the id of its row 0.
-        self._saved = self.version() if is_editable(array, rewriter.stored) else None
-        self._origin = self._steps.start - rewriter.stored.start if rewriter.stored else 0
+        self._saved = self.version() if is_changing(array, rewriter.stored) else None
+        self._origin = steps.start - rewriter.stored.start if rewriter.stored else 0
 
     def _most_entries(self) -> float:
-        return min(self._share * (self._steps.stop - self._steps.start), _MOST_PATCH_BYTES / self._array.row_bytes)
+        """That the patches may have together."""
+        row_bytes = self._array.row_bytes
+        share = _PATCH_SHARE * row_bytes / (row_bytes + _ID_BYTES)
+        return min(share * (self._steps.stop - self._steps.start), _MOST_PATCH_BYTES / row_bytes)
 
     def note(self, ids: np.ndarray) -> None:
         """The rows of these steps have just changed. The array of ids must not change any more."""
-        self._notes.append((self._serial + 1, ids))
-        self._serial, self._noted = self._serial + 1, self._noted + len(ids) + _NOTE_COST
-        if self._noted > 1024 and self._noted > self._most_entries():
-            self._forgotten, self._noted = self._serial, 0
+        self._notes.append(_Note(self._serial + 1, ids))
+        self._serial += 1
+        self._notes_cost += len(ids) + _NOTE_COST
+        if self._notes_cost > _FEW_IDS and self._notes_cost > self._most_entries():
+            self._forgotten = self._serial  # The next commit writes every row.
+            self._notes_cost = 0
             self._notes.clear()
 
-    def version(self) -> tuple[int, int]:
-        return self._serial, self._steps.stop
+    def version(self) -> _Version:
+        return _Version(self._serial, self._steps.stop)
 
     def checkpoint(self, whole: bool) -> list[Checkpoint]:
         saved, stored, version = self._saved, self._rewriter.stored, self.version()
-        start, stop = self._steps.start, self._steps.stop
-        if saved == version and not (whole and stored and stored.patches):
+        has_patches = stored is not None and bool(stored.patches)
+        if saved == version and not (whole and has_patches):
             return []
-        self.captured, ids = stop, None if whole or saved is None else self._changed_since(*saved)
-        write = (
-            partial(self._rewrite, start, self._span(start, stop))
-            if ids is None
-            else partial(self._patch, version, ids, self._take(ids), start)
-        )
-        # Its size is given as 0, or every add would wait until it is written. Its caller waits, so few pile up.
-        return [Checkpoint(self._array.name, 0, write, partial(self._finish, version))]
+        live = range(self._steps.start, version.stop)
+        self.captured = live.stop
+        ids = None if whole or saved is None else self._changed_since(saved)
+        if ids is None:
+            write = partial(self._rewrite, live.start, self._copy_range(live.start, live.stop))
+        else:
+            write = partial(self._patch, version, ids, self._take(ids), live)
+        return [Checkpoint(self._array.name, write, partial(self._finish, version))]
 
-    def _changed_since(self, serial: int, stop: int) -> np.ndarray | None:
+    def _changed_since(self, saved: _Version) -> np.ndarray | None:
         """The ids of the steps that changed or were added, or None if it is time to write all of them."""
-        while self._notes and self._notes[0][0] <= serial:
+        steps, stored = self._steps, self._rewriter.stored
+        while self._notes and self._notes[0].serial <= saved.serial:
             self._notes.popleft()
-        notes, stored, steps = [ids for _, ids in self._notes.copy()], self._rewriter.stored, self._steps
-        self._noted = (count := sum(map(len, notes))) + _NOTE_COST * len(notes)
-        count += steps.stop - stop + sum(patch.entries for patch in (stored.patches if stored else ()))
-        if serial < self._forgotten or count > self._most_entries():
+        edited = [note.ids for note in self._notes.copy()]
+        edited_count = sum(map(len, edited))
+        self._notes_cost = edited_count + _NOTE_COST * len(edited)
+        patched_count = sum(patch.entries for patch in stored.patches) if stored else 0
+        entries = edited_count + (steps.stop - saved.stop) + patched_count
+        if saved.serial < self._forgotten or entries > self._most_entries():
             return None
-        ids = np.concatenate([*notes, np.arange(stop, steps.stop)])
+        ids = np.concatenate([*edited, np.arange(saved.stop, steps.stop)])
         return ids[ids >= steps.start]
 
     def _rewrite(self, start: int, values: np.ndarray) -> StoredArray | None:
         self._origin = start
-        return self._rewriter.rewrite(values)
+        return self._rewriter.rewrite([values])
 
-    def _patch(self, version: tuple[int, int], ids: np.ndarray, values: np.ndarray, start: int) -> StoredArray | None:
+    def _patch(self, version: _Version, ids: np.ndarray, values: np.ndarray, live: range) -> StoredArray | None:
         if version == self._saved:
             return self._rewriter.stored
-        return self._rewriter.patch(ids - self._origin, values, start - self._origin, version[1] - self._origin)
+        live_rows = range(live.start - self._origin, live.stop - self._origin)
+        return self._rewriter.patch(ids - self._origin, values, live_rows)
 
-    def _finish(self, version: tuple[int, int]) -> None:
+    def _finish(self, version: _Version) -> None:
         self._saved = version
         self._rewriter.clean_up()

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mmreplay.disk import codecs
+from mmreplay.disk.stored import Arrays
 from mmreplay.errors import ArgumentError
 from mmreplay.fields import KINDS
-from mmreplay.fields.base import Arrays, ArraySchema
+from mmreplay.fields.holder import ArraySchema
 from mmreplay.values import trees
 from mmreplay.values.schema import Leaf, Schema
 
@@ -114,7 +115,8 @@ def _refusal(entry: _Entry, mapped: Mapping[Leaf, ArraySchema]) -> ArgumentError
         return ArgumentError(f"{where}, which is small enough to be held in RAM, and has no codec to choose")
     shown = [leaf for leaf in entry.leaves[:8] if leaf in mapped]
     shapes = ", ".join(f"{leaf.label} is {leaf.dtype} {mapped[leaf].shape}" for leaf in shown)
-    takes = getattr(codecs.named(entry.name), "takes", "")  # Only a codec that cannot hold every row has this.
+    codec = codecs.named(entry.name)
+    takes = "" if codec is None else codec.takes
     return ArgumentError(f"{where}, which takes {takes}. But {shapes}. If that is a stack of frames, pass frame_stack")
 
 

@@ -3,45 +3,29 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from mmreplay.disk import Checkpoint, Output, Rewriter
-from mmreplay.errors import ArgumentError
+from mmreplay.disk.output import Checkpoint, Output
+from mmreplay.disk.rewriter import Rewriter
+from mmreplay.disk.stored import Arrays
 from mmreplay.fields import changing_arrays
-from mmreplay.fields.base import ApplySteps, Arrays, ArraySchema, CommitDelta, Holder, StoreContext
-from mmreplay.fields.changing_arrays import Edits
+from mmreplay.fields.changing_arrays import ChangeLog
+from mmreplay.fields.holder import ApplySteps, ArraySchema, CommitDelta, Holder, StoreContext
 from mmreplay.index.sumtree import SumTree
 from mmreplay.kernel.interface import ROOM, T
 from mmreplay.runtime import limits
 from mmreplay.runtime.interruptions import repeat_if_interrupted
 from mmreplay.runtime.memory import grown
-from mmreplay.values import bfloat16, casting
 from mmreplay.values.arrays import least, most
 
 # The name is its key in Manifest.arrays: on disk, each version has a name of its own.
 PRIORITY_ARRAY = ArraySchema("priorities", np.dtype("f8"), per_step=False, most=limits.PRIORITY)
-_MOST_TREES, _IDLE_USES = 32, 4096  # A tree goes when it has not been among this many uses of any.
+_MOST_TREES = 32
+_IDLE_USES = 4096  # A tree goes when it has not been among this many uses of any.
 _FIRST_SLOTS = 1 << 22  # Past this, memory is set aside as the store fills.
 
 Search = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # from fractions of a mass to ids, and their masses
-
-
-def checked(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Priorities as a flat float64 array: one for all of ``shape``, or one each."""
-    values = casting.as_array(priorities.float() if bfloat16.is_tensor(priorities) else priorities, "priorities")
-    if values.shape != shape:
-        if values.ndim and casting.squeezed(values.shape) != casting.squeezed(shape):
-            raise ArgumentError(f"priorities: got shape {values.shape}, expected {shape}, or one number")
-        values = values.reshape(shape) if values.ndim else np.full(shape, values)
-    if values.dtype.kind == "c":
-        raise ArgumentError(f"priorities: got {values.dtype}, expected real numbers")
-    values = values.astype(np.float64, copy=False).ravel()
-    if len(values) and not (least(values) >= 0 and most(values) <= limits.PRIORITY):
-        bad = values[~((values >= 0) & (values <= limits.PRIORITY))][0]
-        raise ArgumentError(f"priorities: got {bad}, expected numbers from 0 to {limits.PRIORITY:g}. None was changed")
-    return values
 
 
 class Priorities(Holder):
@@ -51,11 +35,15 @@ class Priorities(Holder):
     """
 
     def __init__(self, alpha: float, context: StoreContext) -> None:
-        self._context, self.steps, self._capacity, self._alpha = context, context.steps, context.capacity, alpha
+        self.steps = context.steps
+        self._context = context
+        self._capacity = context.capacity
+        self._alpha = alpha
         self._raw = np.zeros(min(context.capacity, _FIRST_SLOTS))
         self._trees: dict[int, SumTree] = {}  # by stride: only the steps at multiples of it in an episode have mass
-        self._uses, self._last_used = 0, dict[int, int]()
-        self._known = 0  # the steps below ``_known`` have a priority
+        self._uses = 0  # of any tree
+        self._last_used: dict[int, int] = {}  # by stride
+        self._known = 0  # The steps below this have a priority.
         self.top: float | None = None
 
     def _mass(self, ids: np.ndarray, values: np.ndarray, stride: int) -> np.ndarray:
@@ -84,9 +72,10 @@ class Priorities(Holder):
         first = self.steps.stop
 
         def give() -> None:
-            self._set(ids := np.arange(first, self.steps.stop), values[: len(ids)])
+            ids = np.arange(first, self.steps.stop)
+            self._set(ids, values[: len(ids)])
             self._known = self.steps.stop
-            if self._edits.captured > first:  # A signal handler's commit caught up in between.
+            if self._log.captured > first:  # A signal handler's commit caught up in between.
                 self.update(ids, values[: len(ids)])
 
         try:
@@ -99,7 +88,7 @@ class Priorities(Holder):
     def update(self, ids: np.ndarray, values: np.ndarray) -> None:
         def change() -> None:
             self._set(ids, values)
-            self._edits.note(ids)
+            self._log.note(ids)
 
         self.catch_up()
         repeat_if_interrupted(change)
@@ -121,7 +110,8 @@ class Priorities(Holder):
 
     def _tree(self, stride: int) -> SumTree:
         self.catch_up()
-        self._last_used[stride] = self._uses = self._uses + 1
+        self._uses += 1
+        self._last_used[stride] = self._uses
         if len(self._trees) > 1:
             oldest = min(self._trees, key=self._last_used.__getitem__)
             if len(self._trees) > _MOST_TREES or self._uses - self._last_used[oldest] > _IDLE_USES:
@@ -137,7 +127,8 @@ class Priorities(Holder):
     @contextmanager
     def hiding(self, stride: int) -> Iterator[Callable[[np.ndarray], None]]:
         """A function that takes steps out of the draws until the block ends. The sums are then exactly as before."""
-        tree, hidden = self._tree(stride), []
+        tree = self._tree(stride)
+        hidden = []
 
         def hide(ids: np.ndarray) -> None:
             hidden.append(ids)
@@ -159,12 +150,15 @@ class Priorities(Holder):
 
     def since(self, first: int, stride: int) -> tuple[float, Search]:
         """The mass of the steps from the id ``first`` on, and a way to search it."""
-        tree, start, capacity = self._tree(stride), self.steps.start, self._capacity
+        tree = self._tree(stride)
+        start, capacity = self.steps.start, self._capacity
         total, find = tree.total, tree.find
-        if first > start:
-            low, high = first % capacity, first % capacity + self.steps.stop - first
+        if first > start:  # Their slots are one range, or two if they wrap around.
+            low = first % capacity
+            high = low + self.steps.stop - first
             nodes = tree.cover([(low, min(high, capacity)), (0, max(0, high - capacity))])
-            total, find = float(tree.get(nodes).sum()), partial(tree.find_under, nodes)
+            total = float(tree.get(nodes).sum())
+            find = partial(tree.find_under, nodes)
 
         def search(fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             slots = find(fractions)
@@ -175,38 +169,53 @@ class Priorities(Holder):
     def _make_slots(self, stop: int) -> None:
         """For the ids below ``stop``. Empty slots change no sum, so the draws do not depend on how many there are."""
         if len(self._raw) < min(stop, self._capacity):
-            self._trees, self._raw = {}, grown(self._raw, min(2 * stop, self._capacity))
+            larger = grown(self._raw, min(2 * stop, self._capacity))
+            self._trees = {}
+            self._raw = larger
 
     def make_room(self, envs: int) -> None:
         self._make_slots(self.steps.counters[ROOM])
 
     def load(self, delta: CommitDelta) -> ApplySteps:
-        top, is_stored = delta.top_priority, PRIORITY_ARRAY.name in delta.after
-        parts = changing_arrays.load(self._context, PRIORITY_ARRAY, delta, top or 1.0) if is_stored else ()
-        dropped = self.steps.dropped
+        top = delta.top_priority
+        is_stored = self.is_saved(delta.after)
+        changes = changing_arrays.load(self._context, PRIORITY_ARRAY, delta, top or 1.0) if is_stored else []
+        dropped_before = self.steps.dropped
 
-        def move() -> None:
+        def move_on() -> None:
             self._make_slots(self.steps.stop)
-            if not is_stored or self.steps.dropped is not dropped:
+            newly_dropped = self.steps.dropped_since(dropped_before)
+            if not is_stored or newly_dropped is None:
                 self._trees = {}
-            for ids, values in parts:
+            for ids, values in changes:
                 self._set(ids, values)
-            self.top, self._known = top, self.steps.stop if is_stored else self.steps.start
+            if newly_dropped is not None and self._trees:
+                self._set(newly_dropped, self._raw[newly_dropped % self._capacity])
+            self.top = top
+            self._known = self.steps.stop if is_stored else self.steps.start
 
-        return [move]
+        return [move_on]
+
+    def is_saved(self, arrays: Arrays) -> bool:
+        """A store has no priorities yet if it has only now been given ``alpha``."""
+        return PRIORITY_ARRAY.name in arrays
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
         rewriter = Rewriter(self._context.group, output, PRIORITY_ARRAY.name, arrays.get(PRIORITY_ARRAY.name))
-        self._edits = Edits(self._context, PRIORITY_ARRAY, rewriter, self._span, self.get)
+        self._log = ChangeLog(self.steps, PRIORITY_ARRAY, rewriter, self._copy_range, self.get)
 
-    def _span(self, start: int, stop: int) -> np.ndarray:
-        first, count = start % self._capacity, stop - start
-        return np.concatenate([self._raw[first : first + count], self._raw[: max(0, first + count - self._capacity)]])
+    def _copy_range(self, start: int, stop: int) -> np.ndarray:
+        low = start % self._capacity
+        high = low + stop - start
+        return np.concatenate([self._raw[low:high], self._raw[: max(0, high - self._capacity)]])
+
+    def commit_memory(self, more_steps: int) -> int:
+        return changing_arrays.commit_memory(self.steps, PRIORITY_ARRAY, more_steps)
 
     def version(self) -> Hashable:
         self.catch_up()
-        return self._edits.version()
+        return self._log.version()
 
     def checkpoint(self, whole: bool) -> list[Checkpoint]:
         self.catch_up()
-        return self._edits.checkpoint(whole)
+        return self._log.checkpoint(whole)

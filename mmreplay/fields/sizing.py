@@ -1,10 +1,11 @@
 """Choosing the chunk and shard sizes of each array of a new store."""
 
-from mmreplay.disk import StoredArray, codecs
+from mmreplay.disk import codecs
 from mmreplay.disk.layout import MAX_SHARD_BYTES, MAX_SHARD_CHUNKS, Spec, power_of_two
+from mmreplay.disk.stored import Arrays, StoredArray
 from mmreplay.fields import arrays_of
-from mmreplay.fields.base import Arrays, ArraySchema
 from mmreplay.fields.choices import Choices, mapped_arrays
+from mmreplay.fields.holder import ArraySchema
 from mmreplay.values.schema import Schema
 
 _TAILS_BYTES = 128 << 20  # the last shards of all mapped arrays together, which wait in RAM

@@ -1,15 +1,19 @@
 """Text: each distinct string is kept once, in a table, and a column of the step table has its number."""
 
+import math
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mmreplay.disk import Checkpoint, Output
+from mmreplay.disk.output import Checkpoint, Output
 from mmreplay.disk.reading import Reading
+from mmreplay.disk.stored import Arrays
 from mmreplay.errors import DamageError
-from mmreplay.fields.base import ApplySteps, Arrays, ArraySchema, CommitDelta, Field, StoreContext
-from mmreplay.fields.frames import arrange
+from mmreplay.fields.base import Field
+from mmreplay.fields.frames import arrange, column_name, history_entries
+from mmreplay.fields.holder import ApplySteps, ArraySchema, CommitDelta, Host, StoreContext
 from mmreplay.fields.records import Records, table_array
 from mmreplay.kernel.interface import COLUMN, Slot
 from mmreplay.values.arrays import sorted_set
@@ -17,10 +21,7 @@ from mmreplay.values.casting import TEXT
 from mmreplay.values.schema import FLAGS, Leaf
 
 _NUMBER = np.dtype(np.int64)
-
-
-def _column(leaf: Leaf) -> str:
-    return f"next_{leaf.name}" if leaf.path[0] == "next_obs" else f"ref_{leaf.name}"
+_EMPTY = 0  # the number of the empty string, which is also what pads a window
 
 
 def _checked(value: Any) -> str:
@@ -30,14 +31,15 @@ def _checked(value: Any) -> str:
 
 
 class TextField(Field):
-    """The number 0 stands for the empty string, which is also what pads a window."""
-
-    kind, feature = "text", "text"
+    kind = "text"
+    feature = "text"
 
     def __init__(self, leaf: Leaf, context: StoreContext) -> None:
         super().__init__(leaf, context)
-        self._table, self._folder = Records(context, f"texts_{leaf.name}", _checked), context.group.path
-        self._numbers, self._last = dict[str, int](), 0  # for a writer: each text's number, and the highest
+        self._group = context.group
+        self._table = Records(context, f"texts_{leaf.name}", _checked)
+        self._numbers: dict[str, int] = {}  # for a writer
+        self._last_number = _EMPTY
 
     @classmethod
     def takes(cls, leaf: Leaf, others: Sequence[Leaf]) -> bool:
@@ -45,64 +47,74 @@ class TextField(Field):
 
     @classmethod
     def arrays(cls, leaf: Leaf) -> list[ArraySchema]:
-        column = ArraySchema(_column(leaf), _NUMBER, leaf.shape, most=np.inf)
+        column = ArraySchema(column_name(leaf), _NUMBER, leaf.shape, most=np.inf)
         return [column] if leaf.path[0] == "next_obs" else [column, table_array(f"texts_{leaf.name}")]
 
+    def _columns(self) -> list[str]:
+        """Its own, and that of its twin in next_obs if it has one."""
+        return [name for name in (f"ref_{self.leaf.name}", f"next_{self.leaf.name}") if name in self.steps.columns]
+
     def slot(self, leaf: Leaf) -> Slot:
-        return Slot(COLUMN, _NUMBER, leaf.shape, column=_column(leaf))
+        return Slot(COLUMN, _NUMBER, leaf.shape, column=column_name(leaf))
 
     def _number(self, text: str) -> int:
-        if (number := self._numbers.get(text)) is None:
-            self._last = number = self._last + 1
-            self._table.put(number, text, len(text))
+        number = self._numbers.get(text)
+        if number is None:
+            self._last_number += 1
+            number = self._last_number
+            self._table.put(number, text)
             self._numbers[text] = number
         return number
 
     def convert(self, values: np.ndarray, batched: bool) -> np.ndarray:
         return np.array([self._number(text) for text in values.ravel().tolist()], _NUMBER).reshape(values.shape)
 
-    def read(self, reading: Reading, leaf: Leaf, ids: np.ndarray, column: Any) -> np.ndarray:
-        (numbers, places), table = np.unique(column, return_inverse=True), self._table.values
+    def _texts(self, leaf: Leaf, numbers: np.ndarray) -> np.ndarray:
+        distinct, places = np.unique(numbers, return_inverse=True)
+        table = self._table.values
         try:
-            texts = np.array([table[number] if number else "" for number in numbers.tolist()], TEXT)
+            texts = ["" if number == _EMPTY else table[number] for number in distinct.tolist()]
         except KeyError as error:
-            raise DamageError(self._folder, f"a step refers to text {error} of {leaf.label}, which is gone") from None
-        return texts[places.ravel()].reshape(column.shape)
+            problem = f"a step refers to text {error} of {leaf.label}, which is gone"
+            raise DamageError(self._group.locate(), problem) from None
+        return np.array(texts, TEXT)[places.ravel()].reshape(numbers.shape)
+
+    def read(self, reading: Reading, leaf: Leaf, ids: np.ndarray, column: Any) -> np.ndarray:
+        return self._texts(leaf, column)
 
     def read_history(self, reading: Reading, leaf: Leaf, paths: np.ndarray, axis: int, out: np.ndarray) -> None:
-        numbers = self.steps.column(_column(self.leaf), paths)
-        if leaf.path[0] == "next_obs":
-            numbers = np.concatenate([numbers[:, 1:], self.steps.column(_column(leaf), paths[:, -1:])], axis=1)
-        arrange(leaf, axis, paths.shape[1], self.read(reading, leaf, paths, numbers), out)
-
-    def _columns(self) -> list[str]:
-        return [name for name in (_column(self.leaf), f"next_{self.leaf.name}") if name in self.steps.columns]
+        texts = self._texts(leaf, history_entries(self.steps, leaf, paths))
+        arrange(leaf, axis, paths.shape[1], texts, out)
 
     def verify(self, ids: np.ndarray) -> None:
         for name in self._columns():
-            self.read(None, self.leaf, ids, self.steps.column(name, ids))  # type: ignore[arg-type]
+            self._texts(self.leaf, self.steps.column(name, ids))
 
     def load(self, delta: CommitDelta) -> ApplySteps:
-        found = self._table.read(delta)
-        return [lambda: self._table.use(*found)]
+        return [partial(self._table.use, self._table.read(delta))]
 
     def start_writing(self, output: Output, arrays: Arrays) -> None:
         self._table.start_writing(output, arrays)
-        self._numbers = {"": 0} | {text: number for number, text in self._table.values.items()}
-        self._last = max(self._table.values, default=0)
+        self._numbers = {"": _EMPTY} | {text: number for number, text in self._table.values.items()}
+        self._last_number = max(self._table.values, default=_EMPTY)
 
-    def is_overgrown(self) -> bool:
-        return self._table.is_overgrown()
+    def collect_garbage_if_due(self, host: Host) -> None:
+        self._table.prune_if_due(host, self.prune)
 
     def prune(self, running: np.ndarray) -> None:
-        steps, used = self.steps, set[int]()
-        for start, stop in steps.spans(steps.start):
-            used.update(*(sorted_set(steps.ring.read(start, stop, name)).tolist() for name in self._columns()))
-        self._numbers = {text: number for text, number in self._numbers.items() if number in used or not number}
+        used = {_EMPTY}
+        for start, stop in self.steps.spans(self.steps.start):
+            for name in self._columns():
+                used.update(sorted_set(self.steps.ring.read(start, stop, name)).tolist())
+        self._numbers = {text: number for text, number in self._numbers.items() if number in used}
         self._table.keep_only(sorted(used))
 
     def version(self) -> Hashable:
-        return self._table.serial
+        return self._table.version()
+
+    def commit_memory(self, more_steps: int) -> int:
+        texts_a_step = 2 * math.prod(self.leaf.shape)  # with those of next_obs
+        return self._table.commit_memory(more_steps * texts_a_step)
 
     def checkpoint(self, whole: bool) -> list[Checkpoint]:
         return self._table.checkpoint(whole)

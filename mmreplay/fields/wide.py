@@ -1,28 +1,74 @@
-"""Wide fields: one row for each step, read from the map."""
+"""Wide fields: one row for each step, read from the map. Their class is also the base of the others with a heap."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mmreplay.disk import Checkpoint, Output
-from mmreplay.disk.heap import Heap
+from mmreplay.disk.heap import EncodedRows, Heap
+from mmreplay.disk.output import Checkpoint, Output
 from mmreplay.disk.reading import Reading
-from mmreplay.fields.base import ApplySteps, Arrays, ArraySchema, CommitDelta, Field, StoreContext
+from mmreplay.disk.stored import Arrays
+from mmreplay.fields.base import Field
+from mmreplay.fields.holder import ApplySteps, ArraySchema, CommitDelta, StoreContext
 from mmreplay.kernel.interface import ROW, OpenHeap, Slot
 from mmreplay.kernel.reference_append import rows_needed
 from mmreplay.values.casting import TEXT
 from mmreplay.values.schema import Leaf
 
 
-class WideField(Field):
-    kind = "rows"
+class HeapField(Field):
+    """A field whose values are rows of a heap."""
+
+    heap: Heap
 
     def __init__(self, leaf: Leaf, context: StoreContext, heap: Heap | None = None) -> None:
+        """``heap`` is that of a field which this one takes over from."""
         super().__init__(leaf, context)
-        spec = heap.spec if heap else context.arrays[self.arrays(leaf)[0].name].spec
-        expected_rows = context.capacity + context.capacity // 32 + 2 * spec.shard_rows
-        self.heap = heap or Heap(context.group, spec, leaf.stack, leaf.outer, expected_rows)
+        if heap is None:
+            spec = context.arrays[self.arrays(leaf)[0].name].spec
+            expected_rows = context.capacity + context.capacity // 32 + 2 * spec.shard_rows
+            heap = Heap(context.group, spec, leaf.stack, leaf.outer, expected_rows)
+        self.heap = heap
+
+    def rows_of(self, ids: np.ndarray) -> np.ndarray:
+        """The rows of the heap that these steps use, with a first axis of steps."""
+        raise NotImplementedError
+
+    def plan_encoded(self, ids: np.ndarray) -> Callable[[], EncodedRows]:
+        return self.heap.plan_encoded(self.rows_of(ids))
+
+    def keep_encoded(self, ids: np.ndarray, originals: EncodedRows) -> None:
+        if originals.stored:
+            self.heap.keep_encoded(self.rows_of(ids), originals)
+
+    def keep_file(self, step: int, file: bytes) -> None:
+        if self.leaf.stack == 1:
+            self.heap.keep_file(int(self.rows_of(np.array([step])).flat[0]), file)
+
+    def load(self, delta: CommitDelta) -> ApplySteps:
+        name = self.heap.spec.name
+        return [self.heap.load(delta.after[name], delta.new_shards(name), lazily=delta.on_damage is not None)]
+
+    def check_files(self) -> None:
+        self.heap.check_last_shard()
+
+    def start_writing(self, output: Output, arrays: Arrays) -> None:
+        self.heap.start_writing(output, arrays[self.heap.spec.name])
+
+    def commit_memory(self, more_steps: int) -> int:
+        return self.heap.commit_memory()
+
+    def drop_pages(self) -> None:
+        self.heap.shards.drop_pages()
+
+    def release(self) -> None:
+        self.heap.release()
+
+
+class WideField(HeapField):
+    kind = "rows"
+    kind_for_updates = "revised"
 
     @classmethod
     def takes(cls, leaf: Leaf, others: Sequence[Leaf]) -> bool:
@@ -36,27 +82,13 @@ class WideField(Field):
         return Slot(ROW, leaf.storage_dtype, leaf.shape, leaf.rounds)
 
     def open_heap(self) -> OpenHeap:
-        return OpenHeap(self.heap.numbers, self.heap.links.data, self.heap.staging.blocks)
+        return self.heap.for_kernel()
 
     def read(self, reading: Reading, leaf: Leaf, ids: np.ndarray, column: Any) -> np.ndarray:
         return reading.fill(self.heap, ids, reading.empty(ids.shape + leaf.shape, leaf.dtype))
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
-        """The rows of the heap that these steps use."""
         return ids
-
-    def copied(self, ids: np.ndarray, source: Field, originals: np.ndarray) -> None:
-        if isinstance(source, WideField) and self.heap.spec.codec.lossy and source.heap.spec.codec.lossy:
-            self.heap.keep_encoded(self.rows_of(ids), source.heap, source.rows_of(originals))
-
-    def load(self, delta: CommitDelta) -> ApplySteps:
-        return self.heap.load(delta)
-
-    def check_files(self) -> None:
-        self.heap.maps.shard((self.heap.head - 1) // self.heap.spec.shard_rows).checked().check_sizes()
-
-    def start_writing(self, output: Output, arrays: Arrays) -> None:
-        self.heap.start_writing(output, arrays[self.heap.spec.name])
 
     def flush(self) -> None:
         self.heap.flush(self.steps.stop, self.steps.start)
@@ -67,12 +99,4 @@ class WideField(Field):
             staging.add_block(blank=staging.stop < self.heap.head)  # Rows below a first id are never written.
 
     def checkpoint(self, whole: bool) -> list[Checkpoint]:
-        return [self.heap.checkpoint(self.steps.start, self.steps.stop, whole)]
-
-    def drop_pages(self) -> None:
-        for shard in self.heap.maps.ready.members.values():
-            for file in shard.files:
-                file.drop_pages()
-
-    def release(self) -> None:
-        self.heap.release()
+        return [self.heap.checkpoint(range(self.steps.start, self.steps.stop), whole)]

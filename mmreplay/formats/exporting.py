@@ -17,12 +17,11 @@ from mmreplay.formats import catalog, html
 from mmreplay.formats.common import record
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import Transfer
-from mmreplay.kernel.interface import T
 from mmreplay.reports.page import Report
 from mmreplay.sampling import drafts
-from mmreplay.sampling.ids import as_ids, check_stored
+from mmreplay.sampling.ids import as_ids
 from mmreplay.sampling.step_reader import IDS_ARE_MEANT
-from mmreplay.store import Progress, StrPath, manifest, opening
+from mmreplay.store import Progress, StrPath, as_root, manifest
 from mmreplay.tools import destinations
 from mmreplay.values import checks
 from mmreplay.values.schema import Leaf, Schema
@@ -96,13 +95,12 @@ def _chosen(view: View, episodes: Any, steps: Any) -> tuple[list[tuple[np.ndarra
     """Each run of chosen ids with its episode, and whether the episodes come from more than one environment."""
     listed = (view if episodes is None else view.view(episodes)).episodes()
     runs = [(episode.ids, episode) for episode in listed]
-    if runs and (steps is not None or reader_of(view).members is not reader_of(view).bounds):
+    if runs and (steps is not None or not reader_of(view).has_whole_episodes):
         every = np.concatenate([episode.ids for episode in listed])
         ids = every if steps is None else as_ids(steps).reshape(-1)
-        with store_of(view).lock:
-            table = store_of(view).readable().steps
-            check_stored(table, None, ids[~table.are_dropped(ids)])
-            times = table.column(T, every)
+        store = store_of(view)
+        store.check_live(store.undropped(ids))
+        times = store.links(every).t
         ends = np.cumsum(list(map(len, listed)))[:-1]
         parts, runs = zip(listed, np.split(np.isin(every, ids), ends), np.split(times, ends), strict=True), []
         for episode, mask, t in parts:
@@ -124,7 +122,7 @@ def _leaves(schema: Schema, fields: Any) -> tuple[Leaf, ...]:
 def _report(
     view: View, target: Path, episodes: Any, steps: Any, fields: Any, fps: Any, force: bool, progress: Progress | None
 ) -> Transfer:
-    schema, runs = store_of(view).contents.schema, None
+    schema, runs = store_of(view).schema, None
     if episodes is not None or steps is not None:
         runs = [(ids, episode.id) for ids, episode in _chosen(view, episodes, steps)[0]]
     report = Report(reader_of(view), _leaves(schema, fields) if schema else (), runs, fps, progress)
@@ -160,21 +158,22 @@ def export(
 
     Returns the ``format``, the numbers of ``steps`` and ``episodes``, and ``notes`` on what was left out or filled in.
     """
-    target = opening.as_root(out)
+    target = as_root(out)
     checks.one_of("format", format, *catalog.WRITERS, None)
     fps = None if fps is None else checks.real("fps", fps, 0.01, 1000)
     with ExitStack() as cleanup:
         view = source if isinstance(source, View) else cleanup.enter_context(buffer.open(source))
-        contents = store_of(view).readable()
-        destinations.check_apart(target, contents.root)
+        store = store_of(view)
+        store.check_open()
+        destinations.check_apart(target, store.root)
         format = format or catalog.by_suffix(target)
         if fps is not None and format not in ("lerobot", "mp4", "html"):
             raise ArgumentError(f"--fps is for the format lerobot, and for mp4 and html. {format} has no place for it")
         if format == "html":
             return _report(view, target, episodes, steps, fields, fps, force, progress)
-        if contents.schema is None:
-            raise EmptyError(f"{contents.root} has no steps to export")
-        leaves, (runs, many_envs) = _leaves(contents.schema, fields), _chosen(view, episodes, steps)
+        if store.schema is None:
+            raise EmptyError(f"{store.location} has no steps to export")
+        leaves, (runs, many_envs) = _leaves(store.schema, fields), _chosen(view, episodes, steps)
         parts = [ids for ids, _ in runs]
         selection = Selection(view, leaves, parts, target, progress)
         selection.fps = fps
@@ -182,7 +181,7 @@ def export(
         selection.record.labels = [(end - 1, labels) for end, (_, episode) in ends if (labels := episode.labels)]
         with _staged(target, force) as path:
             catalog.WRITERS[format].write(path, selection)
-    if format not in ("gif", "mp4") and contents.priorities is not None:
+    if format not in ("gif", "mp4") and store.manifest.alpha is not None:
         selection.notes.append("Left out the priorities: the format has no place for them")
     if format not in ("gif", "mp4") and many_envs:
         selection.notes.append("Left out which environment played each episode: episodes follow one another")

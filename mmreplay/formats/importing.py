@@ -13,7 +13,7 @@ from mmreplay.formats.common import pictures, stacking
 from mmreplay.formats.common.review import ImportReview
 from mmreplay.formats.common.source import REWARD, ImportStream, Job, Piece, Transfer, ahead
 from mmreplay.runtime import limits
-from mmreplay.store import Manifest, Progress, StrPath, folder, manifest, opening
+from mmreplay.store import Manifest, Progress, StrPath, as_root, claimed, folder, manifest
 from mmreplay.store.settings import Settings
 from mmreplay.tools import destinations
 from mmreplay.values import checks, trees
@@ -121,8 +121,8 @@ def _append(root: Path, asked: Manifest, source: ImportStream, progress: Progres
     try:
         new_steps.fill(root, asked, source, None, progress)
     except BaseException:
-        with suppress(MMReplayError):  # Opening clears the files that were not committed, now or the next time.
-            opening.open_locked(root, None)[0].release()
+        with suppress(MMReplayError), claimed(root):
+            pass  # Opening clears the files that were not committed, now or the next time.
         raise
 
 
@@ -194,7 +194,7 @@ def import_from(
 
     Returns a Transfer, with ``notes`` on what was left out, filled in, or looks wrong.
     """
-    origin, root = opening.as_root(source), opening.as_root(path)
+    origin, root = as_root(source), as_root(path)
     checks.one_of("format", format, *catalog.READERS, None)
     capacity = None if capacity is None else checks.whole("capacity", capacity, 1)
     length = None if episode_length is None else checks.whole("episode_length", episode_length, 1)

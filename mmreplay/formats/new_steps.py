@@ -7,14 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from mmreplay.disk.local import LocalStorage
 from mmreplay.errors import StorageError
 from mmreplay.fields import choices
-from mmreplay.fields.wide import WideField
 from mmreplay.formats.common.source import ImportStream, Piece, ahead
-from mmreplay.kernel.interface import EPISODE
-from mmreplay.store import Manifest, Progress, adding, editing, manifest, store
+from mmreplay.store import Manifest, Progress, StoreReader, manifest, open_writer
+from mmreplay.store.footprint import Footprint
 from mmreplay.tools import regrowth
 from mmreplay.values import checks, trees
 from mmreplay.values.casting import squeezed
@@ -24,23 +22,9 @@ _SAMPLE_BYTES = 32 << 20
 _INDEX_BYTES = 64  # more than a step's links and references take on disk
 
 
-def _keep_files(target: store.Store, piece: Piece, row: int, ids: np.ndarray) -> None:
-    """Have a step's JPEG files stored as they are, unless the caller chose another codec or a quality."""
-    contents = target.contents
-    for path, files in piece.files.items():
-        assert contents.schema is not None
-        field = contents.fields[(leaf := contents.schema.by_path[path]).name]
-        if (
-            isinstance(field, WideField)
-            and field.heap.spec.choice == "jpeg"
-            and leaf.stack == 1
-            and path[0] != "next_obs"
-        ):
-            field.heap.keep_file(int(field.rows_of(ids).flat[0]), files[row])
-
-
-def _add(target: store.Store, piece: Piece) -> None:
-    values, schema = dict(piece.values), target.contents.schema
+def _add(target: StoreReader, piece: Piece) -> None:
+    adder = target.writer().adder
+    values, schema = dict(piece.values), target.schema
     for leaf in schema.leaves if schema else ():  # A column of (N, 1) fits a store of scalars, and the other way round.
         if (value := values.get(leaf.path)) is not None and squeezed(value.shape[1:]) == squeezed(leaf.shape):
             values[leaf.path] = value.reshape(len(value), *leaf.shape)
@@ -51,13 +35,14 @@ def _add(target: store.Store, piece: Piece) -> None:
 
     if piece.files and piece.first is not None:  # One at a time, as the next step may send this one to be encoded.
         for row in range(piece.steps):
-            ids = adding.extend(target, *arguments(slice(row, row + 1)), 0, piece.first[row], None)
-            _keep_files(target, piece, row, ids)
+            (step,) = adder.extend(*arguments(slice(row, row + 1)), first=piece.first[row]).tolist()
+            for path, files in piece.files.items():
+                adder.keep_file(path, step, files[row])
     elif piece.envs == 1:
-        adding.extend(target, *arguments(slice(None)), 0, piece.first, None)
+        adder.extend(*arguments(slice(None)), first=piece.first)
     else:
         for at in range(0, piece.steps, piece.envs):
-            adding.add_batch(target, *arguments(slice(at, at + piece.envs)), None, None, None, None)
+            adder.add_batch(*arguments(slice(at, at + piece.envs)))
 
 
 def fill(
@@ -70,28 +55,28 @@ def fill(
 ) -> None:
     """Add every step in one commit, or none. A new store can be given the fields of another, as ``like``."""
     regrowth.fit(root, asked)
-    target = store.writer(root, asked, None)
+    target = open_writer(root, asked)
     try:
-        target.adviser.mute("resets", "unshifted", "unstacked")  # The caller does not choose the arguments of add.
-        before = target.contents.steps.stop
+        writer = target.writer()
+        writer.adder.mute("resets", "unshifted", "unstacked")  # The caller does not choose the arguments of add.
+        first_id = target.id_stop
         if like is not None:
-            target.define(like)
+            writer.adder.define(like)
         for piece in source.pieces:
             _add(target, piece)
             if progress is not None:
-                progress(target.contents.steps.stop - before, source.steps)
-        steps = target.contents.steps
+                progress(target.id_stop - first_id, source.steps)
         for row, labels in source.labels:
-            if (last := before + checks.whole("a label's row", row, 0, source.steps - 1)) >= steps.start:
-                editing.label(target, int(steps.column(EPISODE, np.array(last))), checks.labels(labels))
-        target.commit(meta or None, whole=True)
+            step = first_id + checks.whole("a label's row", row, 0, source.steps - 1)
+            if step >= target.id_range.start:
+                writer.editor.label(step, checks.labels(labels))
+        writer.commit(meta or None, whole=True)
     finally:
         target.close(commit=False)
 
 
 def disk_bytes(root: Path) -> int:
-    commit = manifest.read(root)
-    return sum(file.stat().st_size for stored in commit.arrays.values() for file in commit.files(root).files(stored))
+    return Footprint(LocalStorage(root), manifest.read(root)).disk_bytes
 
 
 def trial(source: ImportStream, asked: Manifest) -> tuple[int, Manifest]:

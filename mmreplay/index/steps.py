@@ -1,20 +1,23 @@
 """The step table: one packed row for each live step, so that a sample costs one cache miss."""
 
-from array import array
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from mmreplay import kernel
+from mmreplay.errors import EvictedError, IdError
+from mmreplay.index.dropped import DroppedIds
 from mmreplay.index.ring import Ring
-from mmreplay.kernel.interface import ENV, EPISODE, LINK_COLUMNS, NEXT, START, STOP
+from mmreplay.kernel.interface import ENV, EPISODE, LINK_COLUMNS, NEXT, START, STOP, step_counters
 from mmreplay.runtime import parallel
 from mmreplay.runtime.memory import grown
-from mmreplay.values.arrays import contains, sorted_set
+from mmreplay.values.arrays import contains, least, most, sorted_set
 
 _SCAN = 1 << 18  # rows at a time, to bound the memory of a pass over the table
 _FEW_EPISODES = 256  # The steps of this many are found by their links, and those of more by a pass.
+_FIRST_WALK = 64  # steps. Each further walk along the links is twice as long,
+_LONGEST_WALK = 4096  # up to this.
 _LINK_COST = 16  # A pass gets through about this many steps in the time that it takes to follow a link.
 
 
@@ -25,10 +28,10 @@ class Steps:
         # Narrow values go first, where they fill the gap behind the links.
         by_width = sorted(columns.items(), key=lambda item: item[1].alignment)
         self.ring = Ring(np.dtype([*LINK_COLUMNS.items(), *by_width], align=True), capacity + slack)
-        self.counters = array("q", [0, 0, 0, 0, 0, 0, self.dtype.itemsize, capacity])
-        # The sorted ids of the dropped steps, which may be evicted too, and for each, how many ids below it are not.
-        self.dropped: tuple[np.ndarray, np.ndarray] | None = None
-        self._newest = 0, np.empty(0, np.int64)  # up to which id they were looked for, and the id for each environment
+        self.counters = step_counters(self.dtype.itemsize, capacity)
+        self.dropped: DroppedIds | None = None
+        self._newest = np.empty(0, np.int64)  # see ``newest``
+        self._newest_stop = 0  # It was found among the steps below this.
 
     @property
     def dtype(self) -> np.dtype:
@@ -45,6 +48,10 @@ class Steps:
     @property
     def stop(self) -> int:
         return self.counters[STOP]
+
+    def offset_of(self, column: str) -> int:
+        """In a row, in bytes."""
+        return self.ring.data.dtype.fields[column][1]
 
     def column(self, name: str, ids: np.ndarray) -> np.ndarray:
         """A column's values. Those for -1 are arbitrary."""
@@ -63,13 +70,20 @@ class Steps:
 
     def widened(self, columns: Mapping[str, np.dtype]) -> np.ndarray:
         """A copy of the ring's data with more columns, which are zeros. The others stay at their offsets."""
-        old, fields = self.ring.data, dict[str, Any](self.dtype.fields or {})
-        end = max(dtype.itemsize + offset for dtype, offset, *_ in fields.values())
+        old = self.ring.data
+        formats = {name: old.dtype[name] for name in self.columns}
+        offsets = {name: self.offset_of(name) for name in self.columns}
+        end = max(offsets[name] + formats[name].itemsize for name in self.columns)
         for name, dtype in columns.items():
-            fields[name] = dtype, (offset := end + -end % dtype.alignment)
-            end = offset + dtype.itemsize
-        formats, offsets = zip(*(field[:2] for field in fields.values()), strict=True)
-        layout = {"names": list(fields), "formats": formats, "offsets": offsets, "itemsize": end + -end % 8}
+            formats[name] = dtype
+            offsets[name] = end + -end % dtype.alignment
+            end = offsets[name] + dtype.itemsize
+        layout = {
+            "names": list(formats),
+            "formats": list(formats.values()),
+            "offsets": list(offsets.values()),
+            "itemsize": end + -end % 8,
+        }
         new = np.zeros(len(old), np.dtype(layout))  # type: ignore[call-overload]
         new.view(np.uint8).reshape(len(old), -1)[:, : old.itemsize] = old.view(np.uint8).reshape(len(old), -1)
         return new
@@ -82,13 +96,15 @@ class Steps:
             found = self._along(sorted_set(begun[self.column(EPISODE, begun) == begun]))
             if found is not None:
                 return found
-        is_wanted, evicted = np.zeros(self.stop - self.start, bool), np.sort(episodes[episodes < self.start])
+        begun_earlier = np.sort(episodes[episodes < self.start])
+        is_wanted = np.zeros(self.stop - self.start, bool)
         is_wanted[begun - self.start] = True
 
         def wanted(at: int, stop: int) -> np.ndarray:
             column = self.ring.read(at, stop, EPISODE)
-            chosen, early = is_wanted.take(column - self.start, mode="clip"), column < self.start
-            chosen[early] = contains(evicted, column[early])
+            chosen = is_wanted.take(column - self.start, mode="clip")
+            is_early = column < self.start
+            chosen[is_early] = contains(begun_earlier, column[is_early])
             return chosen
 
         return self._where(wanted, max(self.start, int(episodes.min())))
@@ -107,24 +123,41 @@ class Steps:
 
     def _along(self, firsts: np.ndarray) -> np.ndarray | None:
         """These steps and the rest of their episodes, in order. None once they are so many that a pass is quicker."""
-        found, length = [firsts], 64
+        found = [firsts]
+        length = _FIRST_WALK
         while len(firsts):
             if sum(map(len, found)) > (self.stop - self.start) // _LINK_COST:
                 return None
             paths = self.walk(firsts, length)[:, 1:]
             found.append(paths[paths >= 0])
-            firsts, length = paths[paths[:, -1] >= 0, -1], min(2 * length, 4096)
+            lasts = paths[:, -1]
+            firsts = lasts[lasts >= 0]
+            length = min(2 * length, _LONGEST_WALK)
         return np.sort(np.concatenate(found))
 
     def drop(self, ids: np.ndarray) -> None:
-        if len(ids):
-            earlier = self.dropped[0] if self.dropped else ids[:0]  # Read once: a signal handler may get in between.
-            every = np.concatenate([earlier[earlier >= self.start], ids[~contains(earlier, ids)]])
-            every.sort(kind="stable")
-            self.dropped = every, every - np.arange(len(every))
+        """``ids`` are sorted. It can be repeated."""
+        earlier = self.dropped or DroppedIds()  # Read once: a signal handler may get in between.
+        new = ids[~earlier.has(ids)]
+        if len(new):
+            self.dropped = earlier.with_more(new, self.start)
+
+    def dropped_since(self, earlier: DroppedIds | None) -> np.ndarray | None:
+        """The live ids that were dropped since ``dropped`` was as given, in any order. None if that is not known."""
+        ids = (self.dropped or DroppedIds()).since(earlier)
+        return None if ids is None else ids[ids >= self.start]
+
+    def without_dropped_since(self, ids: np.ndarray, earlier: DroppedIds | None) -> np.ndarray:
+        """As ``undropped``, for sorted ids that had none when ``dropped`` was as given. Evicted ones may stay."""
+        dropped = self.dropped_since(earlier)
+        if dropped is None or len(dropped) > len(ids):
+            return self.undropped(ids)
+        found = dropped[contains(ids, dropped)]
+        return np.delete(ids, ids.searchsorted(found)) if len(found) else ids
 
     def are_dropped(self, ids: np.ndarray) -> np.ndarray:
-        return contains(self.dropped[0] if self.dropped else ids.ravel()[:0], ids)
+        """For evicted ids, the answer is arbitrary."""
+        return np.zeros(ids.shape, bool) if self.dropped is None else self.dropped.has(ids)
 
     def undropped(self, ids: np.ndarray) -> np.ndarray:
         return ids if self.dropped is None else ids[~self.are_dropped(ids)]
@@ -133,12 +166,33 @@ class Steps:
         """Which of these ids, which have been issued, are neither evicted nor dropped."""
         return (ids >= self.start) & ~self.are_dropped(ids)
 
+    def check_issued(self, ids: np.ndarray, lowest: int = 0) -> None:
+        """A ``lowest`` of -1 lets padding pass."""
+        if ids.size and (most(ids) >= self.stop or least(ids) < lowest):
+            bad = ids[(ids >= self.stop) | (ids < lowest)].flat[0]
+            raise IdError(f"ids: got {bad}, which names no step. The store has range({self.start}, {self.stop})")
+
+    def check_live(self, ids: np.ndarray) -> None:
+        self.check_issued(ids)
+        if ids.size and least(ids) < self.start:
+            raise EvictedError(
+                f"ids: step {ids.min()} has been evicted. The store has range({self.start}, {self.stop})"
+            )
+        if self.dropped is not None:
+            are_dropped = self.dropped.has(ids)
+            if are_dropped.any():
+                raise IdError(f"ids: step {ids[are_dropped].flat[0]} is in an episode that was dropped")
+
+    def only_live(self, ids: np.ndarray) -> np.ndarray:
+        """Without those that are evicted or dropped, or after a restore, not issued yet."""
+        return ids[self.are_live(ids) & (ids < self.stop)]
+
     def count(self) -> int:
         """How many steps are live."""
         start, stop = self.counters[START], self.counters[STOP]
         if self.dropped is None:
             return stop - start
-        return stop - start - len(self.dropped[0]) + int(self.dropped[0].searchsorted(start))
+        return self.dropped.rank(stop) - self.dropped.rank(start)
 
     def at(self, places: np.ndarray) -> np.ndarray:
         """The ids of the live steps at these places among them."""
@@ -151,17 +205,18 @@ class Steps:
         start, dropped = self.start, self.dropped
         if dropped is None:
             return lambda places: places + start
-        first, others_below = start - dropped[0].searchsorted(start), dropped[1]
-        return lambda places: (ranks := places + first) + others_below.searchsorted(ranks, side="right")
+        first_rank = dropped.rank(start)
+        return lambda places: dropped.at_ranks(places + first_rank)
 
     def newest(self) -> np.ndarray:
         """The id of each environment's last step so far, which may be evicted, or -1."""
-        (known, newest), stop = self._newest, self.stop
+        known, newest, stop = self._newest_stop, self._newest, self.stop
         for ids in self.scan(self._unfollowed, max(known, self.start)):
             envs = self.column(ENV, ids)
             newest = grown(newest, int(envs.max(initial=-1)) + 1, -1).copy()
             np.maximum.at(newest, envs, ids)
-        self._newest = stop, newest
+        self._newest = newest
+        self._newest_stop = stop
         return newest
 
     def _unfollowed(self, start: int, stop: int) -> np.ndarray:
@@ -169,7 +224,8 @@ class Steps:
 
     def are_newest(self, ids: np.ndarray) -> np.ndarray:
         """Which of these stored steps are the last so far of their environments."""
-        if (found := self.column(NEXT, ids) == 0).any():  # So is a step before a reopening.
+        found = self.column(NEXT, ids) == 0
+        if found.any():  # A step before a reopening has no next one either.
             found[found] = self.newest()[self.column(ENV, ids[found])] == ids[found]
         return found
 
@@ -186,5 +242,6 @@ class Steps:
 
     def advance(self, ids: np.ndarray, by: np.ndarray) -> np.ndarray:
         """The steps ``by`` places later (earlier, if negative) in their episodes, or as far as those are stored."""
-        kernel.active.advance(self.ring.data, self.start, self.stop, found := ids.astype(np.int64), by)
+        found = ids.astype(np.int64)
+        kernel.active.advance(self.ring.data, self.start, self.stop, found, by)
         return found

@@ -61,17 +61,17 @@ class StoreActor:
         return self._opened
 
     def status(self, with_schema: bool) -> tuple[int, Schema | None]:
-        return len(self._buffer), store_of(self._buffer).contents.schema if with_schema else None
+        return len(self._buffer), store_of(self._buffer).schema if with_schema else None
 
     def write(self, writer: str, call: int, method: str, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         store = store_of(self._buffer)
-        with store.timer_lock:  # A timed commit then has both the steps and the call's number, or neither.
-            calls = dict(store.state.notes.get(_CALLS, {}))
+        with store.writer().without_timed_commits():  # A commit has both the steps and the call's number, or neither.
+            calls = dict(store.manifest.notes.get(_CALLS, {}))
             if calls.pop(writer, -1) >= call:
                 return
             getattr(self._buffer, method)(*args, **options)
             recent = {writer: call, **dict(islice(calls.items(), _MOST_WRITERS - 1))}
-            store.note({_CALLS: recent})
+            store.writer().note({_CALLS: recent})
 
     def sample(self, method: str, count: int, options: dict[str, Any]) -> Batch:
         batch = getattr(self._buffer, method)(count, **options)

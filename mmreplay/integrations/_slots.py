@@ -4,6 +4,7 @@ import numpy as np
 
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import StateError
+from mmreplay.store import StoreReader
 from mmreplay.view import store_of
 
 _ORIGIN = "slot_origin"
@@ -18,10 +19,16 @@ class Slots:
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self.buffer = buffer
-        store_of(buffer).adviser.mute("resets")  # Both reset environments, or change between them, with no flag.
-        self._origin = store_of(buffer).state.notes.get(_ORIGIN, 0)
+        if self._store.is_writer:  # Both libraries reset environments, or change between them, with no flag.
+            self._store.writer().adder.mute("resets")
+        self._origin = self._store.manifest.notes.get(_ORIGIN, 0)
         if self._origin < self._range().start and len(buffer) < self.capacity:
             self._move_origin(self._range().start)
+
+    @property
+    def _store(self) -> StoreReader:
+        """Not an attribute, since only the buffer can be pickled."""
+        return store_of(self.buffer)
 
     def _range(self) -> range:
         if not isinstance(ids := self.buffer.ids, range):
@@ -30,14 +37,14 @@ class Slots:
         return ids
 
     def _move_origin(self, origin: int) -> None:
-        if (store := store_of(self.buffer)).committer is not None:
-            store.note({_ORIGIN: origin})
-            store.commit()
+        if self._store.is_writer:
+            self._store.writer().note({_ORIGIN: origin})
+            self.buffer.commit()
         self._origin = origin
 
     @property
     def capacity(self) -> int:
-        return store_of(self.buffer).state.capacity
+        return self._store.manifest.capacity
 
     @property
     def written(self) -> int:
@@ -62,5 +69,5 @@ class Slots:
 
     def empty(self) -> None:
         """Hide every step. They stay in the store until new ones evict them."""
-        store_of(self.buffer).writable()
+        self._store.check_writable()
         self._move_origin(self._range().stop)

@@ -40,14 +40,14 @@ def record(env: Any, buffer: ReplayBuffer, *, first_env: int = 0) -> Any:
         raise ArgumentError(f"env: got {type(env).__name__}, expected a gymnasium Env or VectorEnv")
     if not isinstance(buffer, ReplayBuffer):
         raise ArgumentError(f"buffer: got {type(buffer).__name__}, expected an mmreplay.ReplayBuffer")
-    store_of(buffer).writable()
+    store_of(buffer).check_writable()
     count = env.num_envs if isinstance(env, VectorEnv) else 1
     first_env = checks.whole("first_env", first_env, 0, limits.ENVS - count)
     return _VectorRecorder(env, buffer, first_env) if isinstance(env, VectorEnv) else _Recorder(env, buffer, first_env)
 
 
 def _fields(buffer: ReplayBuffer, observation_space: Any, action_space: Any) -> tuple[Field, Field]:
-    fields, schema = (Field("obs", observation_space), Field("action", action_space)), store_of(buffer).contents.schema
+    fields, schema = (Field("obs", observation_space), Field("action", action_space)), store_of(buffer).schema
     for field in fields:
         field.check_stored(buffer.path, schema)
     needed = {leaf.path[0] for leaf in schema.leaves if leaf.default is None} if schema else set()

@@ -14,12 +14,13 @@ import numpy as np
 
 from mmreplay.batch import Batch, facts_of
 from mmreplay.errors import ArgumentError, MMReplayError, StateError
-from mmreplay.fields import priorities as priority
-from mmreplay.sampling import shares
-from mmreplay.store import as_root, editing
+from mmreplay.sampling.shares import MOST_STORES, Likeness, checked_shares, draw, drawable, join, locate
+from mmreplay.store import as_root
 from mmreplay.values import checks
 from mmreplay.values.casting import as_array
+from mmreplay.values.priorities import checked_priorities
 from mmreplay.values.schema import Schema
+from mmreplay.values.updates import conformed_update
 
 checks.require("ray", "ray")
 
@@ -57,8 +58,8 @@ def _results(references: Sequence[Any]) -> list[Any]:
 
 
 def _absolute(paths: Any) -> list[str]:
-    if isinstance(paths, str) or not isinstance(paths, Sequence) or not 0 < len(paths) <= shares.MOST_STORES:
-        raise ArgumentError(f"paths: got {paths!r:.80}, expected a list of 1 to {shares.MOST_STORES:,} folders")
+    if isinstance(paths, str) or not isinstance(paths, Sequence) or not 0 < len(paths) <= MOST_STORES:
+        raise ArgumentError(f"paths: got {paths!r:.80}, expected a list of 1 to {MOST_STORES:,} folders")
     for path in paths:
         as_root(path)
     return [os.path.abspath(os.path.expanduser(path)) for path in paths]  # Links are for each node to resolve.
@@ -127,7 +128,7 @@ class ReplayBuffer:
         **options: Any,
     ) -> None:
         self._paths, capacity = _absolute(paths), None if capacity is None else checks.whole("capacity", capacity, 1)
-        self._shares, self._rng = shares.checked_shares(shares, len(paths)), checks.generator(seed)
+        self._shares, self._rng = checked_shares(shares, len(paths)), checks.generator(seed)
         each = actor_options if isinstance(actor_options, Sequence) else [actor_options or {}] * len(paths)
         if len(each) != len(paths) or not all(isinstance(item, Mapping) for item in each):
             raise ArgumentError(f"actor_options: got {actor_options!r:.80}, expected a dict, or {len(paths)} of them")
@@ -135,7 +136,7 @@ class ReplayBuffer:
             raise StateError("Ray is not running in this process. Call ray.init first")
         self._prioritized = options.get("alpha") is not None
         self._schemas: dict[int, Schema] = {}
-        self._likeness, self._closed = shares.Likeness(), False
+        self._likeness, self._closed = Likeness(), False
         self._actors: list[Any] = []
         try:
             actor_class: Any = ray.remote(StoreActor)
@@ -171,9 +172,9 @@ class ReplayBuffer:
         def fetch(parts: list[tuple[int, int]]) -> list[Callable[[], Batch]]:
             return [partial(_result, self._actors[n].sample.remote(method, count, options)) for n, count in parts]
 
-        sizes, replace = shares.drawable(self._sizes(), options), options.get("replace", True)
+        sizes, replace = drawable(self._sizes(), options), options.get("replace", True)
         self._likeness.check([(self._paths[n], schema) for n, schema in self._schemas.items()], options)
-        return shares.join(*shares.draw(self._rng, batch_size, sizes, self._shares, replace, fetch))
+        return join(*draw(self._rng, batch_size, sizes, self._shares, replace, fetch))
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
         """Draw ``batch_size`` transitions over all the stores, with the ``options`` of a buffer's ``sample``."""
@@ -192,8 +193,8 @@ class ReplayBuffer:
         _check_own(batch)
         if not self._prioritized:
             raise ArgumentError("these stores are not prioritized. Make the buffer with alpha=0.6")
-        numbers, ids = shares.locate(facts_of(batch).get("anchors", batch.ids), len(self._live()))
-        values, openings = priority.checked(priorities, ids.shape), as_array(facts_of(batch)[OPENINGS], "batch")
+        numbers, ids = locate(facts_of(batch).get("anchors", batch.ids), len(self._live()))
+        values, openings = checked_priorities(priorities, ids.shape), as_array(facts_of(batch)[OPENINGS], "batch")
         rows = {int(number): numbers == number for number in np.unique(numbers)}
         _results([self._actors[n].update_priorities.remote(ids[r], openings[r], values[r]) for n, r in rows.items()])
 
@@ -203,10 +204,10 @@ class ReplayBuffer:
         As with priorities, those for a store that has restarted are dropped. If any value is refused, none changes.
         """
         _check_own(batch)
-        numbers, ids = shares.locate(batch.ids, len(self._live()))
+        numbers, ids = locate(batch.ids, len(self._live()))
         numbers, openings = numbers.reshape(len(ids), -1).max(axis=1), as_array(facts_of(batch)[OPENINGS], "batch")
         schema = _result(self._actors[numbers[0]].status.remote(True))[1]  # Another copy may have added a field.
-        checked = editing.conformed_to(schema, values, ids.shape)
+        checked = conformed_update(schema, values, ids.shape)
         calls = []
         for number in np.unique(numbers).tolist():
             mine = numbers == number
@@ -221,7 +222,7 @@ class ReplayBuffer:
 
     def locate(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:
         """For each of a batch's ``ids``, the position of its store and its id there; -1 and -1 for padding."""
-        return shares.locate(ids, len(self._actors))
+        return locate(ids, len(self._actors))
 
     def commit(self) -> None:
         """Return once every store is durable."""

@@ -15,7 +15,6 @@ import mmreplay
 from mmreplay.batch import Batch, facts_of, is_text
 from mmreplay.errors import ArgumentError, EvictedError
 from mmreplay.mixture import Mix, readers_of
-from mmreplay.store import manifest
 from mmreplay.values import checks, trees
 from mmreplay.view import View, drawing_options
 
@@ -54,11 +53,8 @@ class _LoaderBatch(Batch, MutableMapping[str, Any]):
 
 
 def _catch_up(source: View | Mix) -> None:
-    for store in (each.store for each in readers_of(source)):
-        contents = store.contents
-        # A writer's forked child has steps that no commit has yet, and must not go back in time.
-        if not contents.is_private or manifest.read(store.root).stop >= contents.steps.stop:
-            store.refresh()
+    for reader in readers_of(source):
+        reader.store.catch_up()
 
 
 class ReplayDataset(IterableDataset):

@@ -176,7 +176,7 @@ class Storage(BaseStorage):
         self.buffer.extend(**fields, first=None if len(self) else True)  # An episode does not outlast ``empty``.
 
     def _keys(self) -> _tensordicts.Layout:
-        schema = store_of(self.buffer).contents.schema
+        schema = store_of(self.buffer).schema
         if schema is not None and schema is not self._schema:
             self._schema, self._layout = schema, _tensordicts.layout(schema)
         return self._layout
@@ -219,11 +219,11 @@ class Storage(BaseStorage):
         self._changed()
 
     def _position(self) -> dict[str, Any]:
-        return {"store": store_of(self.buffer).state.store_id, "stop": self.buffer.ids.stop, "length": len(self)}
+        return {"store": store_of(self.buffer).manifest.store_id, "stop": self.buffer.ids.stop, "length": len(self)}
 
     def state_dict(self) -> dict[str, Any]:
         """Commits, and says where the store stands. The steps are not copied."""
-        if store_of(self.buffer).committer is not None:
+        if store_of(self.buffer).is_writer:
             self.buffer.commit()
         return self._position()
 
@@ -255,7 +255,7 @@ class Storage(BaseStorage):
             raise StoreNotFoundError(f"{path} holds nothing that this storage's dumps wrote ({error})") from error
         if (saved := manifest.read(snapshot).capacity) != self.max_size:
             raise ArgumentError(f"max_size: got {self.max_size:,}, but {path} was saved with {saved:,}. Pass that")
-        store_of(self.buffer).writable()
+        store_of(self.buffer).check_writable()
         root = self.buffer.path
         self.buffer.close()
         try:

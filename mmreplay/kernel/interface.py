@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from mmreplay.disk.segments import Segments
 
 EPISODE = "step_episode"  # the id of the episode's first step, which may be evicted
 T = "step_t"  # the step's place in its episode
@@ -36,22 +33,53 @@ OPAQUE, PLAIN, RAW, BLOSC = range(4)  # The C kernel cannot decode an OPAQUE chu
 # a heap; or store its frames in a heap, and a reference to them in a column.
 IGNORED, COLUMN, FLAG, ROW, OBS, NEXT_OBS = range(6)
 
+# Columns of Destination.envs: the id, episode and t of an environment's last step, and its state.
+LAST_STEP, LAST_EPISODE, LAST_T, STATE = range(4)
+
+# Columns of OpenHeap.positions: an environment's next free row, and the row of its last stack or -1.
+FREE_ROW, LAST_ROW = range(2)
+
 # The state of an environment. RESTARTED means that its last step is from before this opening of the store.
 UNSEEN, RUNNING, ENDED, RESTARTED = range(4)
 
 NEEDS_CAST = -1  # What append returns, with nothing added, if a value is not exactly as its slot describes.
 
 Targets = list[tuple[np.ndarray, np.ndarray]]  # pairs of references to stacks, and the array to read those into
-Decode = Callable[[], None]
+
+# What gather found wrong with a chunk, by the status that it returns.
+GATHER_PROBLEMS = {
+    1: "does not match its checksum",
+    2: "does not decompress",
+    3: "cannot be read: the file shrank, or the disk failed",
+}
+
+
+def step_counters(row_size: int, capacity: int) -> array:
+    counters = array("q", [0] * (CAPACITY + 1))
+    counters[ROW_SIZE] = row_size
+    counters[CAPACITY] = capacity
+    return counters
+
+
+def heap_numbers(row_bytes: int, chunk_rows: int, stack: int, outer: int) -> array:
+    numbers = array("q", [0] * (CACHED + 1))
+    numbers[ROW_BYTES] = row_bytes
+    numbers[CHUNK_SHIFT] = chunk_rows.bit_length() - 1
+    numbers[STACK] = stack
+    numbers[OUTER] = outer
+    numbers[RESERVATION] = 1
+    return numbers
 
 
 class ChunkTable:
     """Where some consecutive chunks are in memory, and in what form."""
 
     def __init__(self, addresses: np.ndarray, sizes: np.ndarray | int, kind: int) -> None:
-        self.entries = entries = np.empty(len(addresses), CHUNK)
-        entries["address"], entries["size"], entries["kind"] = addresses, sizes, kind
-        self.address = address(entries)
+        self.entries = np.empty(len(addresses), CHUNK)
+        self.entries["address"] = addresses
+        self.entries["size"] = sizes
+        self.entries["kind"] = kind
+        self.address = address(self.entries)
 
 
 class Slot(NamedTuple):
@@ -65,13 +93,23 @@ class Slot(NamedTuple):
     heap: int = 0  # its position in Destination.heaps
 
 
+class StagedRows(NamedTuple):
+    """The blocks of a heap that can still be written, up to the row ``stop``."""
+
+    blocks: Mapping[int, np.ndarray]  # by number, each shaped (block_rows, bytes of a row)
+    block_rows: int
+    stop: int
+    directory: np.ndarray  # the same for C: see Directory in core.h
+    owner: object  # keeps alive what the directory points to
+
+
 class OpenHeap(NamedTuple):
     """A heap, as far as appending touches it."""
 
     numbers: array
     links: np.ndarray
-    staged: Segments
-    positions: np.ndarray = np.empty(0)  # for each environment: its next free row, and its last stack's row or -1
+    staged: StagedRows
+    positions: np.ndarray = np.empty(0)  # a row for each environment
     last: np.ndarray = np.empty(0)  # for each environment: the frames of its last stack
     spare: np.ndarray = np.empty(0)  # room for one stack
 
@@ -81,7 +119,7 @@ class Destination(NamedTuple):
 
     counters: array
     ring: np.ndarray
-    envs: np.ndarray  # for each environment: the id, episode and t of its last step, and its state
+    envs: np.ndarray  # a row for each environment
     slots: tuple[Slot, ...]
     heaps: list[OpenHeap]
 

@@ -4,35 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mmreplay.kernel import reference_append
-from mmreplay.kernel.interface import EPISODE, NEXT, PREV, Decode, Destination, T, Targets
-from mmreplay.runtime import parallel
+from mmreplay.kernel.interface import EPISODE, NEXT, PREV, Destination, T
 from mmreplay.runtime.checksums import crc32c
 from mmreplay.values.arrays import sorted_set
 
-if TYPE_CHECKING:
-    from mmreplay.disk.heap import Heap
-    from mmreplay.disk.segments import ChunkReader
-
 NAME = "numpy"
 FAN = 8  # the children of a sum tree's node: one cache line
-_SLICE_BYTES, _SLICE_STEPS = 32 << 20, 1 << 18
+_SLICE_STEPS = 1 << 18
+_FIRST_JUMP = 16  # places in an episode
 _NEAR = 16  # rows
+
+# These exist only in C.
 overwrite = None  # Python cannot survive a failed write to a map, so without C no row is held in one.
 fill_ring = None  # A shortcut for opening a store. Without it, its columns are read a chunk at a time.
 compress_frames = None  # Blosc's own encoder stands in. Its chunks differ, and decode to the same.
-
-Parts = list[np.ndarray]  # one for each target
+locate = gather = None  # They find rows by address, and decode them. Without them, each chunk goes through its codec.
 
 
 def take(ring: np.ndarray, ids: np.ndarray, offsets: list[int], outs: list[np.ndarray], threads: int) -> None:
     """Fill each of ``outs`` with the column at its offset in the rows of ``ids``, and with zeros for an id of -1."""
-    rows, slots = ring.view(np.uint8).reshape(len(ring), -1), ids.ravel() % len(ring)
-    for offset, out in zip(offsets, outs, strict=True) if ids.size else ():
+    if not ids.size:
+        return
+    rows = ring.view(np.uint8).reshape(len(ring), -1)
+    slots = ids.ravel() % len(ring)
+    for offset, out in zip(offsets, outs, strict=True):
         values = out.reshape(ids.size, -1).view(np.uint8)
         values[:] = rows[slots, offset : offset + values.shape[1]]
         values[ids.ravel() < 0] = 0
@@ -59,31 +58,40 @@ def advance(ring: np.ndarray, start: int, stop: int, ids: np.ndarray, by: np.nda
     def column(name: str, steps: np.ndarray) -> np.ndarray:
         return ring[name][steps % len(ring)]
 
-    left, sign = np.abs(by), np.where(by < 0, -1, 1)
-    rows, jump, mean = np.flatnonzero(left), np.minimum(left, 16), np.zeros(len(ids))
-    origin, near = ids.copy(), np.arange(_NEAR)
-    while len(rows):
+    origin = ids.copy()
+    sign = np.where(by < 0, -1, 1)
+    left = np.abs(by)  # the places that each id has still to go
+    jump = np.minimum(left, _FIRST_JUMP)
+    mean_gap = np.zeros(len(ids))  # between the ids of neighbouring places, so far
+    moving = np.flatnonzero(left)
+    while len(moving):
         # A jump assumes that the gaps so far go on, and looks near where it lands. It is shortened when that fails.
-        at, direction, places = ids[rows, None], sign[rows, None], jump[rows, None]
+        at = ids[moving, None]
+        direction = sign[moving, None]
+        places = jump[moving, None]
         gap = np.where(direction < 0, column(PREV, at), column(NEXT, at))
-        gap = np.where((places > 1) & (mean[rows, None] > 0), mean[rows, None], gap)
-        guesses = at + direction * ((gap * places).astype(np.int64) - near)
+        gap = np.where((places > 1) & (mean_gap[moving, None] > 0), mean_gap[moving, None], gap)
+        guesses = at + direction * ((gap * places).astype(np.int64) - np.arange(_NEAR))
         moved = direction * (column(T, guesses) - column(T, at))
-        right = (guesses >= start) & (guesses < stop) & (column(EPISODE, guesses) == column(EPISODE, at))
-        right &= (moved > 0) & (moved <= left[rows, None])
-        best, found = (np.arange(len(rows)), right.argmax(axis=1)), right.any(axis=1)
-        ids[rows[found]] = guesses[best][found]
-        left[rows] -= moved[best] * found
-        mean[rows] = np.abs(ids[rows] - origin[rows]) / np.maximum(np.abs(by[rows]) - left[rows], 1)
-        jump[rows] = np.minimum(np.where(found, 2 * jump[rows], jump[rows] // 2), left[rows])
-        rows = rows[jump[rows] > 0]
+        is_right = (guesses >= start) & (guesses < stop) & (column(EPISODE, guesses) == column(EPISODE, at))
+        is_right &= (moved > 0) & (moved <= left[moving, None])
+
+        found = is_right.any(axis=1)
+        farthest = np.arange(len(moving)), is_right.argmax(axis=1)
+        ids[moving[found]] = guesses[farthest][found]
+        left[moving] -= moved[farthest] * found
+        places_gone = np.abs(by[moving]) - left[moving]
+        mean_gap[moving] = np.abs(ids[moving] - origin[moving]) / np.maximum(places_gone, 1)
+        jump[moving] = np.minimum(np.where(found, 2 * jump[moving], jump[moving] // 2), left[moving])
+        moving = moving[jump[moving] > 0]
 
 
 def link_forward(ring: np.ndarray, start: int, stop: int, first: int) -> None:
     """Rebuild NEXT for the steps from ``first`` on, and for the steps that they follow."""
     for at in range(first, stop, _SLICE_STEPS):
         ids = np.arange(at, min(at + _SLICE_STEPS, stop))
-        ring[NEXT][ids % len(ring)], back = 0, ring[PREV][ids % len(ring)]
+        ring[NEXT][ids % len(ring)] = 0
+        back = ring[PREV][ids % len(ring)]
         linked = (back > 0) & (ids - back >= start)
         ring[NEXT][(ids - back)[linked] % len(ring)] = back[linked]
 
@@ -122,52 +130,6 @@ def tree_find(nodes: np.ndarray, levels: np.ndarray, slots: np.ndarray, targets:
         chosen = np.minimum((sums <= targets[:, None]).sum(axis=1), last_with_mass)
         targets -= np.where(chosen > 0, sums[rows, chosen - 1], 0.0)
         slots[:] = slots * FAN + chosen
-
-
-def plan_read(heap: Heap, targets: Targets, history: int, outer: int) -> Decode:
-    """Find the stacks of each (refs, out), under the store's lock. The function returned fills ``out`` without it.
-
-    A reference of -1 gives zeros. All targets have the same length, and those at one position are neighbours in time.
-    Each ``history`` references make one item, whose bytes are laid out as (outer, frames, the rest).
-    """
-    rows = [heap.rows(refs) for refs, _ in targets]
-    heap.map_rows(rows)
-    outs = [out.reshape(len(out), -1).view(np.uint8) for _, out in targets]
-    gather = _gather_whole_chunks if heap.spec.chunk_rows == 1 else _gather
-    return partial(gather, heap.reader(), rows, outs, history * heap.stack, outer)
-
-
-def _gather_whole_chunks(reader: ChunkReader, rows: Parts, outs: Parts, planes: int, outer: int) -> None:
-    """For rows that are chunks. Each is decoded once, on any thread, and straight into its first place if it can be."""
-    places: dict[int, list[np.ndarray]] = {}
-    for part, out in zip(rows, outs, strict=True):
-        stacks = out.reshape(-1, outer, planes, reader.spec.row_bytes // outer)
-        for number, row in enumerate(part.ravel().tolist()):
-            places.setdefault(row, []).append(stacks[number // planes, :, number % planes])
-
-    def fill(row: int) -> None:
-        first = places[row][0]
-        frame = 0 if row < 0 else reader.chunk(row, first[0] if outer == 1 else None).reshape(first.shape)
-        for place in places[row][1:] if np.may_share_memory(frame, first) else places[row]:
-            place[...] = frame
-
-    parallel.apply(fill, sorted(places), reader.spec.row_bytes)
-
-
-def _gather(reader: ChunkReader, rows: Parts, outs: Parts, planes: int, outer: int) -> None:
-    """Works on a slice of the batch at a time, in which each frame is decoded once."""
-    step = max(1, _SLICE_BYTES // sum(out.shape[1] for out in outs))
-    for at in range(0, len(outs[0]), step):
-        distinct = sorted_set(np.concatenate([part[at : at + step].ravel() for part in rows]))
-        frames = reader.rows(distinct)
-        for part, out in zip(rows, outs, strict=True):
-            places = np.searchsorted(distinct, part[at : at + step]).reshape(-1, planes)
-            stacks = out[at : at + step].reshape(len(places), outer, planes, -1)
-            if outer == 1:
-                frames.take(places, axis=0, out=stacks[:, 0], mode="clip")
-                continue
-            for plane in range(planes):
-                stacks[:, :, plane] = frames[places[:, plane]].reshape(len(places), outer, -1)
 
 
 def appender(to: Destination) -> Callable[..., int]:

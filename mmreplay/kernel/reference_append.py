@@ -13,10 +13,6 @@ from mmreplay.kernel import interface as shared
 from mmreplay.kernel.interface import HEAD, OUTER, RESERVATION, STACK, Destination, OpenHeap, frames_of
 from mmreplay.runtime.interruptions import repeat_if_interrupted
 
-# The columns of OpenHeap.positions.
-_NEXT_FREE_ROW = 0
-_LAST_STACK_ROW = 1
-
 
 class _Stack(NamedTuple):
     frames: np.ndarray
@@ -74,19 +70,20 @@ def rows_needed(numbers: Any) -> int:
 
 
 def _write(heap: OpenHeap, row: int, frame: np.ndarray) -> None:
-    heap.staged.at(row).data[row % heap.staged.rows] = frame
+    number, offset = divmod(row, heap.staged.block_rows)
+    heap.staged.blocks[number][offset] = frame
 
 
 def _put(heap: OpenHeap, env: int, frame: np.ndarray, before: int) -> int:
     """Store a frame in the environment's next free row, linked to the row ``before``, or to itself if that is -1."""
     numbers = heap.numbers
-    row = int(heap.positions[env, _NEXT_FREE_ROW])
+    row = int(heap.positions[env, shared.FREE_ROW])
     if row % numbers[RESERVATION] == 0:  # The rows that the environment reserved are used up.
         row = numbers[HEAD]
     _write(heap, row, frame)  # First, because a commit from a signal handler may encode every row below the head.
     if row == numbers[HEAD]:
         numbers[HEAD] += numbers[RESERVATION]
-    heap.positions[env, _NEXT_FREE_ROW] = row + 1
+    heap.positions[env, shared.FREE_ROW] = row + 1
     if numbers[STACK] > 1:
         heap.links[row % len(heap.links)] = 0 if before < 0 else row - before
     return row
@@ -132,7 +129,7 @@ def _write_values(to: Destination, values: list[np.ndarray], env: int, step: int
             frames = frames_of(value, heap.numbers[STACK], heap.numbers[OUTER])
             last = stacks.get(slot.heap)  # For next_obs, that is this step's obs.
             if last is None:
-                last = _Stack(heap.last[env], int(heap.positions[env, _LAST_STACK_ROW]))
+                last = _Stack(heap.last[env], int(heap.positions[env, shared.LAST_ROW]))
             should_repeat = slot.role == shared.OBS and has_next
             repeats = should_repeat and frames.tobytes() == last.frames.tobytes()
             if should_repeat and not repeats:
@@ -191,7 +188,7 @@ def _add_step(to: Destination, values: list[np.ndarray], env: int, first: int) -
     def publish() -> None:
         for number, stack in written.stacks.items():
             heap = to.heaps[number]
-            heap.last[env], heap.positions[env, _LAST_STACK_ROW] = stack  # One statement keeps the two in step.
+            heap.last[env], heap.positions[env, shared.LAST_ROW] = stack  # One statement keeps the two in step.
         if linked:
             ring[shared.NEXT][before % len(ring)] = step - before
         to.envs[env] = step, episode, t, new_state

@@ -1,78 +1,130 @@
 """Buffers and episodes for people: as a pandas table, and as a summary in a notebook."""
 
-from __future__ import annotations
-
 import html
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from mmreplay.batch import Batch
 from mmreplay.errors import MMReplayError
 from mmreplay.reports import images
+from mmreplay.sampling.step_reader import StepReader
 from mmreplay.values import bfloat16, casting, checks, trees
-from mmreplay.values.schema import Leaf, Schema
-
-if TYPE_CHECKING:
-    from mmreplay.episode import Episode
+from mmreplay.values.schema import FLAGS, Leaf, Schema
 
 _MOST_COLUMNS = 512  # A wider field is one column of arrays.
-_MOST_ROWS, _MOST_CAMERAS, _PICTURES, _SIDE = 40, 4, 6, 128
+_MOST_ROWS = 40
+_MOST_CAMERAS = 4
+_PICTURES = 6  # of each camera
+_SIDE = 128
 
 
-def to_pandas(episode: Episode, schema: Schema) -> Any:
-    pandas, columns = checks.require("pandas", "pandas"), list[tuple[str, Any]]()
+class ShownEpisode(Protocol):
+    """What is needed of an ``Episode``."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def env(self) -> int: ...
+    @property
+    def offset(self) -> int: ...
+    @property
+    def total_reward(self) -> float | None: ...
+    @property
+    def terminated(self) -> bool: ...
+    @property
+    def truncated(self) -> bool: ...
+    @property
+    def ids(self) -> np.ndarray: ...
+    @property
+    def labels(self) -> dict[str, Any]: ...
+    def read(self, start: int | None = None, stop: int | None = None, *, fields: Any = None) -> Batch: ...
+
+
+def to_pandas(episode: ShownEpisode, schema: Schema) -> Any:
+    pandas = checks.require("pandas", "pandas")
     batch = episode.read(fields=[leaf.path for leaf in schema.leaves if not images.is_image(leaf)])
-    for path, values in trees.walk(batch):
-        key, shape, values = "/".join(path), values.shape[1:], bfloat16.widened(values)
+    names = []  # Two columns may have one name.
+    columns: list[Any] = []
+    for path, stored in trees.walk(batch):
+        key = "/".join(path)
+        values = bfloat16.widened(stored)
+        shape = values.shape[1:]
         if math.prod(shape) > _MOST_COLUMNS:
-            columns.append((key, list(values)))
-        else:
-            columns += [("_".join([key, *map(str, at)]), values[(slice(None), *at)]) for at in np.ndindex(shape)]
-    table = pandas.DataFrame(dict(enumerate(values for _, values in columns)), pandas.Index(episode.ids, name="id"))
-    return table.set_axis([name for name, _ in columns], axis=1)
+            names.append(key)
+            columns.append(list(values))
+            continue
+        for element in np.ndindex(shape):
+            names.append("_".join([key, *map(str, element)]))
+            columns.append(values[(slice(None), *element)])
+    table = pandas.DataFrame(dict(enumerate(columns)), pandas.Index(episode.ids, name="id"))
+    return table.set_axis(names, axis=1)
 
 
 def _table(rows: Iterable[Iterable[Any]], header: Iterable[str] = ()) -> str:
     def line(tag: str, cells: Iterable[Any]) -> str:
-        return "".join(f'<{tag} style="text-align:left">{html.escape(f"{cell!s:.200}")}</{tag}>' for cell in cells)
+        texts = (html.escape(f"{cell!s:.200}") for cell in cells)
+        return "<tr>" + "".join(f'<{tag} style="text-align:left">{text}</{tag}>' for text in texts) + "</tr>"
 
-    listed = list(rows)
-    more = [[f"and {len(listed) - _MOST_ROWS:,} more"]] if len(listed) > _MOST_ROWS else []
-    body = "".join(f"<tr>{line('td', row)}</tr>" for row in [*listed[:_MOST_ROWS], *more])
-    return f"<table><thead><tr>{line('th', header)}</tr></thead><tbody>{body}</tbody></table>"
+    shown = list(rows)
+    if len(shown) > _MOST_ROWS:
+        shown[_MOST_ROWS:] = [[f"and {len(shown) - _MOST_ROWS:,} more"]]
+    body = "".join(line("td", row) for row in shown)
+    return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
 
 
-def store_html(title: str, facts: Mapping[str, Any], leaves: Iterable[Leaf]) -> str:
-    fields = [("/".join(leaf.path), casting.name_of(leaf.dtype), leaf.shape) for leaf in leaves]
-    tables = _table(facts.items()) + (_table(fields, ("Field", "Dtype", "Shape")) if fields else "")
+def _store_facts(reader: StepReader) -> dict[str, str]:
+    facts = {"Steps": f"{reader.count():,}"}
+    table = None if reader.store.is_closed else reader.survey().table
+    if table is not None and len(table.id):
+        facts["Episodes"] = f"{len(table.id):,}, of {table.length.mean():,.1f} steps on average"
+        returns = table.returns
+        if len(returns):
+            facts["Return"] = f"mean {returns.mean():.4g}, best {returns.max():.4g}, latest {returns[-1]:.4g}"
+    alpha = reader.store.manifest.alpha
+    facts["Sampling"] = "uniform" if alpha is None else f"prioritized, alpha {alpha:g}"
+    return facts
+
+
+def store_html(title: str, reader: StepReader) -> str:
+    tables = _table(_store_facts(reader).items())
+    fields = [("/".join(leaf.path), casting.name_of(leaf.dtype), leaf.shape) for leaf in reader.store.leaves]
+    if fields:
+        tables += _table(fields, ("Field", "Dtype", "Shape"))
     return f"<div><b>{html.escape(title)}</b>{tables}</div>"
 
 
-def _strip(episode: Episode, leaf: Leaf) -> str:
-    places = np.unique(np.linspace(0, len(episode) - 1, _PICTURES).astype(int)).tolist()
-    values = np.concatenate([dict(trees.walk(episode.read(t, t + 1, fields=[leaf.path])))[leaf.path] for t in places])
-    urls = (images.data_url(images.newest(leaf, value, images.levels(values)), _SIDE) for value in values)
-    shown = (
-        f'<img src="{url}" alt="step {t}" style="display:inline;margin:2px">'
-        for t, url in zip(places, urls, strict=True)
-    )
-    return f"<div>{html.escape('/'.join(leaf.path))}<br>{''.join(shown)}</div>"
+def _strip(episode: ShownEpisode, leaf: Leaf) -> str:
+    """A few pictures of one camera, from the episode's start to its end."""
+    places = np.unique(np.linspace(0, len(episode.ids) - 1, _PICTURES).astype(int)).tolist()
+    batches = (episode.read(t, t + 1, fields=[leaf.path]) for t in places)
+    values = np.concatenate([dict(trees.walk(batch))[leaf.path] for batch in batches])
+    levels = images.levels(values)
+    pictures = ""
+    for t, value in zip(places, values, strict=True):
+        url = images.data_url(images.newest(leaf, value, levels), _SIDE)
+        pictures += f'<img src="{url}" alt="step {t}" style="display:inline;margin:2px">'
+    return f"<div>{html.escape('/'.join(leaf.path))}<br>{pictures}</div>"
 
 
-def episode_html(episode: Episode, schema: Schema) -> str:
-    flagged = any(name in schema.fields for name in ("terminated", "truncated"))
-    end = "terminated" if episode.terminated else "truncated" if episode.truncated else None
-    facts = {
-        "Steps": f"{len(episode):,}" + f", after {episode.offset:,} that are evicted" * bool(episode.offset),
-        "Return": None if episode.total_reward is None else f"{episode.total_reward:.6g}",
-        "End": end or ("unfinished" if flagged else "unflagged"),
-        "Environment": episode.env,
-    }
-    rows = [*((name, fact) for name, fact in facts.items() if fact is not None)]
+def _end_of(episode: ShownEpisode, schema: Schema) -> str:
+    if episode.terminated or episode.truncated:
+        return "terminated" if episode.terminated else "truncated"
+    return "unfinished" if any(name in schema.fields for name in FLAGS) else "unflagged"
+
+
+def episode_html(episode: ShownEpisode, schema: Schema) -> str:
+    steps = f"{len(episode.ids):,}"
+    if episode.offset:
+        steps += f", after {episode.offset:,} that are evicted"
+    rows: list[tuple[str, Any]] = [("Steps", steps)]
+    if episode.total_reward is not None:
+        rows.append(("Return", f"{episode.total_reward:.6g}"))
+    rows += [("End", _end_of(episode, schema)), ("Environment", episode.env)]
     rows += [(name, json.dumps(value, ensure_ascii=False)) for name, value in episode.labels.items()]
     strips = ""
     with suppress(MMReplayError):  # The facts hold even if the store is closed, or Pillow is missing.

@@ -2,31 +2,26 @@
 
 import math
 import os
-from collections import Counter
-from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
-from mmreplay import buffer, kernel
+from mmreplay import kernel
 from mmreplay.errors import IdError
-from mmreplay.fields import KINDS
-from mmreplay.kernel.interface import ENV, EPISODE, T
 from mmreplay.reports import images, scanning
 from mmreplay.reports.findings import FieldReview, findings_of
 from mmreplay.runtime import limits
-from mmreplay.sampling.episode_table import EpisodeTable, parts_of, plan_episode_table, reward_of
-from mmreplay.sampling.ids import check_stored
-from mmreplay.sampling.step_reader import StepReader
-from mmreplay.store import Contents, Manifest, Progress, manifest
+from mmreplay.sampling.episode_table import EpisodeTable, reward_of
+from mmreplay.sampling.step_reader import StepReader, Survey
+from mmreplay.store import Progress, StoreReader, as_root, manifest, open_reader
+from mmreplay.store.footprint import Footprint
 from mmreplay.values import casting, checks
 from mmreplay.values.schema import Leaf
-from mmreplay.view import reader_of
 
 _TREND_POINTS = 60
 _IMAGE_NUMBERS = 1 << 28
+_PIECE_STEPS = 1 << 18
 
 
 def strict(value: Any, digits: int | None = None) -> Any:
@@ -39,9 +34,11 @@ def strict(value: Any, digits: int | None = None) -> Any:
         return [strict(child, digits) for child in value]
     if not isinstance(value, float):
         return value
-    if digits is not None and math.isfinite(value):
-        value = int(value) if value.is_integer() and abs(value) < 2**53 else float(f"{value:.{digits}g}")
-    return value if math.isfinite(value) else None
+    if not math.isfinite(value):
+        return None
+    if digits is None:
+        return value
+    return int(value) if value.is_integer() and abs(value) < 2**53 else float(f"{value:.{digits}g}")
 
 
 def trend(values: np.ndarray, most: int) -> np.ndarray:
@@ -53,46 +50,45 @@ def trend(values: np.ndarray, most: int) -> np.ndarray:
 
 
 def _statistics(values: np.ndarray) -> dict[str, float] | None:
+    if not len(values):
+        return None
     measures: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "median": np.median, "max": np.max}
     with np.errstate(all="ignore"):
-        return {name: float(measure(values)) for name, measure in measures.items()} if len(values) else None
+        return {name: float(measure(values)) for name, measure in measures.items()}
 
 
-def _returns(book: EpisodeTable) -> np.ndarray:
-    return book.total[book.complete & np.isfinite(book.total) & book.has_totals]
-
-
-def of_episodes(book: EpisodeTable) -> dict[str, Any]:
+def of_episodes(table: EpisodeTable) -> dict[str, Any]:
     return {
-        "episodes": len(book.id),
-        "complete_episodes": int(book.complete.sum()),
-        "flagged": book.flagged,
-        "returns": _statistics(_returns(book)),
-        "lengths": _statistics(book.length[book.complete]),
+        "episodes": len(table.id),
+        "complete_episodes": int(table.complete.sum()),
+        "flagged": table.flagged,
+        "returns": _statistics(table.returns),
+        "lengths": _statistics(table.length[table.complete]),
     }
 
 
-def _nonfinite_returns(contents: Contents, book: EpisodeTable) -> dict[str, Any] | None:
-    if not len(odd := np.flatnonzero(~np.isfinite(book.total))) or (reward := reward_of(contents)) is None:
+def _first_nonfinite_step(store: StoreReader, reward: Leaf) -> int | None:
+    """There is none if finite rewards overflowed."""
+    count = store.count()
+    for start in range(0, count, _PIECE_STEPS):
+        ids = store.ids_at(np.arange(start, min(start + _PIECE_STEPS, count)))
+        (rewards,) = store.scan([reward], ids)
+        found = ids[~np.isfinite(rewards.ravel())]
+        if len(found):
+            return int(found[0])
+    return None
+
+
+def _nonfinite_returns(store: StoreReader, table: EpisodeTable) -> dict[str, Any] | None:
+    numbers = np.flatnonzero(~np.isfinite(table.total))
+    reward = reward_of(store.schema)
+    if not len(numbers) or reward is None:
         return None
-    found = (ids[~np.isfinite(contents.plan_read((reward,), ids)()[0].ravel())] for ids in parts_of(contents, None))
-    step = next((ids[0] for ids in found if len(ids)), None)  # There is none if finite rewards overflowed.
-    return {"episodes": len(odd), "first_episode": odd[0], "first_step": step}
+    return {"episodes": len(numbers), "first_episode": numbers[0], "first_step": _first_nonfinite_step(store, reward)}
 
 
-def _sizes(root: Path, commit: Manifest) -> dict[str, int]:
-    sizes: Counter[str] = Counter()
-    for key, stored in commit.arrays.items():
-        for file in commit.files(root).files(stored):
-            with suppress(FileNotFoundError):  # A writer has just let go of it.
-                sizes[key] += file.stat().st_size
-    return sizes
-
-
-def _field(leaf: Leaf, commit: Manifest, sizes: dict[str, int], steps: int) -> dict[str, Any]:
-    kind = KINDS[leaf.kind]
-    values = kind.arrays(replace(leaf, path=("obs", *leaf.path[1:])) if leaf.path[0] == "next_obs" else leaf)
-    codec = commit.arrays[values[0].name].spec.codec if values else None
+def _field(leaf: Leaf, footprint: Footprint, steps: int) -> dict[str, Any]:
+    codec, disk_bytes = footprint.of(leaf)
     return {
         "name": leaf.label,
         "path": list(leaf.path),
@@ -101,43 +97,65 @@ def _field(leaf: Leaf, commit: Manifest, sizes: dict[str, int], steps: int) -> d
         "image": images.is_image(leaf),
         "frame_stack": leaf.stack,
         "stack_axis": leaf.axis,
-        "codec": codec and codec.label,
-        "lossy": bool(codec and codec.lossy),
-        "disk_bytes": sum(sizes[array.name] for array in kind.arrays(leaf)),
+        "codec": None if codec is None else codec.label,
+        "lossy": codec is not None and codec.lossy,
+        "disk_bytes": disk_bytes,
         "raw_bytes": leaf.nbytes * steps,
     }
 
 
-def _episodes(contents: Contents, book: EpisodeTable, part: slice) -> list[dict[str, Any]]:
-    names = ("id", "env", "length", "offset", "return", "terminated", "truncated", "labels")
-    totals = [total if book.has_totals and math.isfinite(total) else None for total in book.total[part].tolist()]
-    ids, *facts = (column[part].tolist() for column in (book.id, book.env, book.length, book.offset))
-    flags, labels = (book.terminated[part].tolist(), book.truncated[part].tolist()), contents.labels.table.values
-    rows = zip(ids, *facts, totals, *flags, (labels.get(id, {}) for id in ids), strict=True)
-    return [dict(zip(names, row, strict=True)) for row in rows]
+def _episodes(survey: Survey, part: slice) -> list[dict[str, Any]]:
+    table = survey.table
+    ids = table.id[part].tolist()
+    columns = {
+        "id": ids,
+        "env": table.env[part].tolist(),
+        "length": table.length[part].tolist(),
+        "offset": table.offset[part].tolist(),
+        "return": [
+            total if table.has_totals and math.isfinite(total) else None for total in table.total[part].tolist()
+        ],
+        "terminated": table.terminated[part].tolist(),
+        "truncated": table.truncated[part].tolist(),
+        "labels": [survey.labels.get(episode, {}) for episode in ids],
+    }
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _episode(contents: Contents, book: EpisodeTable, number: Any) -> dict[str, Any]:
-    if not -len(book.id) <= (number := checks.whole("episode", number, -limits.ID, limits.ID)) < len(book.id):
-        raise IdError(f"there is no episode {number}: the store has {len(book.id):,}, numbered from 0")
-    number %= len(book.id)
-    return {"number": number, **_episodes(contents, book, slice(number, number + 1))[0]}
+def _episode(survey: Survey, number: Any) -> dict[str, Any]:
+    number = checks.whole("episode", number, -limits.ID, limits.ID)
+    count = len(survey.table.id)
+    if not -count <= number < count:
+        raise IdError(f"there is no episode {number}: the store has {count:,}, numbered from 0")
+    number %= count
+    (entry,) = _episodes(survey, slice(number, number + 1))
+    return {"number": number, **entry}
 
 
-def _step(contents: Contents, book: EpisodeTable, step: Any) -> dict[str, Any]:
-    steps, step = contents.steps, checks.whole("step", step, -limits.ID, limits.ID)
-    if step < -steps.count():
-        raise IdError(f"there is no step {step}: the store has {steps.count():,}")
-    check_stored(steps, None, ids := steps.at(np.array([steps.count() + step])) if step < 0 else np.array([step]))
-    episode, env, t = (int(steps.column(name, ids)[0]) for name in (EPISODE, ENV, T))
-    return {"id": ids[0], "episode": episode, "number": book.id.searchsorted(episode), "env": env, "t": t}
+def _step(store: StoreReader, table: EpisodeTable, step: Any) -> dict[str, Any]:
+    step = checks.whole("step", step, -limits.ID, limits.ID)
+    count = store.count()
+    if step < -count:
+        raise IdError(f"there is no step {step}: the store has {count:,}")
+    ids = store.ids_at(np.array([count + step])) if step < 0 else np.array([step])
+    links = store.links(ids)
+    episode = links.episode[0]
+    return {
+        "id": ids[0],
+        "episode": episode,
+        "number": table.id.searchsorted(episode),
+        "env": links.env[0],
+        "t": links.t[0],
+    }
 
 
-def _values(source: StepReader, progress: Progress | None) -> dict[str, Any]:
+def _values(reader: StepReader, progress: Progress | None) -> dict[str, Any]:
     """No uint8 is NaN, so such images are judged by some of the steps, which takes seconds and not minutes."""
-    schema, ids = source.store.contents.schema, source.ids()
-    scans = [scanning.Scan(x, ids, source.sweep) for x in (schema.leaves if schema else ()) if scanning.is_numeric(x)]
-    scans = [s.thinned(_IMAGE_NUMBERS) if s.leaf.dtype == np.uint8 and images.is_image(s.leaf) else s for s in scans]
+    schema, ids = reader.store.schema, reader.ids()
+    scans = []
+    for leaf in filter(scanning.is_numeric, schema.leaves if schema else ()):
+        scan = scanning.Scan(leaf, ids, reader.sweep)
+        scans.append(scan.thinned(_IMAGE_NUMBERS) if leaf.dtype == np.uint8 and images.is_image(leaf) else scan)
     advance = scanning.advancing(scans, progress)
     reviews = [FieldReview(scan, advance) for scan in scans]
     return {
@@ -146,25 +164,25 @@ def _values(source: StepReader, progress: Progress | None) -> dict[str, Any]:
     }
 
 
-def _summary(contents: Contents, book: EpisodeTable) -> dict[str, Any]:
-    commit = contents.commit
+def _summary(store: StoreReader, table: EpisodeTable) -> dict[str, Any]:
+    commit, steps = store.manifest, store.count()
     chosen = {stored.spec.choice.partition(":")[0] for stored in commit.arrays.values()}
     codec = next((name for name in ("jpeg", "zstd", "raw") if name in chosen), "lz4")
-    sizes, steps = _sizes(contents.root, commit), contents.steps.count()
-    fields = [_field(leaf, commit, sizes, steps) for leaf in contents.schema.leaves] if contents.schema else []
+    footprint = Footprint(store.storage, commit)
+    fields = [_field(leaf, footprint, steps) for leaf in store.schema.leaves] if store.schema else []
     return {
-        "path": os.fspath(contents.root),
+        "path": store.location,
         "format_version": manifest.FORMAT_VERSION,
         "steps": steps,
         "dropped_steps": commit.stop - commit.start - steps,
         "capacity": None if commit.unlimited else commit.capacity,
         "ids": {"start": commit.start, "stop": commit.stop},
-        "envs": len(np.unique(book.env)),
-        **of_episodes(book),
-        "return_trend": trend(_returns(book), _TREND_POINTS),
-        "nonfinite_returns": _nonfinite_returns(contents, book),
+        "envs": len(np.unique(table.env)),
+        **of_episodes(table),
+        "return_trend": trend(table.returns, _TREND_POINTS),
+        "nonfinite_returns": _nonfinite_returns(store, table),
         "fields": fields,
-        "disk_bytes": sum(sizes.values()),
+        "disk_bytes": footprint.disk_bytes,
         "raw_bytes": sum(field["raw_bytes"] for field in fields),
         "codec": codec,
         "read_path": (kernel.reference if codec == "zstd" else kernel.active).NAME,
@@ -193,9 +211,17 @@ def inspect(
         stats: Add ``"stats"`` of each field, and ``"findings"`` of values that look wrong. Only this reads the frames.
         progress: Called now and then with the work done, and all that there is.
     """
-    with buffer.open(path) as reader:
-        book = plan_episode_table(contents := (source := reader_of(reader)).store.contents)()
-        summary = _summary(contents, book) | (_values(source, progress) if stats else {})
-        summary |= {} if episode is None else {"episode": _episode(contents, book, episode)}
-        summary |= {} if step is None else {"step": _step(contents, book, step)}
-        return strict(summary) | ({"episode_list": _episodes(contents, book, slice(None))} if episodes else {})
+    with closing(open_reader(as_root(path))) as store:
+        reader = StepReader(store)
+        survey = reader.survey()
+        summary = _summary(store, survey.table)
+        if stats:
+            summary |= _values(reader, progress)
+        if episode is not None:
+            summary["episode"] = _episode(survey, episode)
+        if step is not None:
+            summary["step"] = _step(store, survey.table, step)
+        summary = strict(summary)
+        if episodes:  # The list is strict already, and may be long.
+            summary["episode_list"] = _episodes(survey, slice(None))
+        return summary

@@ -25,7 +25,7 @@ def repeat_if_interrupted(change: Callable[[], Any]) -> None:
 
 def is_held(lock: Any) -> bool:
     """Whether the calling thread holds this RLock."""
-    return lock._is_owned()
+    return lock._is_owned()  # noqa: SLF001
 
 
 opening_lock = threading.RLock()  # held while a writer's file lock is taken, and is not yet watched
@@ -55,11 +55,6 @@ def _all_locks() -> list[Any]:
 
 def holds_any_lock() -> bool:
     return any(map(is_held, _all_locks()))
-
-
-def on_own_thread() -> bool:
-    """Whether this is one of the library's threads, which run a caller's code only when the collector does."""
-    return threading.current_thread().name.startswith("mmreplay ")
 
 
 def _release_taken() -> None:

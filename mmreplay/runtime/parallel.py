@@ -2,13 +2,13 @@
 
 import math
 import os
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from mmreplay.errors import ArgumentError
 from mmreplay.runtime import resources
+from mmreplay.runtime.threads import Role, start
 
 _BYTES_PER_THREAD = 512 << 10  # Less than this does not repay starting a thread.
 _DEFAULT_THREADS = 4  # Past this, a batch is bound by memory bandwidth.
@@ -56,8 +56,7 @@ def apply(function: Callable[[Any], Any], items: Sequence[Any], bytes_each: int)
     helpers = []
     with suppress(RuntimeError):  # No more threads can be started, so fewer do the work.
         for _ in range(min(threads, cpus, len(items), len(items) * bytes_each // _BYTES_PER_THREAD) - 1):
-            (helper := threading.Thread(target=work, name="mmreplay helper", daemon=True)).start()
-            helpers.append(helper)
+            helpers.append(start(Role.HELPER, work))
     work()
     for helper in helpers:
         helper.join()

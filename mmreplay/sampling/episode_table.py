@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmreplay.fields.packed import PackedField
 from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import ENV, EPISODE, T
-from mmreplay.store import Contents
+from mmreplay.store.contents import Contents
 from mmreplay.values import bfloat16
-from mmreplay.values.schema import FLAGS, Leaf
+from mmreplay.values.schema import Leaf, Schema
 
 _PART = 1 << 18
 
@@ -23,10 +22,8 @@ class EpisodeTable(NamedTuple):
     id: np.ndarray
     length: np.ndarray
     total: np.ndarray  # of the rewards. Zeros unless ``has_totals``.
-    first: np.ndarray  # the ids of its first and last stored steps
-    last: np.ndarray
     env: np.ndarray
-    offset: np.ndarray
+    offset: np.ndarray  # how many of its first steps are not stored
     terminated: np.ndarray
     truncated: np.ndarray
     has_totals: bool  # whether the reward is one real number a step
@@ -40,40 +37,59 @@ class EpisodeTable(NamedTuple):
         """An episode that lacks its start or its end would bias statistics. Without flags, ends cannot be told."""
         return (self.offset == 0) & (self.terminated | self.truncated | (not self.flagged))
 
+    @property
+    def returns(self) -> np.ndarray:
+        """The finite totals of the complete episodes."""
+        return self.total[self.complete & np.isfinite(self.total) & self.has_totals]
 
-def reward_of(contents: Contents) -> Leaf | None:
+
+def reward_of(schema: Schema | None) -> Leaf | None:
     """The reward's leaf, if that is one real number a step."""
-    reward = contents.schema.by_path.get(("reward",)) if contents.schema else None
-    return reward if reward and reward.nbytes == reward.dtype.itemsize and reward.dtype.kind != "c" else None
+    reward = schema.by_path.get(("reward",)) if schema else None
+    if reward is None or reward.nbytes != reward.dtype.itemsize or reward.dtype.kind == "c":
+        return None
+    return reward
 
 
-def _runs(episodes: np.ndarray) -> np.ndarray:
-    """Where each run of equal ids starts."""
-    return np.flatnonzero(np.concatenate([[True], episodes[1:] != episodes[:-1]]))
+class _Runs(NamedTuple):
+    """A row for each run of an episode's steps."""
+
+    episode: np.ndarray
+    length: np.ndarray
+    total: np.ndarray
+    first: np.ndarray  # the ids of its first and last steps
+    last: np.ndarray
+
+    def joined(self) -> _Runs:
+        """With neighbouring runs of one episode as one."""
+        if not len(self.episode):
+            return self
+        starts = np.flatnonzero(np.concatenate([[True], self.episode[1:] != self.episode[:-1]]))
+        ends = np.append(starts[1:], len(self.episode)) - 1
+        with np.errstate(all="ignore"):
+            total = np.add.reduceat(self.total, starts)
+        length = np.add.reduceat(self.length, starts)
+        return _Runs(self.episode[starts], length, total, self.first[starts], self.last[ends])
 
 
-def _joined(episodes: np.ndarray, *columns: np.ndarray) -> tuple[np.ndarray, ...]:
-    """One row for each run of rows of an episode. ``columns`` are as in EpisodeTable."""
-    starts, (length, total, first, last) = _runs(episodes), columns
-    with np.errstate(all="ignore"):
-        sums = np.add.reduceat(length, starts), np.add.reduceat(total, starts)
-    return episodes[starts], *sums, first[starts], last[np.append(starts[1:], len(last)) - 1]
+_NO_RUNS = _Runs(*[np.empty(0, np.int64)] * len(_Runs._fields))
 
 
-def parts_of(contents: Contents, members: np.ndarray | None) -> Iterator[np.ndarray]:
-    size = contents.steps.count() if members is None else len(members)
+def _parts_of(steps: Steps, members: np.ndarray | None) -> Iterator[tuple[slice, np.ndarray]]:
+    """Places among the steps, and the ids there."""
+    size = steps.count() if members is None else len(members)
     for start in range(0, size, _PART):
-        places = np.arange(start, min(start + _PART, size))
-        yield contents.steps.at(places) if members is None else members[places]
+        places = slice(start, min(start + _PART, size))
+        yield places, steps.at(np.arange(places.start, places.stop)) if members is None else members[places]
 
 
-def _in_runs(steps: Steps, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _grouped(steps: Steps, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The ids with those of an episode together, and their episodes. Sorting by environment takes linear time."""
-    owners = steps.column(EPISODE, ids)
-    if (owners[1:] >= owners[:-1]).all():
-        return ids, owners
+    episodes = steps.column(EPISODE, ids)
+    if (episodes[1:] >= episodes[:-1]).all():
+        return ids, episodes
     order = np.argsort(steps.column(ENV, ids).astype(np.uint16), kind="stable")
-    return ids[order], owners[order]
+    return ids[order], episodes[order]
 
 
 def _reorder(listed: np.ndarray, lengths: np.ndarray, order: np.ndarray) -> None:
@@ -85,6 +101,10 @@ def _reorder(listed: np.ndarray, lengths: np.ndarray, order: np.ndarray) -> None
         listed[:] = listed[places]
 
 
+def _as_floats(rewards: np.ndarray) -> np.ndarray:
+    return bfloat16.widened(rewards).ravel().astype(float)
+
+
 def plan_episode_table(
     contents: Contents, members: np.ndarray | None = None, listed: np.ndarray | None = None
 ) -> Callable[[], EpisodeTable]:
@@ -92,34 +112,41 @@ def plan_episode_table(
 
     ``listed`` is filled with the ids of the steps, one episode after another.
     """
-    steps, reward, parts, undecoded = contents.steps, reward_of(contents), [], []
-    for number, part in enumerate(parts_of(contents, members)):
-        (ids, owners), rewards = _in_runs(steps, part), np.zeros(len(part))
+    steps = contents.steps
+    reward = reward_of(contents.schema)
+    parts = [_NO_RUNS]
+    undecoded = []  # rewards for which wider fields left no room in the step table, each part with its episodes
+    for places, part in _parts_of(steps, members):
+        ids, episodes = _grouped(steps, part)
         if listed is not None:
-            listed[number * _PART :][:_PART] = ids
-        if reward and reward.kind == PackedField.kind:
-            rewards = _numbers(contents.read(contents.reading(), (reward,), ids))
-        elif reward:  # Wider fields left it no room in the step table.
-            undecoded.append((owners, contents.plan_read((reward,), ids)))
-        parts.append(_joined(owners, np.ones_like(ids), rewards, ids, ids))
-    columns = [np.concatenate(column) for column in zip(*parts, strict=True)] or [np.empty(0, np.int64)] * 5
-    order = np.argsort(columns[0], kind="stable")
+            listed[places] = ids
+        rewards = np.zeros(len(ids))
+        if reward is not None and contents.fields[reward.name].heap is None:
+            rewards = _as_floats(contents.read(contents.reading(), (reward,), ids)[0])
+        elif reward is not None:
+            undecoded.append((episodes, contents.plan_scan((reward,), ids)))
+        parts.append(_Runs(episodes, np.ones_like(ids), rewards, ids, ids).joined())
+
+    runs = _Runs(*map(np.concatenate, zip(*parts, strict=True)))
+    order = np.argsort(runs.episode, kind="stable")
     if listed is not None:
-        _reorder(listed, columns[1], order)
-    episodes, length, total, first, last = _joined(*(column[order] for column in columns)) if parts else columns
-    terminated, truncated = (contents.flag(name, last) for name in FLAGS)
-    env, offset = steps.column(ENV, first), steps.column(T, first)
+        _reorder(listed, runs.length, order)
+    runs = _Runs(*(column[order] for column in runs)).joined()
+    table = EpisodeTable(
+        id=runs.episode,
+        length=runs.length,
+        total=runs.total,
+        env=steps.column(ENV, runs.first),
+        offset=steps.column(T, runs.first),
+        terminated=contents.flag("terminated", runs.last),
+        truncated=contents.flag("truncated", runs.last),
+        has_totals=reward is not None,
+    )
 
     def finish() -> EpisodeTable:
         with np.errstate(all="ignore"):
-            for owners, decode in undecoded:
-                np.add.at(total, episodes.searchsorted(owners), _numbers(decode()))
-        return EpisodeTable(
-            episodes, length, total, first, last, env, offset, terminated, truncated, reward is not None
-        )
+            for episodes, decode in undecoded:
+                np.add.at(table.total, table.id.searchsorted(episodes), _as_floats(decode()[0]))
+        return table
 
     return finish
-
-
-def _numbers(values: list[np.ndarray]) -> np.ndarray:
-    return bfloat16.widened(values[0]).ravel().astype(float)

@@ -12,7 +12,7 @@ from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import T
 from mmreplay.runtime import limits
 from mmreplay.sampling.history import History, repeat
-from mmreplay.store import Contents
+from mmreplay.store.contents import Contents
 from mmreplay.values import casting, checks
 from mmreplay.values.schema import Leaf, Schema
 

@@ -11,7 +11,7 @@ from mmreplay.fields.frames import arrange
 from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import T
 from mmreplay.runtime import limits
-from mmreplay.store import Contents
+from mmreplay.store.contents import Contents
 from mmreplay.values import checks
 from mmreplay.values.schema import Leaf
 

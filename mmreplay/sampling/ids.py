@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.errors import ArgumentError, EvictedError, FieldError, IdError
-from mmreplay.index.steps import Steps
+from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.runtime import limits, parallel
 from mmreplay.values import casting, checks
-from mmreplay.values.arrays import contains, least, most, sorted_set
+from mmreplay.values.arrays import sorted_set
 
 _PART = 1 << 16  # ids that are copied and then checked together, while they are in cache
 _BYTES_EACH = 64  # about what a call takes for each id, beside the step's values
@@ -34,6 +33,10 @@ def as_ids(ids: Any, stop: int = 0, *, copy: bool = True) -> np.ndarray:
     return array.astype(np.int64, order="C", copy=copy)
 
 
+def checked_recent(recent: Any) -> int | None:
+    return None if recent is None else checks.whole("recent", recent, 1, limits.ID)
+
+
 def sorted_copy(ids: np.ndarray) -> np.ndarray:
     """Each id once, in order. Ids that are so already are read from memory only once."""
     copy = np.empty_like(ids)
@@ -46,23 +49,3 @@ def sorted_copy(ids: np.ndarray) -> np.ndarray:
 
     rising = parallel.apply(copy_part, range(0, len(ids), _PART), _PART)
     return copy if all(rising) else sorted_set(copy)
-
-
-def check_issued(steps: Steps, ids: np.ndarray, lowest: int) -> None:
-    if ids.size and (most(ids) >= steps.stop or least(ids) < lowest):
-        bad = ids[(ids >= steps.stop) | (ids < lowest)].flat[0]
-        raise IdError(f"ids: got {bad}, which names no step. The store has range({steps.start}, {steps.stop})")
-
-
-def check_stored(steps: Steps, members: np.ndarray | None, ids: np.ndarray) -> None:
-    check_issued(steps, ids, 0)
-    if ids.size and least(ids) < steps.start:
-        raise EvictedError(f"ids: step {ids.min()} has been evicted. The store has range({steps.start}, {steps.stop})")
-    if steps.dropped is not None:
-        dropped = steps.are_dropped(ids)
-        if dropped.any():
-            raise IdError(f"ids: step {ids[dropped].flat[0]} is in an episode that was dropped")
-    if members is not None:
-        inside = contains(members, ids)
-        if not inside.all():
-            raise IdError(f"ids: step {ids[~inside].flat[0]} is not in this view")

@@ -7,13 +7,16 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 
 from mmreplay.batch import Batch
 from mmreplay.errors import EmptyError
-from mmreplay.runtime import interruptions
+from mmreplay.runtime import interruptions, threads
 from mmreplay.sampling.drafts import Draft
 from mmreplay.values import checks
+
+_MOST_DEPTH = 64
 
 Planned = tuple[list[Draft], Callable[[list[Batch]], Batch]]  # the parts of one batch, and how to join them
 
@@ -22,7 +25,8 @@ class _Pending:
     """A batch for whichever thread gets to it first. Its lock is never taken under another."""
 
     def __init__(self, planned: Planned) -> None:
-        (self._drafts, self._join), self._lock = planned, threading.RLock()
+        self._drafts, self._join = planned
+        self._lock = threading.RLock()
 
     def decode(self) -> None:
         with self._lock, suppress(Exception):  # ``take`` meets the same error, and raises it to the caller.
@@ -40,9 +44,10 @@ class _Pending:
 
 def _decode(queue: SimpleQueue[weakref.ref[_Pending] | None]) -> None:
     while (reference := queue.get()) is not None:
-        if (pending := reference()) is not None:
+        pending = reference()
+        if pending is not None:
             pending.decode()
-        del pending
+        del pending  # Or it would outlive its prefetcher while this waits.
 
 
 class Prefetcher(Iterator[Batch]):
@@ -54,21 +59,26 @@ class Prefetcher(Iterator[Batch]):
     """
 
     def __init__(self, plan: Callable[[], Planned], depth: int) -> None:
-        self._plan, self._depth, self._closed = plan, checks.whole("depth", depth, 1, 64), False
+        self._plan = plan
+        self._depth = checks.whole("depth", depth, 1, _MOST_DEPTH)
+        self._closed = False
         self._ahead: deque[_Pending] = deque()
         self._queue: SimpleQueue[weakref.ref[_Pending] | None] | None = None
         interruptions.watch(self, Prefetcher._after_fork)
 
     def _after_fork(self) -> None:
         """A child has no thread, and draws batches of its own."""
-        self._ahead, self._queue = deque(), None
+        self._ahead = deque()
+        self._queue = None
 
     def _plan_one(self) -> None:
-        if (queue := self._queue) is None:
+        queue = self._queue
+        if queue is None:
             self._queue = queue = SimpleQueue()
             weakref.finalize(self, queue.put, None)
-            threading.Thread(target=_decode, args=[queue], name="mmreplay prefetch", daemon=True).start()
-        self._ahead.append(pending := _Pending(self._plan()))
+            threads.start(threads.Role.PREFETCH, partial(_decode, queue))
+        pending = _Pending(self._plan())
+        self._ahead.append(pending)
         queue.put(weakref.ref(pending))
 
     def __next__(self) -> Batch:
@@ -89,7 +99,8 @@ class Prefetcher(Iterator[Batch]):
 
     def close(self) -> None:
         """Drop the batches that are waiting, and end the thread."""
-        self._closed, self._ahead = True, deque()
+        self._closed = True
+        self._ahead = deque()
         if self._queue is not None:
             self._queue.put(None)
 

@@ -15,7 +15,7 @@ from mmreplay.errors import EmptyError
 from mmreplay.fields.priorities import Priorities
 from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import START, STOP, T
-from mmreplay.store import Contents
+from mmreplay.store.contents import Contents
 from mmreplay.values import checks
 from mmreplay.values.arrays import contains, least, sorted_set
 

@@ -11,7 +11,7 @@ from mmreplay.errors import ArgumentError
 from mmreplay.kernel.interface import T
 from mmreplay.sampling.drafts import INDEX_BYTES, Draft, chosen, named, nester
 from mmreplay.sampling.samplers import Pool
-from mmreplay.store import Contents
+from mmreplay.store.contents import Contents
 from mmreplay.values import checks
 from mmreplay.values.arrays import contains
 from mmreplay.values.schema import Leaf, Schema

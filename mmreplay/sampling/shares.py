@@ -11,8 +11,7 @@ from mmreplay.batch import Batch, concatenate, facts_of
 from mmreplay.errors import ArgumentError, EmptyError, FieldError, IdError
 from mmreplay.runtime import limits
 from mmreplay.sampling.drafts import chosen
-from mmreplay.sampling.ids import as_ids
-from mmreplay.sampling.step_reader import checked_recent
+from mmreplay.sampling.ids import as_ids, checked_recent
 from mmreplay.values import casting, checks
 from mmreplay.values.schema import Schema
 

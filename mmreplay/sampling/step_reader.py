@@ -14,23 +14,30 @@ import numpy as np
 
 from mmreplay.batch import Batch, first_row
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StateError
-from mmreplay.fields.priorities import Priorities
+from mmreplay.index.dropped import DroppedIds
 from mmreplay.kernel.interface import EPISODE
-from mmreplay.runtime import interruptions, limits
+from mmreplay.runtime import interruptions
 from mmreplay.sampling.drafts import Draft
 from mmreplay.sampling.eligible import Eligible
-from mmreplay.sampling.ids import as_ids, check_issued, check_stored, sorted_copy
-from mmreplay.sampling.samplers import Pool, sampler_for
+from mmreplay.sampling.episode_table import EpisodeTable, plan_episode_table
+from mmreplay.sampling.hindsight import goal_steps
+from mmreplay.sampling.ids import as_ids, checked_recent, sorted_copy
+from mmreplay.sampling.samplers import Pool, Uniform, sampler_for
 from mmreplay.sampling.sequences import Sequences
 from mmreplay.sampling.shuffling import shuffled
 from mmreplay.sampling.transitions import Transitions
-from mmreplay.store import Contents, Lineage, Store, editing
+from mmreplay.store import Lineage, StoreReader
+from mmreplay.store.contents import Contents
+from mmreplay.store.core import core_of
 from mmreplay.values import bfloat16, checks
 from mmreplay.values.arrays import contains
-from mmreplay.values.schema import Leaf
+from mmreplay.values.schema import Leaf, Schema
 
 _MOST_INDEXES = 32
+_NO_OPTIONS = {"n_step": 1, "gamma": None, "history": 1, "fields": None}
 IDS_ARE_MEANT = "Episodes go by their ids here, not their numbers: for number n, pass episodes()[n]"
+
+Assembler = Transitions | Sequences
 
 
 class _Names(tuple[str, ...]):
@@ -38,10 +45,6 @@ class _Names(tuple[str, ...]):
 
 
 _PLAIN = frozenset([int, float, str, bool, type(None), _Names])
-
-
-def checked_recent(recent: Any) -> int | None:
-    return None if recent is None else checks.whole("recent", recent, 1, limits.ID)
 
 
 class Scope(NamedTuple):
@@ -55,210 +58,283 @@ class Scope(NamedTuple):
 EVERYTHING = Scope()
 
 
-class StepReader:
-    """Some or all of a store's steps, and a generator."""
+class Survey(NamedTuple):
+    """The episodes of some steps, as they were at one moment."""
 
-    def __init__(self, store: Store, rng: np.random.Generator, scope: Scope = EVERYTHING) -> None:
-        self.store, self.rng = store, rng
-        self.members, self.bounds, self.lineage = scope
-        self._dropped: Any = None  # as the store had them when they were last taken out of ``members``
-        self._indexes: dict[Any, Eligible] = {}
+    table: EpisodeTable
+    labels: dict[int, dict[str, Any]]  # by the id of an episode
+    schema: Schema | None
+    lineage: Lineage
+    ids: np.ndarray | None  # if asked for: those of the steps, one episode after another
+
+
+class StepReader:
+    """Some or all of a store's steps, and a generator. By default that is the store's own, which commits keep."""
+
+    def __init__(self, store: StoreReader, rng: np.random.Generator | None = None, scope: Scope = EVERYTHING) -> None:
+        self.store = store
+        self._core = core_of(store)
+        self.rng = self._core.rng if rng is None else rng
         self.in_mix = False  # Its weights are set beside those of other stores.
+        self._members, self._bounds, self._lineage = scope
+        self._dropped: DroppedIds | None = None  # as the store had them when they were last taken out of the members
+        self._indexes: dict[Any, Eligible] = {}  # by the options that their tests depend on, the last used last
         interruptions.watch(self, StepReader.after_fork)
 
     @property
     def scope(self) -> Scope:
-        return Scope(self.members, self.bounds, self.lineage)
+        return Scope(self._members, self._bounds, self._lineage)
+
+    @property
+    def has_whole_episodes(self) -> bool:
+        """False if it was made from ids, and so may skip steps within an episode."""
+        return self._members is self._bounds
 
     def after_fork(self) -> None:
         """Forked workers would otherwise all draw the same ids."""
         self.rng = checks.generator(None)
 
     def check_meaning(self, lineage: Lineage | None, ids: np.ndarray) -> None:
-        if lineage is not None and ids.size and not self.store.lineage.keeps(lineage, int(ids.max())):
+        if lineage is not None and ids.size and not self._core.lineage.keeps(lineage, int(ids.max())):
             raise StateError(
-                f"{self.store.root} was restored or replaced since this view or episode was made, and its ids now "
+                f"{self._core.location} was restored or replaced since this view or episode was made, and its ids now "
                 "name other steps. Make it again from episodes()"
             )
 
-    def live_members(self, contents: Contents) -> np.ndarray | None:
+    def _live_members(self, contents: Contents) -> np.ndarray | None:
         """Needs the lock."""
-        if self.members is None:
+        if self._members is None:
             return None
-        if (dropped := contents.steps.dropped) is not self._dropped:
-            self.members, self._dropped = contents.steps.undropped(self.members), dropped
-        live = self.members[slice(*np.searchsorted(self.members, [contents.steps.start, contents.steps.stop]))]
-        self.check_meaning(self.lineage, live[-1:])
+        steps = contents.steps
+        if steps.dropped is not self._dropped:
+            self._members = steps.without_dropped_since(self._members, self._dropped)
+            self._dropped = steps.dropped
+        first, after = self._members.searchsorted([steps.start, steps.stop])
+        live = self._members[first:after]
+        self.check_meaning(self._lineage, live[-1:])
         return live
 
+    def _check_stored(self, contents: Contents, ids: np.ndarray) -> np.ndarray | None:
+        """Needs the lock. Returns the live members."""
+        self._core.readable()
+        members = self._live_members(contents)
+        contents.steps.check_live(ids)
+        if members is not None:
+            is_member = contains(members, ids)
+            if not is_member.all():
+                raise IdError(f"ids: step {ids[~is_member].flat[0]} is not in this view")
+        self.check_meaning(self._lineage, ids)
+        return members
+
     def ids(self) -> Any:
-        with self.store.lock:
-            steps = self.store.contents.steps
-            if self.members is not None:
-                return self.live_members(self.store.contents)
-            every, count = range(steps.start, steps.stop), steps.count()
-            return every if count == len(every) else steps.at(np.arange(count))
+        """A range, or a sorted array that must not be changed."""
+        with self._core.lock:
+            contents = self._core.settled()
+            if self._members is not None:
+                return self._live_members(contents)
+            every = range(contents.steps.start, contents.steps.stop)
+            count = contents.steps.count()
+            return every if count == len(every) else contents.steps.at(np.arange(count))
 
     def count(self) -> int:
-        with self.store.lock:
-            return self.store.contents.steps.count() if self.members is None else len(self.ids())
+        return self.store.count() if self._members is None else len(self.ids())
 
-    def _assembler(self, options: dict[str, Any]) -> Transitions | Sequences:
-        if (contents := self.store.readable()).schema is None:
-            raise EmptyError(f"{contents.root} is empty. Add steps first, or refresh() a reader after their commit")
+    def _assembler(self, options: dict[str, Any]) -> Assembler:
+        """A training loop passes the same options again and again, so those that are plain are checked only once."""
+        contents = self._core.readable()
+        schema = contents.schema
+        if schema is None:
+            raise EmptyError(
+                f"{self._core.location} is empty. Add steps first, or refresh() a reader after their commit"
+            )
         kind = Sequences if "length" in options else Transitions
-        if type(fields := options["fields"]) in (list, tuple) and _PLAIN.issuperset(map(type, fields)):
+        fields = options["fields"]
+        if type(fields) in (list, tuple) and _PLAIN.issuperset(map(type, fields)):
             options = {**options, "fields": _Names(fields)}
         if not _PLAIN.issuperset(map(type, options.values())):
-            return kind(contents, contents.schema, **options)
-        key = *options, *options.values()  # A training loop passes the same options again and again.
+            return kind(contents, schema, **options)
+        key = *options, *options.values()
         known = contents.plans.get(key)
-        if known is not None and known.schema is contents.schema:
+        if known is not None and known.schema is schema:
             return known
-        return contents.keep(key, kind(contents, contents.schema, **options))
+        return contents.keep(key, kind(contents, schema, **options))
 
     def draw(self, size: Any, beta: Any, replace: Any = True, recent: Any = None, **options: Any) -> Draft:
         """Takes every option of ``sample``, or of ``sample_sequences``."""
-        return self.draw_with(self._assembler(options), size, beta, replace, recent)
+        return self._draw(self._assembler(options), size, beta, replace, recent)
 
-    def plain(self) -> Transitions:
-        """For ``draw_with``: transitions with no options, which it would take a tenth of a small draw to check."""
-        known = (contents := self.store.contents).plans.get(Transitions)
-        if known is not None and known.schema is contents.schema:
-            return known
-        return contents.keep(Transitions, self._assembler({"n_step": 1, "gamma": None, "history": 1, "fields": None}))
+    def draw_plain(self, size: Any, beta: Any, replace: Any, recent: Any) -> Draft:
+        """Transitions with no other options, which it would take a tenth of a small draw to look up."""
+        contents = self._core.readable()
+        assembler = contents.plans.get(Transitions)
+        if assembler is None or assembler.schema is not contents.schema:
+            assembler = contents.keep(Transitions, self._assembler(_NO_OPTIONS))
+        return self._draw(assembler, size, beta, replace, recent)
 
-    def draw_with(self, assembler: Transitions | Sequences, size: Any, beta: Any, replace: Any, recent: Any) -> Draft:
-        checks.fits_memory("batch_size", size := checks.whole("batch_size", size, 1), assembler.bytes_each)
-        replace = replace is True or checks.flag("replace", replace)
-        recent = None if recent is None else checked_recent(recent)
-        sampler = sampler_for(contents := assembler.contents, beta, self.in_mix)
-        with self.store.lock:
-            self.store.readable()
-            pool = assembler.pool(None if self.members is None else self.live_members(contents), self.bounds)
-            pool = pool if pool.test is None else self._indexed(assembler, pool)
-            pool = pool if recent is None else pool.newest(recent)
+    def _draw(self, assembler: Assembler, size: Any, beta: Any, replace: Any, recent: Any) -> Draft:
+        size = checks.whole("batch_size", size, 1)
+        checks.fits_memory("batch_size", size, assembler.bytes_each)
+        if replace is not True:
+            replace = checks.flag("replace", replace)
+        if recent is not None:
+            recent = checked_recent(recent)
+        contents = assembler.contents
+        sampler = sampler_for(contents, beta, self.in_mix)
+        with self._core.lock:
+            self._core.readable()
+            members = None if self._members is None else self._live_members(contents)
+            pool = assembler.pool(members, self._bounds)
+            if pool.test is not None:
+                pool = self._indexed(assembler, pool)
+            if recent is not None:
+                pool = pool.newest(recent)
             ids, weights = sampler.draw(self.rng, pool, size, replace)
             draft = assembler.draft(pool, ids, self.rng)
         draft.weights = weights
         return draft
 
-    def _indexed(self, assembler: Transitions | Sequences, pool: Pool) -> Pool:
+    def _indexed(self, assembler: Assembler, pool: Pool) -> Pool:
         """Where few steps are known to pass, tries are looked up among those. The draw is the same either way."""
-        eligible, index = partial(self._eligible, assembler, pool), self._indexes.get(assembler.test_key)
+        index = self._indexes.get(assembler.test_key)
         if index is None or not index.is_cheap(pool.steps):
-            return pool._replace(eligible=eligible)
-        ids = eligible()
+            return pool._replace(eligible=partial(self._eligible, assembler, pool))
+        ids = self._eligible(assembler, pool)
         return pool._replace(eligible=lambda: ids, test=partial(contains, ids))
 
-    def _eligible(self, assembler: Transitions | Sequences, pool: Pool) -> np.ndarray:
+    def _eligible(self, assembler: Assembler, pool: Pool) -> np.ndarray:
         index = self._indexes.pop(assembler.test_key, None) or Eligible(*assembler.reach)
-        self._indexes = dict([*self._indexes.items(), (assembler.test_key, index)][-_MOST_INDEXES:])
+        latest = [*self._indexes.items(), (assembler.test_key, index)]
+        self._indexes = dict(latest[-_MOST_INDEXES:])
         return index.ids(pool)
 
     def draw_ahead(self, size: Any, **options: Any) -> Draft:
         """A draft that may be finished much later."""
-        since, draft = self.store.recent_edits.serial, self.draw(size, **options)
-        draft.is_stale = partial(self.store.recent_edits.touched, since, draft.ids)
+        edits = self._core.recent_edits
+        since = edits.serial
+        draft = self.draw(size, **options)
+        draft.is_stale = partial(edits.touched, since, draft.ids)
         return draft
 
-    def check_stored(self, contents: Contents, ids: np.ndarray) -> np.ndarray | None:
-        """Needs the lock. Returns the live members."""
-        self.store.readable()
-        check_stored(contents.steps, members := self.live_members(contents), ids)
-        self.check_meaning(self.lineage, ids)
-        return members
+    def draw_with_goals(self, count: int, goals: int, strategy: str, recent: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of steps whose episodes are over, and for the last ``goals`` of them, those of their goals' steps.
+
+        An episode that a reopening cut off is over, as if truncated. Raises EmptyError.
+        """
+        with self._core.lock:
+            steps = self._core.readable().steps
+            running = self._core.running_episodes(since_opening=True)
+            pool = Pool(steps, None, test=lambda ids: ~np.isin(steps.column(EPISODE, ids), running))
+            ids, _ = Uniform().draw(self.rng, pool.newest(recent), count, True)
+            return ids, goal_steps(steps, ids[count - goals :], strategy, self.rng)
 
     def get(self, ids: Any, **options: Any) -> Batch:
         """Takes every option of ``get``, or of ``get_sequences``."""
-        if (array := as_ids(ids)).ndim > 1:
+        array = as_ids(ids)
+        if array.ndim > 1:
             raise ArgumentError(f"ids: got shape {array.shape}, expected one id or a flat list of them")
-        if self.store.readable().schema is None:  # That an id names no step says more than that there are none.
-            check_issued(self.store.contents.steps, array, 0)
-        assembler, flat = self._assembler(options), array.reshape(-1)
+        flat = array.reshape(-1)
+        contents = self._core.readable()
+        if contents.schema is None:  # That an id names no step says more than that there are none.
+            contents.steps.check_issued(flat)
+        assembler = self._assembler(options)
         checks.fits_memory("ids", len(flat), assembler.bytes_each)
-        with self.store.lock:
-            pool = assembler.pool(self.check_stored(assembler.contents, flat), self.bounds)
-            if pool.test is not None and len(flat) and not (passed := pool.test(flat)).all():
-                raise assembler.refusal(int(flat[~passed][0]))
+        with self._core.lock:
+            pool = assembler.pool(self._check_stored(assembler.contents, flat), self._bounds)
+            if pool.test is not None and len(flat):
+                refused = flat[~pool.test(flat)]
+                if len(refused):
+                    raise assembler.refusal(int(refused[0]))
             draft = assembler.draft(pool, flat, self.rng)
         return draft.finish() if array.ndim else first_row(draft.finish())
 
     def epoch(self, size: int, drop_last: bool, recent: Any, **options: Any) -> Iterator[Batch]:
-        assembler, recent = self._assembler(options), checked_recent(recent)
-        with self.store.lock:
-            pool = assembler.pool(self.live_members(assembler.contents), self.bounds).newest(recent)
-            (count, ids_at), lineage = pool.frozen(), self.store.lineage
+        assembler = self._assembler(options)
+        recent = checked_recent(recent)
+        with self._core.lock:
+            pool = assembler.pool(self._live_members(assembler.contents), self._bounds).newest(recent)
+            count, ids_at = pool.frozen()
+            lineage = self._core.lineage
             checks.fits_memory("batch_size", min(size, count), assembler.bytes_each)
             order = shuffled(self.rng, count, size)
+        least_size = size if drop_last else 1
 
         def batches() -> Iterator[Batch]:
             for places in order:
-                assembler, ids = self._assembler(options), ids_at(places)
-                with self.store.lock:
-                    pool = assembler.pool(self.check_stored(assembler.contents, ids[:0]), self.bounds)
-                    ids = pool.keep(ids[pool.steps.are_live(ids) & (ids < pool.steps.stop)])
-                    self.check_meaning(lineage, ids)
-                    draft = assembler.draft(pool, ids, self.rng) if len(ids) >= (size if drop_last else 1) else None
+                draft = self._draft_remaining(ids_at(places), least_size, lineage, options)
                 if draft is not None:
                     yield draft.finish()
 
         return batches()
 
+    def _draft_remaining(
+        self, ids: np.ndarray, least_size: int, lineage: Lineage, options: dict[str, Any]
+    ) -> Draft | None:
+        """Of those of an epoch's steps that can still be drawn. None if they are too few."""
+        assembler = self._assembler(options)
+        with self._core.lock:
+            self._core.readable()
+            pool = assembler.pool(self._live_members(assembler.contents), self._bounds)
+            ids = pool.keep(pool.steps.only_live(ids))
+            self.check_meaning(lineage, ids)
+            return assembler.draft(pool, ids, self.rng) if len(ids) >= least_size else None
+
     def sweep(self, leaf: Leaf, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For a pass over the store: those of these steps that are still stored, and their values to compute with."""
-        with self.store.lock:
-            contents = self.store.readable()
-            assert contents.schema is not None
-            ids = ids[contents.steps.are_live(ids) & (ids < contents.steps.stop)]
-            decode = contents.plan_read((contents.schema.by_path[leaf.path],), ids)
-        return ids, bfloat16.widened(contents.note_scanned_bytes(decode())[0])
+        ids, values = self.store.scan_remaining(leaf, ids)
+        return ids, bfloat16.widened(values)
 
-    def _priorities(self) -> Priorities:
-        if (priorities := self.store.readable().priorities) is None:
-            raise ArgumentError(f"{self.store.root} is not prioritized. Open it with ReplayBuffer(..., alpha=0.6)")
-        return priorities
+    def survey(self, *, with_ids: bool = False) -> Survey:
+        with self._core.lock:
+            contents = self._core.readable()
+            members = self._live_members(contents)
+            ids = np.empty(contents.steps.count() if members is None else len(members), np.int64) if with_ids else None
+            finish_table = plan_episode_table(contents, members, ids)
+            labels = self.store.labels()
+            schema, lineage = contents.schema, self._core.lineage
+        return Survey(finish_table(), labels, schema, lineage, ids)
 
     def priorities(self, ids: np.ndarray) -> np.ndarray:
-        with self.store.lock:
-            priorities = self._priorities()
-            self.check_stored(self.store.contents, ids)
+        with self._core.lock:
+            priorities = self._core.priorities()
+            self._check_stored(self._core.contents, ids)
             return priorities.get(ids)
 
-    def update_priorities(self, ids: np.ndarray, values: np.ndarray) -> None:
-        self.store.refuse_nested()
-        with self.store.lock:
-            self.store.writable()
-            priorities = self._priorities()
-            check_issued(self.store.contents.steps, ids, -1)
-            priorities.update(ids, values)
-
-    def update(self, ids: np.ndarray, values: editing.Values) -> None:
-        check_issued(self.store.contents.steps, ids, -1)
-        editing.update(self.store, ids, values)
-
     def of_episodes(self, episodes: np.ndarray) -> StepReader:
-        """A source of the steps that these episodes have now."""
-        with self.store.lock:
-            contents = self.store.readable()
-            steps, within, found = contents.steps, self.live_members(contents), contents.steps.of_episodes(episodes)
-            found = steps.undropped(found)
-            members = found if within is None else found[contains(within, found)]
-            seen = (episodes < steps.stop) & steps.are_live(episodes) if within is None else contains(members, episodes)
-            begins = seen & (steps.column(EPISODE, episodes) == episodes)
-            unsure = episodes[~begins & ((episodes >= steps.start) | (episodes < 0))]
-            if unsure.size and (unknown := unsure[~np.isin(unsure, steps.column(EPISODE, members))]).size:
+        """A reader of the steps that these episodes have now."""
+        with self._core.lock:
+            contents = self._core.readable()
+            steps = contents.steps
+            own_members = self._live_members(contents)
+            found = steps.undropped(steps.of_episodes(episodes))
+            members = found if own_members is None else found[contains(own_members, found)]
+            self._check_are_episodes(episodes, members)
+            bounds = found if self._bounds is None else found[contains(self._bounds, found)]
+            if len(bounds) == len(members):
+                bounds = members
+            return StepReader(self.store, self.rng, Scope(members, bounds, self._core.lineage))
+
+    def _check_are_episodes(self, episodes: np.ndarray, members: np.ndarray) -> None:
+        """``members`` are the steps that were found for them. An evicted id passes, since it cannot be told."""
+        steps = self._core.contents.steps
+        if self._members is None:
+            is_seen = (episodes < steps.stop) & steps.are_live(episodes)
+        else:
+            is_seen = contains(members, episodes)
+        is_first_step = is_seen & (steps.column(EPISODE, episodes) == episodes)
+        is_evicted = (episodes >= 0) & (episodes < steps.start)
+        unsure = episodes[~is_first_step & ~is_evicted]
+        if unsure.size:  # A view of ids may have an episode's later steps, and not its first.
+            unknown = unsure[~np.isin(unsure, steps.column(EPISODE, members))]
+            if unknown.size:
                 raise IdError(f"episodes: got {unknown[0]}, which is not the id of one of episodes(). {IDS_ARE_MEANT}")
-            bounds = found if self.bounds is None else found[contains(self.bounds, found)]
-            bounds = members if len(bounds) == len(members) else bounds
-            return StepReader(self.store, self.rng, Scope(members, bounds, self.store.lineage))
 
     def of_steps(self, ids: np.ndarray) -> StepReader:
-        """A source that draws only these steps. Evicted and dropped ones, and -1, are skipped."""
+        """A reader that draws only these steps. Evicted and dropped ones, and -1, are skipped."""
         ids = sorted_copy(ids)
-        with self.store.lock:
-            steps = (contents := self.store.readable()).steps
-            check_issued(steps, np.concatenate([ids[:1], ids[-1:]]), -1)
+        with self._core.lock:
+            contents = self._core.readable()
+            steps = contents.steps
+            steps.check_issued(np.concatenate([ids[:1], ids[-1:]]), -1)
             members = steps.undropped(ids[ids.searchsorted(steps.start) :])
-            self.check_stored(contents, members[-1:] if self.members is None else members)
-            return StepReader(self.store, self.rng, Scope(members, self.bounds, self.store.lineage))
+            self._check_stored(contents, members[-1:] if self._members is None else members)
+            return StepReader(self.store, self.rng, Scope(members, self._bounds, self._core.lineage))

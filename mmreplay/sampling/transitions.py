@@ -13,7 +13,7 @@ from mmreplay.sampling import history as past
 from mmreplay.sampling.drafts import INDEX_BYTES, Draft, chosen, nester
 from mmreplay.sampling.hindsight import Relabeller
 from mmreplay.sampling.samplers import Pool
-from mmreplay.store import Contents
+from mmreplay.store.contents import Contents
 from mmreplay.values import bfloat16, casting, checks
 from mmreplay.values.schema import FLAGS, Leaf, Schema
 

@@ -1,8 +1,8 @@
-"""An open store: what it holds, how steps are appended to it, and how it is committed and recovered."""
+"""An open store, and its folder. Code above ``sampling`` has only a ``StoreReader``, and its ``StoreWriter``."""
 
 from mmreplay.store.audit import Progress
-from mmreplay.store.contents import Contents
 from mmreplay.store.lineage import Lineage
 from mmreplay.store.manifest import Manifest
-from mmreplay.store.opening import StrPath, as_root
-from mmreplay.store.store import Store
+from mmreplay.store.paths import StrPath, as_root
+from mmreplay.store.reader import StoreReader, claimed, open_reader, open_writer
+from mmreplay.store.writer import StoreWriter

@@ -1,90 +1,72 @@
-"""Winning back the room that edits and evictions leave: the old values of wide fields, and unused texts and labels."""
+"""Lends the store to the holders that have garbage to collect, or a commit to prepare, and a thread to do it on."""
 
-from __future__ import annotations
-
-import threading
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mmreplay.errors import MMReplayError
-from mmreplay.fields.updatable.field import UpdatableField
-
-if TYPE_CHECKING:
-    from mmreplay.store.store import Store
-
-# A field's amplification past which the thread moves rows, and past which the caller must. The last commit's files
-# stay until the next, so the disk holds up to twice that.
-_EARLY, _MOST = 1.1, 1.15
-_LARGE_BYTES = 32 << 20  # A smaller field is not worth a thread, or a backlog.
-_MOST_HELD_BYTES = 8 << 30  # The backlog of a larger one would take too many maps.
-
-
-def _move_rows(store: Store, field: UpdatableField, space_amplification: float) -> None:
-    while True:
-        with store.lock:
-            store.writable()
-            if field.space_amplification() <= space_amplification:
-                return
-            if not len(ids := field.next_to_move()):
-                continue
-            rows, decode = field.rows_of(ids), store.contents.plan_read((field.leaf,), ids)
-        (values,) = store.contents.note_scanned_bytes(decode())
-        with store.lock:
-            store.writable()
-            ids, refs = field.moved(ids, rows, values)
-            store.change(partial(store.contents.columns.edit, ids, {field.column: refs}), np.empty(0, np.int64))
-
-
-def clear_backlogs(store: Store) -> None:
-    """Before a commit: have the rows that were held back written, a few at a time, so that other calls can go on."""
-    for field in (field for field in store.contents.fields.values() if isinstance(field, UpdatableField)):
-        with store.lock:
-            field.backlog.stop()
-        while field.backlog.lag:
-            with store.lock:
-                worker = store.writable().worker
-                field.flush()
-                written = worker.submit(lambda: None)
-            written.wait()
+from mmreplay.runtime import threads
+from mmreplay.store.core import NO_IDS, StoreCore
+from mmreplay.values.schema import Leaf
 
 
 class Cleaner:
-    def __init__(self) -> None:
-        self._wanted: SimpleQueue[UpdatableField | None] = SimpleQueue()
-        self._thread: threading.Thread | None = None
+    """It is the ``Host`` of fields/holder.py, which explains those methods."""
 
-    def make_way(self, store: Store) -> None:
+    def __init__(self, core: StoreCore) -> None:
+        self._core = core
+        self.forget_thread()
+
+    def forget_thread(self) -> None:
+        """For a forked child, which has none."""
+        self._waiting: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._has_thread = False
+
+    def collect_garbage_if_due(self) -> None:
         """Call it before a change, with no lock held."""
-        contents = store.contents
-        for holder in contents.holders:
-            if holder.is_overgrown():
-                with store.lock:
-                    store.writable()
-                    holder.prune(store.running_episodes())
-            elif isinstance(holder, UpdatableField) and (space_amplification := holder.space_amplification()) > _EARLY:
-                size = holder.leaf.nbytes * (contents.steps.stop - contents.steps.start)
-                if size >= _LARGE_BYTES and self._wanted.empty():
-                    self._ask(store, holder)
-                if space_amplification > _MOST:
-                    if _LARGE_BYTES <= size <= _MOST_HELD_BYTES:
-                        with store.lock:
-                            holder.backlog.hold()
-                    _move_rows(store, holder, _MOST)
+        for holder in self._core.contents.holders:
+            holder.collect_garbage_if_due(self)
 
-    def _ask(self, store: Store, field: UpdatableField) -> None:
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._run, args=[store], name="mmreplay cleaner", daemon=True)
-            self._thread.start()
-        self._wanted.put(field)
+    def prepare_commit(self) -> None:
+        for holder in self._core.contents.holders:
+            holder.prepare_commit(self)
 
-    def _run(self, store: Store) -> None:
-        while (field := self._wanted.get()) is not None:
-            with suppress(MMReplayError, MemoryError):  # The caller meets the same error once it has to move rows.
-                _move_rows(store, field, _EARLY)
+    @property
+    def lock(self) -> AbstractContextManager[object]:
+        return self._core.lock
+
+    def check_writable(self) -> None:
+        self._core.writable()
+
+    def running_episodes(self) -> np.ndarray:
+        return self._core.running_episodes()
+
+    def plan_read(self, leaf: Leaf, ids: np.ndarray) -> Callable[[], np.ndarray]:
+        decode = self._core.contents.plan_scan((leaf,), ids)
+        return lambda: decode()[0]
+
+    def set_column(self, name: str, ids: np.ndarray, values: np.ndarray) -> None:
+        self._core.change(partial(self._core.contents.columns.edit, ids, {name: values}), NO_IDS)
+
+    def in_background(self, work: Callable[[], None]) -> None:
+        if not self._waiting.empty():
+            return
+        if not self._has_thread:
+            try:
+                threads.start(threads.Role.CLEANER, self._run)
+            except RuntimeError:  # There is no memory for a thread. The caller does the work once it is urgent.
+                return
+            self._has_thread = True
+        self._waiting.put(work)
+
+    def _run(self) -> None:
+        while (work := self._waiting.get()) is not None:
+            with suppress(MMReplayError, MemoryError):  # The caller meets the same error once it has to do the work.
+                work()
+        self._waiting.put(None)  # for a second thread, if an interrupt left one
 
     def stop(self) -> None:
-        self._wanted.put(None)
+        self._waiting.put(None)

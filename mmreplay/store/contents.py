@@ -1,18 +1,20 @@
 """What an open store holds: the step table, and a holder for each field."""
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmreplay import kernel
 from mmreplay.disk.reading import Reading
+from mmreplay.disk.storage import Storage
+from mmreplay.disk.stored import Arrays
 from mmreplay.errors import DamageError, EvictedError, MMReplayError
 from mmreplay.fields import KINDS, arrays_of
-from mmreplay.fields.base import Arrays, CommitDelta, Field, Holder, StoreContext
+from mmreplay.fields.base import Field, NewField
+from mmreplay.fields.columns import Columns
+from mmreplay.fields.holder import CommitDelta, Holder, OnDamage, StoreContext
 from mmreplay.fields.labels_and_drops import Drops, Labels
-from mmreplay.fields.packed import Columns
 from mmreplay.fields.priorities import Priorities
 from mmreplay.index.steps import Steps
 from mmreplay.kernel.interface import EPISODE, LINK_COLUMNS, ROW_SIZE
@@ -22,148 +24,195 @@ from mmreplay.store import audit, manifest
 from mmreplay.store.manifest import Manifest
 from mmreplay.values.schema import Leaf, Schema
 
-_OUTPUT_BYTES = (256 << 20, 2 << 30)  # Between these, a few batches of 64 steps are kept for reuse.
+# The memory of batches is kept for reuse: that of so many steps, within these bounds.
+_REUSED_STEPS = 256
+_LEAST_REUSED_BYTES = 256 << 20
+_MOST_REUSED_BYTES = 2 << 30
 _RESIDENT_BYTES = 64 << 20
 _MOST_PLANS = 64
 
-Fills = dict[Field, Callable[[np.ndarray], np.ndarray]]  # for each new field: its column's values for some ids
+
+class _FieldRead(NamedTuple):
+    position: int  # among the leaves
+    field: Field
+    leaf: Leaf
+    has_column: bool
 
 
-class _Plan:
+class _ReadPlan:
     """How to read some leaves: their columns in one pass over the step table, and then each through its field."""
 
     def __init__(self, steps: Steps, leaves: tuple[Leaf, ...], fields: dict[str, Field]) -> None:
         self.offsets: list[int] = []
         self.dtypes: list[np.dtype] = []  # NumPy appends a column's own shape to the one that is asked for.
-        self.readers: list[tuple[int, Field, Leaf, bool]] = []
+        self.field_reads: list[_FieldRead] = []
         for position, leaf in enumerate(leaves):
             field = fields[leaf.name]
-            if column := next((array.name for array in field.arrays(leaf) if array.is_column), None):
-                self.offsets.append(steps.dtype.fields[column][1])  # type: ignore[index]
-                self.dtypes.append(steps.dtype[column])
-            if not column or type(field).read is not Field.read or leaf.storage_dtype != leaf.dtype:
-                self.readers.append((position, field, leaf, bool(column)))
+            column = field.column(leaf)
+            if column is not None:
+                self.offsets.append(steps.offset_of(column.name))
+                self.dtypes.append(steps.dtype[column.name])
+            if not field.is_read_as_stored():
+                self.field_reads.append(_FieldRead(position, field, leaf, column is not None))
 
 
-def _kinds(commit: Manifest) -> list[tuple[str, str]]:
-    return [(leaf.name, leaf.kind) for leaf in commit.schema.stored] if commit.schema else []
+def _shape_of(commit: Manifest) -> tuple[Any, ...]:
+    """What contents are built for, and cannot change when they move on to another commit."""
+    kinds = [(leaf.name, leaf.kind) for leaf in commit.schema.stored] if commit.schema else None
+    return commit.store_id, commit.group, commit.capacity, commit.alpha, kinds
 
 
 class Contents:
     """Has the shape of ``commit`` and, until it is loaded, no steps. The store's lock guards it."""
 
-    def __init__(self, root: Path, commit: Manifest) -> None:
-        self.root, self.commit, self.schema = root, commit, commit.schema
-        self.group = commit.files(root)
+    def __init__(self, storage: Storage, commit: Manifest) -> None:
+        self.storage = storage
+        self.commit = commit
+        self.schema = commit.schema
         columns = [array for array in arrays_of(self.schema) if array.is_column]
-        dtypes = {array.name: np.dtype((array.dtype, array.shape)) for array in columns}
+        dtypes = {array.name: array.row_dtype for array in columns if array.name not in LINK_COLUMNS}
         slack = commit.arrays[EPISODE].spec.chunk_rows if columns else 0
-        self.steps = Steps({name: dtypes[name] for name in dtypes if name not in LINK_COLUMNS}, commit.capacity, slack)
-        self.context = context = StoreContext(self.group, self.steps, commit.capacity, commit.arrays)
-        self.fields = {leaf.name: KINDS[leaf.kind](leaf, context) for leaf in self.schema.stored} if self.schema else {}
-        self.priorities = None if commit.alpha is None else Priorities(commit.alpha, context)
-        self.columns, self.labels, self.drops = Columns(columns, context), Labels(context), Drops(context)
+        self.steps = Steps(dtypes, commit.capacity, slack)
+        self.context = StoreContext(commit.group_in(storage), self.steps, commit.capacity, commit.arrays)
+
+        leaves = self.schema.stored if self.schema else ()
+        self.fields = {leaf.name: KINDS[leaf.kind](leaf, self.context) for leaf in leaves}
+        self.priorities = None if commit.alpha is None else Priorities(commit.alpha, self.context)
+        self.columns = Columns(columns, self.context)
+        self.labels = Labels(self.context)
+        self.drops = Drops(self.context)
         self.holders = self._holders(self.fields) if columns else []
-        budget = int(np.clip(256 * self.schema.step_bytes if self.schema else 0, *_OUTPUT_BYTES))
-        self.outputs = Recycler(16 + 8 * len(self.fields), budget)
-        self.is_private = False  # It holds steps that no commit has, as in a writer's forked child.
+
+        reused_bytes = _REUSED_STEPS * self.schema.step_bytes if self.schema else 0
+        budget = min(max(reused_bytes, _LEAST_REUSED_BYTES), _MOST_REUSED_BYTES)
+        self._outputs = Recycler(16 + 8 * len(self.fields), budget)
         self._scanned_bytes = 0
         self.plans: dict[Any, Any] = {}  # whatever readers work out once for each set of options
+        self.is_private = False  # It holds steps that no commit has, as in a writer's forked child.
 
     def _holders(self, fields: dict[str, Field]) -> list[Holder]:
         """In the order that they are loaded in."""
-        return [self.columns, *fields.values(), self.labels, self.drops, *filter(None, [self.priorities])]
+        holders: list[Holder] = [self.columns, *fields.values(), self.labels, self.drops]
+        return holders if self.priorities is None else [*holders, self.priorities]
 
-    def plan_reshape(self, schema: Schema, new: Fills) -> Callable[[], None]:
+    def field_at(self, leaf: Leaf) -> Field:
+        """That of the leaf with the same path, which may be of another store."""
+        assert self.schema is not None
+        return self.fields[self.schema.by_path[leaf.path].name]
+
+    def plan_reshape(self, schema: Schema, new: list[NewField]) -> Callable[[], None]:
         """Prepare for more fields, or for some to be held in another way. The function returned makes the change."""
-        steps, fields = self.steps, self.fields | {field.leaf.name: field for field in new}
-        columns = {field: array for field in new for array in field.arrays(field.leaf) if array.is_column}
-        data = steps.widened({array.name: np.dtype((array.dtype, array.shape)) for array in columns.values()})
-        for field, array in columns.items():
-            for ids in (np.arange(start, stop) for start, stop in steps.spans(steps.start)):
-                data[array.name][ids % len(data)] = new[field](ids)
+        steps = self.steps
+        fields = self.fields | {field.leaf.name: field for field, _ in new}
+        columns = {}
+        for field, column_values in new:
+            column = field.column(field.leaf)
+            if column is not None:
+                columns[column] = column_values
+        data = steps.widened({column.name: column.row_dtype for column in columns})
+        for start, stop in steps.spans(steps.start):
+            ids = np.arange(start, stop)
+            slots = ids % len(data)
+            for column, column_values in columns.items():
+                data[column.name][slots] = column_values(ids)
 
         def change() -> None:
-            steps.ring.data, steps.counters[ROW_SIZE] = data, data.itemsize
-            for array in columns.values():
-                self.columns.follow_edits(array)
-            self.fields, self.holders, self.plans, self.schema = fields, self._holders(fields), {}, schema
+            steps.ring.data = data
+            steps.counters[ROW_SIZE] = data.itemsize
+            for column in columns:
+                self.columns.follow_edits(column)
+            self.holders = self._holders(fields)
+            self.fields = fields
+            self.schema = schema
+            self.plans = {}
 
         return change
 
     def keep(self, key: Any, plan: Any) -> Any:
-        self.plans = {key: plan, **(self.plans if len(self.plans) < _MOST_PLANS else {})}
+        earlier = self.plans if len(self.plans) < _MOST_PLANS else {}
+        self.plans = {**earlier, key: plan}
         return plan
 
-    def plan_load(self, before: Arrays, commit: Manifest, on_damage: Any = None) -> Callable[[], None]:
-        """Read what a commit adds, as ``CommitDelta`` describes, with no lock. The function returned moves on to it."""
+    def _plan_load(self, before: Arrays, commit: Manifest, on_damage: OnDamage | None) -> Callable[[], None]:
         delta = CommitDelta(before, commit.arrays, commit.top_priority, on_damage)
-        moves = [move for holder in self.holders for move in holder.load(delta)]
+        actions = [action for holder in self.holders for action in holder.load(delta)]
 
-        def move_all() -> None:
-            for move in moves:
-                move()
+        def move_on() -> None:
+            for action in actions:
+                action()
             self.commit = commit
 
-        return move_all
+        return move_on
+
+    def load(self, on_damage: OnDamage | None = None) -> None:
+        """Read the commit that it was made for. No other thread may have it yet."""
+        self._plan_load({}, self.commit, on_damage)()
+
+    def plan_move_to(self, later: Manifest) -> Callable[[], None]:
+        """Read what a commit adds, with no lock. The function returned moves on to it, and can be repeated."""
+        return self._plan_load(self.commit.arrays, later, None)
 
     def leads_to(self, later: Manifest) -> bool:
         """Whether ``later`` only adds steps to this commit, edits them and evicts them."""
         now = self.commit
-        same = all(getattr(now, name) == getattr(later, name) for name in ("store_id", "group", "capacity", "alpha"))
-        same &= _kinds(now) == _kinds(later)
-        return same and bool(now.schema) and not self.is_private and now.start <= later.start <= now.stop <= later.stop
+        if now.schema is None or self.is_private or _shape_of(now) != _shape_of(later):
+            return False
+        return now.start <= later.start <= now.stop <= later.stop
 
     def reading(self) -> Reading:
-        return Reading(self.outputs, self.explain)
+        return Reading(self._outputs, self._explain)
 
     def read(self, reading: Reading, leaves: tuple[Leaf, ...], ids: np.ndarray) -> list[np.ndarray]:
         """An array for each leaf, shaped like ``ids`` and then like the leaf. In rows of ids, -1 gives zeros."""
-        plan, shape = self.plans.get(leaves) or self.keep(leaves, _Plan(self.steps, leaves, self.fields)), ids.shape
+        plan = self.plans.get(leaves) or self.keep(leaves, _ReadPlan(self.steps, leaves, self.fields))
+        shape = ids.shape
         values = [np.empty(shape, dtype) for dtype in plan.dtypes]
         kernel.active.take(self.steps.ring.data, ids, plan.offsets, values, parallel.threads)
-        for position, field, leaf, has_column in plan.readers:
-            values.insert(position, field.read(reading, leaf, ids, values.pop(position) if has_column else None))
+        for position, field, leaf, has_column in plan.field_reads:
+            column = values.pop(position) if has_column else None
+            values.insert(position, field.read(reading, leaf, ids, column))
         return values
 
-    def plan_read(self, leaves: tuple[Leaf, ...], ids: np.ndarray) -> Callable[[], list[np.ndarray]]:
-        """Find some values. The function returned decodes them, and needs no lock."""
+    def plan_scan(self, leaves: tuple[Leaf, ...], ids: np.ndarray) -> Callable[[], list[np.ndarray]]:
+        """Find some values, as part of a pass over the store. The function returned decodes them, and needs no lock."""
         reading = self.reading()
         values = self.read(reading, leaves, ids)
         reading.pin()
 
         def decode() -> list[np.ndarray]:
             reading.decode()
+            self._note_scanned_bytes(sum(value.nbytes for value in values))
             return values
 
         return decode
 
-    def note_scanned_bytes(self, values: list[np.ndarray]) -> list[np.ndarray]:
-        """For one pass over the store: now and then, the pages that were read leave the process's resident set."""
-        self._scanned_bytes += sum(value.nbytes for value in values)
+    def _note_scanned_bytes(self, count: int) -> None:
+        """Now and then, the pages that were read leave the process's resident set."""
+        self._scanned_bytes += count
         if self._scanned_bytes >= _RESIDENT_BYTES:
             self._scanned_bytes = 0
             for holder in self.holders:
                 holder.drop_pages()
-        return values
 
     def flag(self, name: str, ids: np.ndarray) -> np.ndarray:
         """``terminated`` or ``truncated``, which are false in a store without them."""
-        leaf = self.schema and self.schema.by_path.get((name,))
-        return self.read(self.reading(), (leaf,), ids)[0] if leaf else np.zeros(ids.shape, bool)
+        leaf = self.schema.by_path.get((name,)) if self.schema else None
+        if leaf is None:
+            return np.zeros(ids.shape, bool)
+        return self.read(self.reading(), (leaf,), ids)[0]
 
-    def explain(self, error: DamageError) -> MMReplayError:
+    def _explain(self, error: DamageError) -> MMReplayError:
         """A file that cannot be read is damaged, unless a later commit has let go of it."""
         try:
-            latest = manifest.read(self.root)
+            latest = manifest.fetch(self.storage)
         except MMReplayError:
             return error
-        if audit.superseded(error, self.root, self.commit, latest):
+        if audit.superseded(error, self.storage, self.commit, latest):
             return EvictedError(f"the writer has let go of {error.file} since this reader's commit. Call refresh()")
         return error
 
     def release(self) -> None:
         for holder in self.holders:
             holder.release()
-        self.outputs.clear()
+        self._outputs.clear()
         self.plans.clear()

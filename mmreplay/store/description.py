@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.disk import Stamp, StoredArray, codecs, layout
-from mmreplay.disk.stored import FULL, StoredPatch
+from mmreplay.disk import codecs, layout
+from mmreplay.disk.stored import FULL, Arrays, Stamp, StoredArray, StoredPatch
 from mmreplay.fields import KINDS, arrays_of
-from mmreplay.fields.base import Arrays, ArraySchema
+from mmreplay.fields.holder import ArraySchema
 from mmreplay.fields.labels_and_drops import DROPS, LABELS
 from mmreplay.fields.priorities import PRIORITY_ARRAY
 from mmreplay.fields.records import table_array

@@ -9,7 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mmreplay.disk import StoredArray, fs, layout
+from mmreplay.disk import fs, layout
+from mmreplay.disk.local import LocalStorage
+from mmreplay.disk.storage import Storage
+from mmreplay.disk.stored import StoredArray
 from mmreplay.errors import ArgumentError, DamageError, StoreExistsError
 from mmreplay.runtime import limits
 from mmreplay.store import manifest
@@ -24,7 +27,8 @@ def check_vacant(root: Path) -> None:
         raise StoreExistsError(f"{root} already holds a store. Choose another path, or remove it")
     if (root.exists() or root.is_symlink()) and not root.is_dir():
         raise StoreExistsError(f"{root} is not a folder. Choose another path")
-    if others := [name for name in fs.names(root) if name not in _HARMLESS]:
+    others = [name for name in fs.names(root) if name not in _HARMLESS]
+    if others:
         raise StoreExistsError(
             f"{root} is not an mmreplay store, and holds {others[0]!r}. Choose a new or empty folder"
         )
@@ -67,22 +71,22 @@ def building(target: Path) -> Iterator[Path]:
     fs.sync_dir(target.parent)
 
 
-def _ensure(file: Path, content: bytes, scratch: Path) -> None:
-    if not holds(file, content):
-        fs.replace(file, [content], scratch)
-    fs.sync_dir(file.parent)  # What is there already may be the work of a killed process.
-
-
-def holds(file: Path, content: bytes) -> bool:
+def _holds(storage: Storage, name: str, content: bytes) -> bool:
     try:
-        return fs.read(file, limits.MANIFEST_BYTES) == content
+        return storage.read(name, limits.MANIFEST_BYTES) == content
     except DamageError:
         return False
 
 
+def _ensure(root: Path, name: str, content: bytes) -> None:
+    file = root / name
+    if not _holds(LocalStorage(root), name, content):
+        fs.replace(file, [content], root / layout.SCRATCH)
+    fs.sync_dir(file.parent)  # What is there already may be the work of a killed process.
+
+
 def prepare_scratch(root: Path) -> None:
-    scratch = root / layout.SCRATCH
-    _ensure(scratch / layout.METADATA, layout.SCRATCH_METADATA, scratch)
+    _ensure(root, f"{layout.SCRATCH}/{layout.METADATA}", layout.SCRATCH_METADATA)
 
 
 def clear_scratch(root: Path) -> None:
@@ -114,48 +118,60 @@ def make_arrays(group: Path, names: list[str]) -> None:
 
 def switch(root: Path, commit: Manifest, scratch: Path | None = None) -> None:
     """The commit point. Everything that the manifest names must be durable already."""
-    text, scratch = manifest.encode_checked(commit), scratch or root / layout.SCRATCH
+    text = manifest.encode_checked(commit)
+    scratch = scratch or root / layout.SCRATCH
     fs.replace(root / layout.METADATA, [text], scratch)
     fs.sync_dir(root)
     fs.replace(root / layout.SCRATCH / manifest.SPARE, [text], scratch, sync=False)
 
 
-def metadata_files(root: Path, commit: Manifest) -> dict[Path, StoredArray | None]:
-    """The Zarr metadata below the root, each file with its array. mmreplay itself never reads it."""
-    files = {root / commit.group / array.spec.name / layout.METADATA: array for array in commit.arrays.values()}
-    return {root / commit.group / layout.METADATA: None, **files} if files else {}
+def metadata_files(commit: Manifest) -> dict[str, StoredArray | None]:
+    """The names of the Zarr metadata below the root, each with its array. mmreplay itself never goes by it."""
+    if not commit.arrays:
+        return {}
+    files: dict[str, StoredArray | None] = {f"{commit.group}/{layout.METADATA}": None}
+    for stored in commit.arrays.values():
+        files[f"{commit.group}/{stored.spec.name}/{layout.METADATA}"] = stored
+    return files
 
 
-def describes(file: Path, stored: StoredArray | None) -> bool:
+def describes(storage: Storage, name: str, stored: StoredArray | None) -> bool:
     """Whether a metadata file is right for an array, or for the group. An unfinished commit may have lengthened it."""
     if stored is None:
-        return holds(file, layout.GROUP_METADATA)
+        return _holds(storage, name, layout.GROUP_METADATA)
     try:
-        text = fs.read(file, limits.MANIFEST_BYTES)
+        text = storage.read(name, limits.MANIFEST_BYTES)
         length = int(json.loads(text)["shape"][0])
     except (DamageError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return False
     return length >= stored.stop and text == stored.spec.metadata(length)
 
 
+def _leftovers(root: Path, commit: Manifest) -> Iterator[Path]:
+    """The groups, arrays, shards and patches that a commit does not name. Other files are not ours to remove."""
+    kept_group = commit.group if commit.schema else None
+    for name in fs.names(root):
+        if layout.GROUP.fullmatch(name) and name != kept_group:
+            yield root / name
+    group = root / commit.group
+    kept_files = {stored.spec.name: set(stored.files()) for stored in commit.arrays.values()}
+    for name in fs.names(group):
+        if layout.ARRAY.fullmatch(name) and name not in kept_files:
+            yield group / name
+    for name, kept in kept_files.items():
+        for file in fs.names(group / name):
+            if file not in kept and (layout.SHARD.fullmatch(file) or layout.PATCH.fullmatch(file)):
+                yield group / name / file
+
+
 def recover(root: Path, commit: Manifest) -> None:
     """Remove what lies outside a commit. Needs the writer's lock, and is safe to cut short."""
-    scratch, group = root / layout.SCRATCH, root / commit.group
     # A process that was killed may have left the folder, or this manifest, visible but not yet durable.
     fs.sync_name(root)
     fs.sync_dir(root)
     clear_scratch(root)
-    kept = commit.group if commit.schema else None
-    stale = [root / name for name in fs.names(root) if layout.GROUP.fullmatch(name) and name != kept]
-    arrays = {array.spec.name: array for array in commit.arrays.values()}
-    stale += [group / name for name in fs.names(group) if layout.ARRAY.fullmatch(name) and name not in arrays]
-    for name, array in arrays.items():
-        found = (
-            file for file in fs.names(group / name) if layout.SHARD.fullmatch(file) or layout.PATCH.fullmatch(file)
-        )
-        stale += sorted({group / name / file for file in found} - {*commit.files(root).files(array)})
-    for path in stale:
+    for path in list(_leftovers(root, commit)):
         fs.remove(path)
     prepare_scratch(root)
-    for file, stored in metadata_files(root, commit).items():
-        _ensure(file, stored.spec.metadata(stored.stop) if stored else layout.GROUP_METADATA, scratch)
+    for name, stored in metadata_files(commit).items():
+        _ensure(root, name, stored.spec.metadata(stored.stop) if stored else layout.GROUP_METADATA)

@@ -1,6 +1,7 @@
 """The manifest: one commit of a store, kept in the attributes of the root group."""
 
 import json
+import posixpath
 import re
 import secrets
 from contextlib import suppress
@@ -10,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.disk import Group, StoredArray, codecs, fs, layout
-from mmreplay.disk.stored import FULL
+from mmreplay.disk import codecs, layout
+from mmreplay.disk.local import LocalStorage
+from mmreplay.disk.storage import Storage
+from mmreplay.disk.stored import FULL, Group, StoredArray
 from mmreplay.errors import (
     ArgumentError,
     DamageError,
@@ -38,13 +41,17 @@ NOTES = ("slot_origin", "ray_calls")  # The integrations' own state. It is store
 
 _MOST_CONTAINERS = 1 << 20
 _STRING = re.compile(rb'"[^"]*"?')  # in a text whose escapes are taken out
-EDITS, PATCHES = "edits", "patches"  # features
+
+# Features. The others are named by codecs, kinds of field and tables.
+EDITS = "edits"
+PATCHES = "patches"
 
 
 def _known_features() -> set[str]:
-    pluggable = [*codecs.CODECS.values(), *KINDS.values()]
-    own = {item.feature for item in pluggable}  # type: ignore[attr-defined]
-    return {EDITS, PATCHES, LABELS, DROPS, bfloat16.NAME, *own} - {""}
+    known = {EDITS, PATCHES, LABELS, DROPS, bfloat16.NAME}
+    known |= {codec.feature for codec in codecs.CODECS.values()}
+    known |= {kind.feature for kind in KINDS.values()}
+    return known - {""}
 
 
 def new_group() -> str:
@@ -72,8 +79,12 @@ class Manifest:
     notes: dict[str, Any] = field(default_factory=dict)
     lineage: Lineage = field(default_factory=Lineage)
 
-    def files(self, root: Path) -> Group:
-        return Group(root / self.group, self.store_id)
+    def group_in(self, storage: Storage) -> Group:
+        return Group(storage, self.group, self.store_id)
+
+    def files(self, stored: StoredArray) -> list[str]:
+        """The names of the shards and patches of one of its arrays."""
+        return [f"{self.group}/{stored.spec.name}/{file}" for file in stored.files()]
 
     def has_patches(self) -> bool:
         return any(stored.patches for stored in self.arrays.values())
@@ -83,22 +94,30 @@ class Manifest:
 
     def _versions(self) -> dict[str, str]:
         """The folder of each array that has a name of its own for each version, but the priorities'."""
-        return {key: a.spec.name for key, a in self.arrays.items() if key not in (a.spec.name, PRIORITY_ARRAY.name)}
+        folders = {key: stored.spec.name for key, stored in self.arrays.items() if key != PRIORITY_ARRAY.name}
+        return {key: folder for key, folder in folders.items() if folder != key}
 
     def features(self) -> set[str]:
         """What a version of mmreplay must know, beyond format 1, to open this commit."""
-        chosen = choices.codecs_in(self.settings.codecs if self.schema is None else None)
-        found = {codec.feature for codec in [*(stored.spec.codec for stored in self.arrays.values()), *chosen]}
-        found |= {KINDS[leaf.kind].feature for leaf in self._leaves()} | ({LABELS, DROPS} & self.arrays.keys())
-        declared = (name for _, name in trees.walk(self.settings.dtypes))
-        found |= {*declared, *(leaf.dtype.name for leaf in self._leaves())} & {bfloat16.NAME}
-        edited = any(name.startswith("edited_") for name in self._versions().values())
-        found.add(EDITS if edited or any(leaf.default is not None for leaf in self._leaves()) else "")
-        return (found | {PATCHES if self.has_patches() else ""}) - {""}
+        leaves = self._leaves()
+        found = {stored.spec.codec.feature for stored in self.arrays.values()}
+        if self.schema is None:
+            found |= {codec.feature for codec in choices.codecs_in(self.settings.codecs)}
+        found |= {KINDS[leaf.kind].feature for leaf in leaves}
+        found |= {LABELS, DROPS} & self.arrays.keys()
+        dtype_names = {name for _, name in trees.walk(self.settings.dtypes)} | {leaf.dtype.name for leaf in leaves}
+        found |= {bfloat16.NAME} & dtype_names
+        has_edited_columns = any(name.startswith("edited_") for name in self._versions().values())
+        if has_edited_columns or any(leaf.default is not None for leaf in leaves):
+            found.add(EDITS)
+        if self.has_patches():
+            found.add(PATCHES)
+        return found - {""}
 
     def encode(self) -> bytes:
-        state, priorities = self.generator, self.arrays.get(PRIORITY_ARRAY.name)
+        priorities = self.arrays.get(PRIORITY_ARRAY.name)
         leaves = list(map(description.leaf_json, self._leaves()))
+        state = self.generator
         words = state["state"]["state"], state["state"]["inc"], state["has_uint32"], state["uinteger"]
         body = {
             "format_version": FORMAT_VERSION,
@@ -117,7 +136,7 @@ class Manifest:
             "arrays": {stored.spec.name: description.array_json(stored) for stored in self.arrays.values()},
             "versions": self._versions(),
             "alpha": self.alpha,
-            "priorities": priorities and priorities.spec.name,
+            "priorities": None if priorities is None else priorities.spec.name,
             "top_priority": self.top_priority,
             "generator": list(map(str, words)),
             "meta": self.meta | self.notes,
@@ -158,24 +177,32 @@ def _checksum(body: dict[str, Any]) -> int:
     return crc32c(json.dumps(body, separators=(",", ":"), sort_keys=True).encode())
 
 
-def is_store(root: Path) -> bool:
-    """Whether the folder is, or was, a store with a commit: its manifest may be damaged or gone."""
-    if not root.is_dir():
-        return False
-    if (root / layout.SCRATCH).is_dir():
-        return any(name == layout.METADATA or layout.GROUP.fullmatch(name) for name in fs.names(root))
+def _holds_store(storage: Storage) -> bool:
+    names = storage.names()
+    if layout.SCRATCH in names:
+        return any(name == layout.METADATA or layout.GROUP.fullmatch(name) for name in names)
     try:
-        return b'"mmreplay"' in fs.read(root / layout.METADATA, limits.MANIFEST_BYTES)
+        return layout.METADATA in names and b'"mmreplay"' in storage.read(layout.METADATA, limits.MANIFEST_BYTES)
     except DamageError:
         return False
 
 
+def fetch(storage: Storage, *, spare: bool = False) -> Manifest:
+    if not _holds_store(storage):
+        found = "holds no mmreplay store" if storage.exists() else "does not exist"
+        raise StoreNotFoundError(f"{storage.location} {found}. ReplayBuffer(path, capacity) creates a store")
+    name = f"{layout.SCRATCH}/{SPARE}" if spare else layout.METADATA
+    return decode(storage.read(name, limits.MANIFEST_BYTES), storage.locate(name))
+
+
+def is_store(root: Path) -> bool:
+    """Whether the folder is, or was, a store with a commit: its manifest may be damaged or gone."""
+    return _holds_store(LocalStorage(root))
+
+
 def read(root: Path, *, spare: bool = False) -> Manifest:
-    if not is_store(root):
-        found = "holds no mmreplay store" if root.exists() else "does not exist"
-        raise StoreNotFoundError(f"{root} {found}. ReplayBuffer(path, capacity) creates a store")
-    file = root / layout.SCRATCH / SPARE if spare else root / layout.METADATA
-    return decode(fs.read(file, limits.MANIFEST_BYTES), file)
+    """``fetch``, for a folder."""
+    return fetch(LocalStorage(root), spare=spare)
 
 
 def read_any(root: Path) -> Manifest | None:
@@ -186,25 +213,32 @@ def read_any(root: Path) -> Manifest | None:
     return None
 
 
-def decode(text: bytes, file: Path) -> Manifest:
+def _check_version_and_sum(body: dict[str, Any], file: str) -> None:
+    """It takes the checksum out of the body."""
+    checksum = body.pop("checksum", None)
+    is_intact = checksum == _checksum(body)
+    version = checks.whole("format_version", body["format_version"], 1)
+    # A later version may sum differently. But if the sum fits our own number, only that number was damaged.
+    is_newer = version > FORMAT_VERSION and checksum != _checksum({**body, "format_version": FORMAT_VERSION})
+    unknown = body.get("required_features")
+    if isinstance(unknown, list):
+        unknown = [name for name in unknown if not isinstance(name, str) or name not in _known_features()]
+    if is_newer or (is_intact and unknown):
+        needs = f"format version {version}" if version > FORMAT_VERSION else f"the features {unknown!r:.200}"
+        doubt = "" if is_intact else " (or else its manifest is damaged)"
+        raise VersionError(
+            f"{posixpath.dirname(file)} needs {needs}, and this mmreplay reads version {FORMAT_VERSION}. "
+            f"Upgrade mmreplay{doubt}"
+        )
+    expect(is_intact, "it does not match its checksum")
+
+
+def decode(text: bytes, file: str) -> Manifest:
     """Parse a manifest, trusting none of it."""
     try:
         node = _loads(text)
         body = node["attributes"]["mmreplay"]
-        version, features = checks.whole("format_version", body["format_version"], 1), body.get("required_features")
-        checksum = body.pop("checksum", None)
-        intact = checksum == _checksum(body)
-        # A later version may sum differently. But if the sum fits our own number, only that number was damaged.
-        newer = version > FORMAT_VERSION and checksum != _checksum({**body, "format_version": FORMAT_VERSION})
-        if isinstance(features, list):
-            features = [name for name in features if not isinstance(name, str) or name not in _known_features()]
-        if newer or (intact and features):
-            needs = f"format version {version}" if version > FORMAT_VERSION else f"the features {features!r:.200}"
-            raise VersionError(
-                f"{file.parent} needs {needs}, and this mmreplay reads version {FORMAT_VERSION}. Upgrade mmreplay"
-                + ("" if intact else " (or else its manifest is damaged)")
-            )
-        expect(intact, "it does not match its checksum")
+        _check_version_and_sum(body, file)
         expect((node["zarr_format"], node["node_type"]) == (3, "group"), "it is not a Zarr v3 group")
         return _parse(body)
     except (VersionError, MissingExtraError):
@@ -234,6 +268,25 @@ def _parse_schema(body: dict[str, Any]) -> Schema | None:
     return Schema(leaves, bool(body["has_next_obs"])) if leaves else None
 
 
+def _parse_generator(words: list[str]) -> dict[str, Any]:
+    state, increment, has_spare, spare = (int(text[:40]) for text in words)
+    expect(increment % 2 == 1, "its generator is not a PCG64")
+    bits = np.random.PCG64(0)
+    bits.state = {
+        "bit_generator": "PCG64",
+        "state": {"state": state, "inc": increment},
+        "has_uint32": has_spare,
+        "uinteger": spare,
+    }
+    return dict(bits.state)
+
+
+def _parse_lineage(openings: list[Any]) -> Lineage:
+    return Lineage(
+        tuple((checks.whole("id", first, 0, limits.ID), matching(TOKEN, token)) for first, token in openings)
+    )
+
+
 def _parse(body: dict[str, Any]) -> Manifest:
     capacity = checks.whole("capacity", body["capacity"], 1)
     start, stop = description.parse_range("steps", body["steps"], limits.ID)
@@ -243,24 +296,15 @@ def _parse(body: dict[str, Any]) -> Manifest:
     arrays = description.parse_arrays(body, schema, start, stop)
     added = tuple(description.parse_leaves(body.get("added", [])))
     expect(all(leaf.default is not None and not schema for leaf in added), "it has an added field out of place")
-    state, increment, has_spare, spare = (int(text[:40]) for text in body["generator"])
-    expect(increment % 2 == 1, "its generator is not a PCG64")
-    bits = np.random.PCG64(0)
-    bits.state = {
-        "bit_generator": "PCG64",
-        "state": {"state": state, "inc": increment},
-        "has_uint32": has_spare,
-        "uinteger": spare,
-    }
     alpha, top, meta_id = body["alpha"], body["top_priority"], body["meta_id"]
     meta = {**body["meta"]}
-    openings = [(checks.whole("id", at, 0, limits.ID), matching(TOKEN, by)) for at, by in body.get("openings", [])]
+    notes = {key: meta.pop(key) for key in NOTES if key in meta}
     expect(alpha is not None or body["priorities"] is None, "it has priorities and no alpha")
     return Manifest(
         capacity=capacity,
         settings=Settings.checked(**body["settings"], codecs=body.get("codecs")),
         unlimited=body.get("unlimited") is True and capacity == limits.CAPACITY,
-        generator=dict(bits.state),
+        generator=_parse_generator(body["generator"]),
         alpha=None if alpha is None else checks.real("alpha", alpha, 0, limits.ALPHA),
         store_id=matching(TOKEN, body["store_id"]),
         group=matching(layout.GROUP, body["group"]),
@@ -271,8 +315,8 @@ def _parse(body: dict[str, Any]) -> Manifest:
         arrays=arrays,
         added=added,
         top_priority=None if top is None else checks.real("top_priority", top, 0, limits.PRIORITY),
-        notes={key: meta.pop(key) for key in NOTES if key in meta},
+        notes=notes,
         meta=checks.meta(meta),
-        lineage=Lineage(tuple(openings)),
+        lineage=_parse_lineage(body.get("openings", [])),
         meta_id=None if meta_id is None else checks.whole("meta_id", meta_id, 0, stop),
     )

@@ -4,33 +4,38 @@ import errno
 from dataclasses import replace
 from pathlib import Path
 
-from mmreplay.disk import ArrayFiles, WriterLock, fs, layout
+from mmreplay.disk import fs, layout
+from mmreplay.disk.local import LocalStorage
+from mmreplay.disk.lock import WriterLock
+from mmreplay.disk.patched_shards import ArrayFiles
 from mmreplay.errors import ArgumentError, DamageError, EvictedError, StoreExistsError
 from mmreplay.store import audit, folder, manifest
+from mmreplay.store.core import core_of
 from mmreplay.store.manifest import Manifest
-from mmreplay.store.store import Store, writer
+from mmreplay.store.reader import StoreReader, open_writer
 
 
-def link_commit(source: Path, commit: Manifest, target: Path, group: str) -> Manifest:
+def _link_commit(source: Path, commit: Manifest, target: Path, group: str) -> Manifest:
     """Durably link a commit's files into a group of ``target``. Returns the manifest that would switch to them."""
     linked = replace(commit, group=group)
     if commit.schema is None:
         return linked
-    origin, files = commit.files(source), linked.files(target)
     folder.make_group(target, group, [stored.spec.name for stored in commit.arrays.values()])
     for stored in commit.arrays.values():
-        for file, link in zip(origin.files(stored), files.files(stored), strict=True):
-            if not file.exists():
-                raise DamageError(file, "the file is missing")
-            fs.link(file, link)
+        originals = source / commit.group / stored.spec.name
+        links = target / group / stored.spec.name
+        for file in stored.files():
+            if not (originals / file).exists():
+                raise DamageError(originals / file, "the file is missing")
+            fs.link(originals / file, links / file)
         try:
-            shards = ArrayFiles(files, stored)
+            files = ArrayFiles(linked.group_in(LocalStorage(target)), stored)
             for number in stored.shards:
-                shards.shard(number).checked()
+                files.shard(number).checked()
         except DamageError as error:
-            raise DamageError(origin.path / Path(error.file).relative_to(files.path), error.problem) from None
-        fs.write_new(files.path / stored.spec.name / layout.METADATA, [stored.spec.metadata(stored.stop)])
-        fs.sync_dir(files.path / stored.spec.name)
+            raise DamageError(originals / Path(error.file).relative_to(links), error.problem) from None
+        fs.write_new(links / layout.METADATA, [stored.spec.metadata(stored.stop)])
+        fs.sync_dir(links)
     return linked
 
 
@@ -38,7 +43,7 @@ def install(source: Path, commit: Manifest, root: Path, current: Manifest | None
     """Atomically make a commit of ``source`` the contents of the store at ``root``, whose lock the caller holds."""
     group = manifest.new_group()
     with folder.removed_on_error(root / group):
-        linked = link_commit(source, commit, root, group)
+        linked = _link_commit(source, commit, root, group)
     linked = replace(linked, commit=max(commit.commit, current.commit if current else 0) + 1)
     folder.switch(root, linked)
     folder.recover(root, linked)
@@ -47,37 +52,40 @@ def install(source: Path, commit: Manifest, root: Path, current: Manifest | None
 def _clone(source: Path, commit: Manifest, target: Path, *, whole: bool = False) -> None:
     with folder.building(target) as partial:
         folder.prepare_scratch(partial)
-        folder.switch(partial, link_commit(source, commit, partial, manifest.new_group()))
+        folder.switch(partial, _link_commit(source, commit, partial, manifest.new_group()))
         if whole and commit.has_patches():
-            writer(partial, None, None).close()
+            open_writer(partial).close()
 
 
 def _in_latest_files(root: Path, commit: Manifest) -> Manifest:
     """A reader's commit. The writer deletes its patches, but keeps the rows that they added in later files."""
-    if (latest := manifest.read(root)).group != commit.group or latest.commit == commit.commit:
+    latest = manifest.read(root)
+    if latest.group != commit.group or latest.commit == commit.commit:
         return commit
     arrays = dict(commit.arrays)
     for key, stored in commit.arrays.items():
-        if stored.patches and stored.spec.name == key and (later := latest.arrays.get(key)):
-            arrays[key] = stored.within(later) if later.spec == stored.spec else stored
+        later = latest.arrays.get(key)
+        is_only_appended_to = stored.spec.name == key
+        if stored.patches and is_only_appended_to and later is not None and later.spec == stored.spec:
+            arrays[key] = stored.within(later)
     return replace(commit, arrays=arrays)
 
 
-def take(store: Store, target: Path) -> None:
-    folder.check_outside(target, store.root)
-    folder.check_vacant(target)
-    if store.committer is None:
-        contents = store.readable()
-        if contents.is_private:
-            raise ArgumentError("a writer's forked child has no commit of its own to link. Call refresh() first")
-        commit = contents.commit
-        try:
-            return _clone(store.root, _in_latest_files(store.root, commit), target, whole=True)
-        except OSError as error:
-            lost = isinstance(error, DamageError) or error.errno == errno.ENOENT
-            if not lost or manifest.read(store.root).commit == commit.commit:
-                raise
-            raise EvictedError("the writer has moved on from this reader's commit. Call refresh() first") from None
+def _take_of_reader(store: StoreReader, target: Path) -> None:
+    contents = core_of(store).readable()
+    if contents.is_private:
+        raise ArgumentError("a writer's forked child has no commit of its own to link. Call refresh() first")
+    commit = contents.commit
+    try:
+        _clone(store.root, _in_latest_files(store.root, commit), target, whole=True)
+    except OSError as error:
+        is_lost = isinstance(error, DamageError) or error.errno == errno.ENOENT
+        if not is_lost or manifest.read(store.root).commit == commit.commit:
+            raise
+        raise EvictedError("the writer has moved on from this reader's commit. Call refresh() first") from None
+
+
+def _take_of_writer(store: StoreReader, target: Path) -> None:
     failures: list[Exception] = []
 
     def clone(commit: Manifest) -> None:
@@ -86,15 +94,24 @@ def take(store: Store, target: Path) -> None:
         except Exception as error:  # Trouble at the target is no reason for the writer to stop.
             failures.append(error)
 
-    store.commit(then=clone, whole=True)
+    store.writer().commit(then=clone, whole=True)
     if failures:
         raise failures[0]
+
+
+def take(store: StoreReader, target: Path) -> None:
+    folder.check_outside(target, store.root)
+    folder.check_vacant(target)
+    if store.is_writer:
+        _take_of_writer(store, target)
+    else:
+        _take_of_reader(store, target)
 
 
 def restore(snapshot: Path, root: Path) -> None:
     commit = manifest.read(snapshot)
     folder.check_outside(root, snapshot)
-    for error in audit.damaged_shards(snapshot, commit):
+    for error in audit.damaged_shards(LocalStorage(snapshot), commit):
         raise error
     if not manifest.is_store(root):
         return _clone(snapshot, commit, root)

@@ -7,16 +7,28 @@ import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from mmreplay.errors import ArgumentError, MMReplayWarning, StorageError
 from mmreplay.fields import choices
-from mmreplay.kernel.interface import ENV
 from mmreplay.runtime import limits
 from mmreplay.sampling.shares import check_alike
-from mmreplay.store import Progress, StrPath, opening
-from mmreplay.tools import copying, destinations
+from mmreplay.store import Manifest, Progress, StoreReader, StrPath, as_root, claimed, open_reader
+from mmreplay.tools import destinations
+from mmreplay.tools.copying import Copy, newest
+from mmreplay.tools.renumbering import Renumbering
 from mmreplay.values import checks
+
+_READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
+_MOST_NAMED = 12
+
+
+def _gap_closing(source: StoreReader, capacity: int) -> Renumbering | None:
+    """None if no step among those that are kept is dropped."""
+    span = newest(source, capacity)
+    kept = min(source.count(), capacity)
+    return Renumbering(span.stop - kept, evicted=span.start) if len(span) > kept else None
 
 
 def compact(
@@ -42,29 +54,60 @@ def compact(
         force: Let ``out`` replace a store.
         progress: Called now and then with the work done, and all that there is.
     """
-    root = opening.as_root(path)
-    choices.require(codec := choices.checked(codec, "codec"))
+    root = as_root(path)
+    codec = choices.checked(codec, "codec")
+    choices.require(codec)
     capacity = None if capacity is None else checks.whole("capacity", capacity, 1)
-    target = None if out is None else opening.as_root(out)
+    target = None if out is None else as_root(out)
     with ExitStack() as held:
         try:
-            lock, contents = opening.open_locked(root, None)
-            held.enter_context(lock)
+            source = held.enter_context(claimed(root))
         except StorageError as error:
-            if target is None or error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
+            if target is None or error.errno not in _READ_ONLY:
                 raise
-            contents = opening.latest(root)
-        like = contents.commit if capacity is None else replace(contents.commit, capacity=capacity, unlimited=False)
-        steps, renumbering = contents.steps, None
-        if len(span := copying.newest(steps, like.capacity)) > (kept := min(steps.count(), like.capacity)):
-            renumbering = copying.Renumbering(steps.stop - kept, evicted=span.start)
-        with (
-            destinations.replacing(root, like)
-            if target is None
-            else destinations.destination(target, [root], force) as partial
-        ):
-            copying.write_copy(partial, like, [contents], progress, codecs=codec, renumbering=renumbering)
-            contents.release()  # Some file systems cannot delete a file that is mapped.
+            source = open_reader(root)
+        like = source.manifest
+        if capacity is not None:
+            like = replace(like, capacity=capacity, unlimited=False)
+        copy = Copy(like, [source], codecs=codec, renumbering=_gap_closing(source, like.capacity))
+        place = (
+            destinations.replacing(root, like) if target is None else destinations.destination(target, [root], force)
+        )
+        with place as partial:
+            copy.write(partial, progress)
+            source.close()  # Some file systems cannot delete a file that is mapped.
+
+
+def _merged_manifest(stores: list[StoreReader], capacity: int | None) -> Manifest:
+    commits = [store.manifest for store in stores]
+    with_steps = [commit for commit in commits if commit.schema]
+    first = (with_steps or commits)[0]
+    unlimited = capacity is None and any(commit.unlimited for commit in commits)
+    if capacity is None:
+        capacity = min(limits.CAPACITY, sum(commit.capacity for commit in commits))
+    settings = first.settings
+    if any(commit.settings.codecs != settings.codecs for commit in with_steps):
+        settings = replace(settings, codecs=None)
+    return replace(
+        first,
+        store_id=secrets.token_hex(8),
+        commit=0,
+        capacity=checks.whole("capacity", capacity, max(1, sum(store.count() for store in stores))),
+        unlimited=unlimited,
+        settings=settings,
+        alpha=next((commit.alpha for commit in with_steps if commit.alpha is not None), None),
+        meta_id=None,  # This and the notes speak of ids that are not kept.
+        notes={},
+    )
+
+
+def _warn_of_lost_meta(store: StoreReader, kept: dict[str, Any]) -> None:
+    lost = [repr(key) for key, value in store.manifest.meta.items() if key not in kept or kept[key] != value]
+    if len(lost) > _MOST_NAMED:
+        lost[_MOST_NAMED:] = ["..."]
+    if lost:
+        note = f"Left out the meta {', '.join(lost)} of {store.location}: the merged store has that of the first"
+        warnings.warn(note, MMReplayWarning, stacklevel=3)
 
 
 def merge(
@@ -88,32 +131,19 @@ def merge(
         force: Let ``out`` replace a store.
         progress: Called now and then with the work done, and all that there is.
     """
-    listed = isinstance(paths, Iterable) and not isinstance(paths, str | os.PathLike)
-    if not listed or not (roots := [opening.as_root(path) for path in paths]):
+    is_list = isinstance(paths, Iterable) and not isinstance(paths, str | os.PathLike)
+    roots = [as_root(path) for path in paths] if is_list else []
+    if not roots:
         raise ArgumentError(f"paths: got {paths!r}, expected a list of stores")
-    target = opening.as_root(out)
-    everything = [opening.latest(root) for root in roots]
-    sources = [contents for contents in everything if contents.schema]
-    check_alike([(os.fspath(contents.root), contents.schema) for contents in sources if contents.schema])
-    total = sum(contents.steps.count() for contents in sources)
-    summed = min(limits.CAPACITY, sum(contents.commit.capacity for contents in everything))
-    unlimited = capacity is None and any(contents.commit.unlimited for contents in everything)
-    capacity = checks.whole("capacity", summed if capacity is None else capacity, max(1, total))
-    envs = [max(int(t.steps.ring.read(a, b, ENV).max()) for a, b in t.steps.spans(t.steps.start)) + 1 for t in sources]
-    if sum(envs) > limits.ENVS:
-        raise ArgumentError(f"the stores have {sum(envs):,} environments together, over the limit of {limits.ENVS:,}")
-    first = (sources or everything)[0].commit
-    alpha = next((contents.commit.alpha for contents in sources if contents.commit.alpha is not None), None)
-    like = replace(first, store_id=secrets.token_hex(8), commit=0, capacity=capacity, alpha=alpha)
-    like = replace(like, unlimited=unlimited, meta_id=None, notes={})  # The last two speak of ids that are not kept.
-    if any(contents.commit.settings.codecs != first.settings.codecs for contents in sources):
-        like = replace(like, settings=replace(like.settings, codecs=None))
-    renumbering = copying.Renumbering(0, [sum(envs[:number]) for number in range(len(envs))])
+    target = as_root(out)
+    stores = [open_reader(root) for root in roots]
+    sources = [store for store in stores if store.schema]
+    check_alike([(store.location, store.schema) for store in stores if store.schema])
+    like = _merged_manifest(stores, capacity)
+    *env_shifts, envs = accumulate((source.env_count() for source in sources), initial=0)
+    if envs > limits.ENVS:
+        raise ArgumentError(f"the stores have {envs:,} environments together, over the limit of {limits.ENVS:,}")
     with destinations.destination(target, roots, force) as partial:
-        copying.write_copy(partial, like, sources, progress, renumbering=renumbering)
-    for contents in everything:
-        meta = contents.commit.meta
-        if lost := [key for key in meta if key not in first.meta or first.meta[key] != meta[key]]:
-            names = ", ".join(map(repr, lost[:12])) + ", ..." * (len(lost) > 12)
-            note = f"Left out the meta {names} of {contents.root}: the merged store has that of the first"
-            warnings.warn(note, MMReplayWarning, stacklevel=2)
+        Copy(like, sources, renumbering=Renumbering(0, env_shifts)).write(partial, progress)
+    for store in stores:
+        _warn_of_lost_meta(store, like.meta)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mmreplay.disk import WriterLock, fs, layout
+from mmreplay.disk import fs, layout
+from mmreplay.disk.lock import WriterLock
 from mmreplay.errors import ArgumentError, StorageError, StoreExistsError
 from mmreplay.store import Manifest, folder, manifest, snapshots
 

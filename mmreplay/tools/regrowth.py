@@ -5,8 +5,9 @@ from pathlib import Path
 
 from mmreplay.errors import DamageError, MMReplayWarning, StorageError
 from mmreplay.fields import sizing
-from mmreplay.store import Contents, Manifest, manifest, opening
-from mmreplay.tools import copying, destinations
+from mmreplay.store import Manifest, StoreReader, claimed, manifest
+from mmreplay.tools import destinations
+from mmreplay.tools.copying import Copy
 
 _MOST_SHARDS = 512  # of one array, in a full store
 _LEAST_GAIN = 4
@@ -18,24 +19,25 @@ def _is_outgrown(stored: Manifest, capacity: int) -> bool:
         return False
     choices = {key: array.spec.choice for key, array in stored.arrays.items()}
     wanted = sizing.new_arrays(stored.schema, capacity, 0, choices)
-    sizes = (
-        (array.spec.shard_rows, wanted[key].spec.shard_rows) for key, array in stored.arrays.items() if key in wanted
-    )
-    return any(capacity > _MOST_SHARDS * rows and better >= _LEAST_GAIN * rows for rows, better in sizes)
+    for key in wanted.keys() & stored.arrays.keys():
+        shard_rows = stored.arrays[key].spec.shard_rows
+        if capacity > _MOST_SHARDS * shard_rows and wanted[key].spec.shard_rows >= _LEAST_GAIN * shard_rows:
+            return True
+    return False
 
 
-def _rewrite(contents: Contents, capacity: int) -> str | None:
+def _rewrite(source: StoreReader, capacity: int) -> str | None:
     """Needs the writer's lock. Returns what stood in the way, if anything did."""
-    stored, steps = manifest.read(contents.root), contents.steps
+    stored = manifest.read(source.root)
     assert stored.schema is not None
-    if steps.count() < steps.stop - steps.start:
+    if source.count() < len(source.id_range):
         return "it has dropped episodes"
-    if steps.count() * stored.schema.step_bytes > _MOST_BYTES:
+    if source.count() * stored.schema.step_bytes > _MOST_BYTES:
         return "that would take a while"
     try:
-        with destinations.replacing(contents.root, stored) as partial:
-            copying.write_copy(partial, stored, [contents], None, sized_for=capacity)
-            contents.release()
+        with destinations.replacing(source.root, stored) as partial:
+            Copy(stored, [source]).write(partial, sized_for=capacity)
+            source.close()  # Some file systems cannot delete a file that is mapped.
     except (StorageError, DamageError) as error:
         return str(error)
     return None
@@ -45,9 +47,8 @@ def fit(root: Path, asked: Manifest) -> None:
     """For a writer that is about to resume. Nothing changes but the sizes of the files, and that atomically."""
     if not manifest.is_store(root) or not _is_outgrown(manifest.read(root), asked.capacity):
         return
-    lock, contents = opening.open_locked(root, asked)
-    with lock:
-        obstacle = _rewrite(contents, asked.capacity)
+    with claimed(root, asked) as source:
+        obstacle = _rewrite(source, asked.capacity)
     if obstacle:
         warnings.warn(
             f"{root} was made for far fewer steps, and will have many small files, which slows it down. It was not "

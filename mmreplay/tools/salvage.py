@@ -1,16 +1,18 @@
 """Saving what can still be read from a damaged store."""
 
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
+from mmreplay.disk.local import LocalStorage
 from mmreplay.errors import DamageError
-from mmreplay.fields.base import ArraySchema
-from mmreplay.store import Contents, Manifest, Progress, StrPath, folder, manifest, opening
-from mmreplay.tools import copying
+from mmreplay.store import Manifest, Progress, StrPath, as_root, folder, manifest
+from mmreplay.store.reader import open_damaged
+from mmreplay.tools.copying import Copy, Read
+from mmreplay.tools.renumbering import Renumbering
 from mmreplay.tools.verification import Damage
 
 
@@ -27,25 +29,47 @@ class _Salvage:
     """Keeps account of the damage that is met, and of the steps that are lost to it."""
 
     def __init__(self, commit: Manifest) -> None:
-        self._start, self.lost = commit.start, np.zeros(commit.stop - commit.start, bool)
-        self.damage: dict[str, str] = {}
+        self._start = commit.start
+        self._is_lost = np.zeros(commit.stop - commit.start, bool)
+        self.problems: dict[str, str] = {}  # by file
 
-    def on_damage(self, error: DamageError, array: ArraySchema, start: int, stop: int) -> None:
-        self.damage.setdefault(error.file, error.problem)
-        if array.is_column:
-            self.lost[start - self._start : stop - self._start] = True
+    def on_damage(self, error: DamageError, lost: range) -> None:
+        self.problems.setdefault(error.file, error.problem)
+        if lost:
+            self._is_lost[lost.start - self._start : lost.stop - self._start] = True
 
-    def readable(self, ids: np.ndarray, read: Callable[..., Any]) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+    def readable(self, ids: np.ndarray, read: Read) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
         """The steps among ``ids`` that can be read, with their values, found by halving."""
-        if not len(ids := ids[~self.lost[ids - self._start]]):
+        ids = ids[~self._is_lost[ids - self._start]]
+        if not len(ids):
             return
         try:
             yield ids, read(ids)
         except DamageError as error:
-            self.damage.setdefault(error.file, error.problem)
-            self.lost[ids - self._start] = len(ids) == 1
+            self.on_damage(error, range(ids[0], ids[0] + 1) if len(ids) == 1 else range(0))
             for half in np.array_split(ids, 2):
                 yield from self.readable(half, read)
+
+    def lost_ids(self) -> np.ndarray:
+        return self._start + np.flatnonzero(self._is_lost)
+
+
+def _as_ranges(ids: np.ndarray) -> list[range]:
+    """The runs of sorted ids."""
+    runs = np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1)
+    return [range(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
+
+
+def _last_commit(root: Path) -> tuple[Manifest, list[Damage]]:
+    """From the manifest or else its spare copy, with the damage that led to that."""
+    try:
+        return manifest.read(root), []
+    except DamageError as error:
+        spare = manifest.read_any(root)
+        if spare is None:
+            problem = f"{error.problem}, and there is no spare copy"
+            raise DamageError(error.file, problem, "Restore a snapshot") from None
+        return spare, [Damage(error.file, f"{error.problem}; its spare copy was used")]
 
 
 def repair(path: StrPath, out: StrPath, *, progress: Progress | None = None) -> Repair:
@@ -60,28 +84,15 @@ def repair(path: StrPath, out: StrPath, *, progress: Progress | None = None) -> 
         out: A new or empty folder.
         progress: Called now and then with the work done, and all that there is.
     """
-    root, target = opening.as_root(path), opening.as_root(out)
+    root, target = as_root(path), as_root(out)
     folder.check_outside(target, root)
     folder.check_vacant(target)
-    found = []
-    try:
-        commit = manifest.read(root)
-    except DamageError as error:
-        found.append(Damage(error.file, f"{error.problem}; its spare copy was used"))
-        if (spare := manifest.read_any(root)) is None:
-            problem = f"{error.problem}, and there is no spare copy"
-            raise DamageError(error.file, problem, "Restore a snapshot") from None
-        commit = spare
-    with opening.within_memory(root, commit), folder.building(target) as partial:
-        contents, salvage = Contents(root, commit), _Salvage(commit)
-        contents.plan_load({}, commit, salvage.on_damage)()
-        like, renumbering = replace(commit, store_id=secrets.token_hex(8)), copying.Renumbering(commit.start)
-        copying.write_copy(partial, like, [contents], progress, renumbering=renumbering, reader=salvage.readable)
-    salvage.lost &= ~contents.steps.are_dropped(np.arange(commit.start, commit.stop))
-    edges = (commit.start + np.flatnonzero(np.diff(salvage.lost, prepend=False, append=False))).tolist()
-    dropped = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
-    return Repair(
-        contents.steps.count() - int(salvage.lost.sum()),
-        dropped,
-        found + [Damage(*item) for item in salvage.damage.items()],
-    )
+    commit, damage = _last_commit(root)
+    with folder.building(target) as partial:
+        salvage = _Salvage(commit)
+        source = open_damaged(LocalStorage(root), commit, salvage.on_damage)
+        like = replace(commit, store_id=secrets.token_hex(8))
+        Copy(like, [source], renumbering=Renumbering(commit.start), sift=salvage.readable).write(partial, progress)
+    lost = source.undropped(salvage.lost_ids())
+    damage += [Damage(file, problem) for file, problem in salvage.problems.items()]
+    return Repair(source.count() - len(lost), _as_ranges(lost), damage)

@@ -36,7 +36,7 @@ def turn_kernel_off(monkeypatch):
 
 def begin_at(buffer, first_id, like):
     """Give an empty buffer the fields of the store at the path ``like``, and an id for its first step."""
-    store_of(buffer).define(manifest.read(like).schema, first_id)
+    store_of(buffer).writer().adder.define(manifest.read(like).schema, first_id)
 
 
 def abandon(buffer):

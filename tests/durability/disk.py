@@ -141,7 +141,7 @@ class Recorder:
     Any call that could change a file and is not modelled here is an AttributeError.
     """
 
-    READING = ("read", "fstat", "lstat", "listdir")
+    READING = ("read", "fstat", "stat", "lstat", "listdir", "lseek", "SEEK_SET")
 
     def __init__(self, base, top=None, log=(), *, hard_links=True):
         self.base, self.top, self.log = base, top or Node(True), list(log)

@@ -153,7 +153,7 @@ def run(root, target, seed, rounds):
     arrays = [*commit.arrays.values(), *[array for array in commit.arrays.values() if array.spec.name in fields] * 3]
     for _ in range(rounds):
         stored = rng.choice(arrays)
-        file = commit.files(root).file(stored.spec, rng.choice(list(stored.stamps)))
+        file = root / commit.group / stored.spec.name / stored.spec.file(rng.choice(list(stored.stamps)))
         file = root / "zarr.json" if target == "manifest" else file
         sound = file.read_bytes()
         if target == "manifest":

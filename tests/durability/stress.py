@@ -23,7 +23,7 @@ import mmreplay
 from mmreplay.disk import fs, memory_maps, staging
 from mmreplay.disk.codecs import Lz4, Raw
 from mmreplay.fields import sizing
-from mmreplay.store import cleaner
+from mmreplay.fields.updatable import garbage
 from tests.durability.fuzzing import use_library
 from tests.model import Camera, Keys, Stacking
 
@@ -184,7 +184,7 @@ def main(folder, seed, seconds, library=None):
     sys.setswitchinterval(1e-4)
     fs._sync, memory_maps.MOST_MAPS = lambda descriptor: None, (8, 40, 10_000)[int(seed) % 3]
     Raw.chunk_bytes, Lz4.chunk_bytes = 640, 8192
-    cleaner._LARGE_BYTES = 0
+    garbage._LARGE_BYTES = 0
     sizing._COLUMN_CHUNK_ROWS, staging._BLOCK_BYTES = (8, 8), 32768
     print(json.dumps(Stress(Path(folder), int(seed), float(seconds)).run()))
 

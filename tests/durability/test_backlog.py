@@ -12,7 +12,9 @@ import mmreplay
 from mmreplay import kernel
 from mmreplay.disk import fs
 from mmreplay.disk.stored import FULL
+from mmreplay.fields.updatable import garbage
 from mmreplay.store import cleaner
+from mmreplay.store.core import core_of
 from tests.durability.processes import Child, share_out
 from tests.durability.test_interrupts import Trap
 from tests.durability.workloads import some
@@ -26,7 +28,7 @@ STEPS = 256
 
 @pytest.fixture(autouse=True)
 def _any_size(monkeypatch, tiny_chunks, no_fsync):
-    monkeypatch.setattr(cleaner, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(garbage, "_LARGE_BYTES", 0)
 
 
 class Run:
@@ -49,11 +51,11 @@ class Run:
 
     @property
     def field(self):
-        return self.buffer._store.contents.fields["latent"]
+        return core_of(self.buffer._store).contents.fields["latent"]
 
     def until_held(self):
         self.update(30)
-        assert self.field.backlog.first < self.field.backlog.spilled
+        assert self.field.log.uncommitted.first < self.field.log.uncommitted.spilled
         return self
 
 
@@ -65,7 +67,7 @@ def turns_in(buffer):
 
 @pytest.fixture
 def run(path, monkeypatch):
-    monkeypatch.setattr(cleaner.Cleaner, "_ask", lambda *arguments: None)  # Its thread might keep up.
+    monkeypatch.setattr(cleaner.Cleaner, "in_background", lambda *arguments: None)  # Its thread might keep up.
     run = Run(path).until_held()
     yield run
     run.buffer.close()
@@ -139,26 +141,26 @@ def test_with_no_room_for_scratch_files_rows_are_appended(run, path, monkeypatch
     else:
         monkeypatch.setattr(kernel.active, "overwrite", lambda *arguments: False)
     run.update(30)
-    assert run.field.backlog.first == FULL
+    assert run.field.log.uncommitted.first == FULL
     run.buffer.commit()
     assert turns_in(mmreplay.open(path)) == run.turns.tolist()
 
 
 def test_a_page_that_cannot_be_written_is_no_crash(path, monkeypatch):
-    monkeypatch.setattr(cleaner.Cleaner, "_ask", lambda *arguments: None)
+    monkeypatch.setattr(cleaner.Cleaner, "in_background", lambda *arguments: None)
     monkeypatch.setattr(fs, "remove", lambda file: None)
     run = Run(path).until_held()
     for file in path.glob("_writer/tmp-*/tmp-*"):
         os.truncate(file, 0)
     rows = run.field.rows_of(np.arange(STEPS))
-    assert not run.field.backlog.has_room(rows[rows >= run.field.backlog.first])
+    assert not run.field.log.uncommitted.has_room(rows[rows >= run.field.log.uncommitted.first])
     run.buffer._store.close(commit=False)
 
 
 @pytest.mark.parametrize("how", ["interrupt", "commit"])
 @pytest.mark.parametrize("turns", [6, 30])
 def test_at_each_line(how, turns, path, tmp_path, monkeypatch, depth):
-    monkeypatch.setattr(cleaner.Cleaner, "_ask", lambda *arguments: None)
+    monkeypatch.setattr(cleaner.Cleaner, "in_background", lambda *arguments: None)
 
     def play(root, trap_for):
         (run := Run(root)).update(turns)

@@ -12,6 +12,7 @@ import mmreplay
 from mmreplay import kernel
 from mmreplay.disk import fs
 from mmreplay.store import manifest
+from mmreplay.store.core import core_of
 from tests.durability.disk import read_tree, write_tree
 from tests.durability.processes import in_child, share_out
 from tests.durability.workloads import Script, check_readable, edited, filled, same_few, some
@@ -189,7 +190,7 @@ def test_every_bit_of_the_manifest_matters(path, depth):
         flipped = bytearray(text)
         flipped[bit // 8] ^= 1 << bit % 8
         try:
-            same = manifest.decode(bytes(flipped), path / "zarr.json")
+            same = manifest.decode(bytes(flipped), str(path / "zarr.json"))
         except mmreplay.DamageError:
             continue
         assert same.encode() == text  # as when 1e-3 becomes 1E-3
@@ -321,7 +322,7 @@ def test_repair_renumbers_meta_id(tmp_path, path):
 def test_verify_sees_a_wrong_index_behind_valid_checksums(column, value, path):
     with mmreplay.ReplayBuffer(path, 1024, commit_interval=None) as buffer:
         buffer.extend(np.arange(3.0)[:, None])
-        buffer._store.contents.steps.ring.data[column][2] = value
+        core_of(buffer._store).contents.steps.ring.data[column][2] = value
     found = mmreplay.verify(path)
     assert found and all("step" in damage.problem for damage in found)
 

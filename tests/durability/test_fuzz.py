@@ -148,7 +148,7 @@ def test_a_writer_and_the_tools_on_fuzzed_manifests(store, tmp_path, depth):
         while True:  # until the parser lets one through
             (root / "zarr.json").write_bytes(text := fuzzing.garble_manifest((store / "zarr.json").read_bytes(), rng))
             try:
-                manifest.decode(text, root / "zarr.json")
+                manifest.decode(text, str(root / "zarr.json"))
                 break
             except (mmreplay.DamageError, mmreplay.VersionError):
                 continue

@@ -16,6 +16,7 @@ import pytest
 
 import mmreplay
 from mmreplay.runtime import interruptions
+from mmreplay.store.core import core_of
 from tests.durability.processes import Child, share_out
 from tests.durability.workloads import Script, check_no_leftovers, same_few
 from tests.model import KINDS, ListBuffer, World, assert_same, stack
@@ -90,7 +91,9 @@ class Run:
             through(buffer.add_batch, **stack(steps), priority=priorities)
         else:
             through(buffer.add, **steps[0], env=envs[0], priority=priorities[0])
-        buffer._store.committer.worker.submit(bool).wait()  # What was handed over is done before the next call looks.
+        core_of(buffer._store).committer.worker.submit(
+            bool
+        ).wait()  # What was handed over is done before the next call looks.
         assert first <= buffer.ids.stop <= self.model.ids.stop
         for i in range(buffer.ids.stop - first, len(envs)):
             assert buffer.add(**steps[i], env=envs[i], priority=priorities[i]) == first + i

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.store import opening
+from mmreplay.store import loading
 from tests.durability.processes import Child, in_child
 from tests.durability.workloads import Script, check_readable
 
@@ -105,9 +105,9 @@ def test_resume_false_refuses_a_store_that_appears_meanwhile(path, monkeypatch):
     def overtaken(root):
         monkeypatch.undo()
         mmreplay.ReplayBuffer(path, 8).close()
-        return opening.WriterLock(root)
+        return loading.WriterLock(root)
 
-    monkeypatch.setattr(opening, "WriterLock", overtaken)
+    monkeypatch.setattr(loading, "WriterLock", overtaken)
     with pytest.raises(mmreplay.StoreExistsError, match="resume=False"):
         mmreplay.ReplayBuffer(path, 8, resume=False)
     mmreplay.open(path, "r+").close()

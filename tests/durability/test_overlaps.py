@@ -17,6 +17,7 @@ from mmreplay.disk.reading import Reading
 from mmreplay.runtime import interruptions
 from mmreplay.sampling.samplers import Uniform
 from mmreplay.store import manifest
+from mmreplay.store.core import core_of
 from tests.durability.processes import Child, in_child
 from tests.durability.test_interrupts import Trap
 
@@ -58,7 +59,7 @@ def test_dropping_maps_leaves_staged_rows_and_planned_reads_alone(path, both_pat
 def test_commits_from_inside_add_delete_nothing_that_is_still_needed(path, both_paths):
     with mmreplay.ReplayBuffer(path, 16, commit_interval=None) as buffer:
         for step in range(200):
-            with buffer._store.lock:  # as a signal handler finds it
+            with core_of(buffer._store).lock:  # as a signal handler finds it
                 buffer.commit()
             buffer.extend(np.zeros((7, 4)), extras={"latent": np.full((7, 32), step)})
     assert mmreplay.verify(path) == []
@@ -140,7 +141,7 @@ def test_forks_beside_a_busy_thread(busy_with, tmp_path):
 
         def nest(size):
             for one, other in ((a, b), (b, a)):
-                with one._store.lock:  # as in a signal handler
+                with core_of(one._store).lock:  # as in a signal handler
                     batch = other.sample(size)
             time.sleep(0.001)
             return batch

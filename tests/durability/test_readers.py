@@ -9,8 +9,8 @@ import pytest
 
 import mmreplay
 from mmreplay.disk import memory_maps
-from mmreplay.fields.resident import RingArrays
-from mmreplay.store import opening
+from mmreplay.fields.ring_arrays import RingArrays
+from mmreplay.store import loading
 from tests.durability.processes import Child, in_child
 from tests.durability.test_kills import CAPACITY, open_writer, steps_of
 from tests.durability.workloads import Script, check_readable, filled
@@ -88,15 +88,15 @@ def test_a_late_look_at_a_shard_that_later_writers_replaced_is_not_called_damage
 
 def test_opening_starts_again_if_the_writer_evicts_meanwhile(script, monkeypatch):
     def overtaken(root, commit):
-        monkeypatch.setattr(opening, "load", load)
+        monkeypatch.setattr(loading, "load", load)
         script.add(50)
         script.commit()
         return load(root, commit)
 
-    load = opening.load
+    load = loading.load
     script.add(10)
     script.commit()
-    monkeypatch.setattr(opening, "load", overtaken)
+    monkeypatch.setattr(loading, "load", overtaken)
     with mmreplay.open(script.buffer.path) as reader:
         script.now.check(reader)
 
@@ -105,15 +105,15 @@ def test_an_opening_that_has_begun_to_decode_is_not_overtaken(script, both_paths
     """Or a writer that commits more often than a large store takes to open would keep its readers out."""
 
     def overtaken(*arguments):
-        monkeypatch.setattr(RingArrays, "_fill", fill)
+        monkeypatch.setattr(RingArrays, "_fill_in_kernel", fill)
         script.add(50)
         script.commit()
         return fill(*arguments)
 
     script.add(30)
     script.commit()
-    held, fill = script.promises[-1].version, RingArrays._fill
-    monkeypatch.setattr(RingArrays, "_fill", overtaken)
+    held, fill = script.promises[-1].version, RingArrays._fill_in_kernel
+    monkeypatch.setattr(RingArrays, "_fill_in_kernel", overtaken)
     with mmreplay.open(script.buffer.path) as reader:
         held.check(reader)
         assert reader.ids.stop == script.buffer.ids.stop - 50

@@ -277,9 +277,9 @@ def check_readable(root, versions):
 
 def check_no_leftovers(root):
     commit = manifest.read(root)
-    shards = {file for array in commit.arrays.values() for file in commit.files(root).files(array)}
+    shards = {root / name for array in commit.arrays.values() for name in commit.files(array)}
     assert not commit.has_patches()
-    files = {*shards, *folder.metadata_files(root, commit), root / "zarr.json"}
+    files = {*shards, *(root / name for name in folder.metadata_files(commit)), root / "zarr.json"}
     files |= {root / "_writer" / name for name in ("zarr.json", "lock", "manifest")}
     found = {os.path.join(at, name) for at, folders, names in os.walk(root) for name in folders + names}
     assert found == {str(path) for path in files | {file.parent for file in files} - {root}}

@@ -5,6 +5,7 @@ import pytest
 
 import mmreplay
 from mmreplay.store import manifest
+from mmreplay.store.core import core_of
 from mmreplay.view import store_of
 from tests.editing.test_text import AWKWARD
 from tests.formats.test_round_trips import each_format
@@ -31,7 +32,7 @@ def test_labels_and_drops_go_when_their_episodes_are_evicted(path):
             buffer.label(buffer.add(t, terminated=True), {"t": t})
             if t % 2:
                 buffer.drop(t)
-            assert len(store_of(buffer).contents.labels.table.values) < 2000
+            assert len(core_of(store_of(buffer)).contents.labels.table.values) < 2000
         assert [episode.labels["t"] for episode in buffer.episodes()] == list(range(4990, 5000, 2))
         buffer.extend(np.arange(10), terminated=np.ones(10, bool))
         assert buffer.ids == range(5000, 5010)

@@ -15,8 +15,8 @@ def written(monkeypatch):
     sizes, write = [], fs._write_all
 
     def counted(descriptor, parts):
-        sizes.append(sum(memoryview(part).nbytes for part in parts))
-        write(descriptor, parts)
+        sizes.append(write(descriptor, parts))
+        return sizes[-1]
 
     monkeypatch.setattr(fs, "_write_all", counted)
     return sizes
@@ -64,9 +64,9 @@ def test_commits_leave_zarrs_metadata_alone_until_the_store_closes(path, monkeyp
         for _ in range(10):
             buffer.extend(np.arange(102), reward=np.zeros(102))  # more than a shard
             buffer.commit()
-        assert not {*replaced} & {*folder.metadata_files(path, manifest.read(path))}
+        assert not {*replaced} & {path / name for name in folder.metadata_files(manifest.read(path))}
         assert mmreplay.verify(path) == []
-    arrays = {file: array for file, array in folder.metadata_files(path, manifest.read(path)).items() if array}
+    arrays = {path / name: array for name, array in folder.metadata_files(manifest.read(path)).items() if array}
     assert {*replaced} >= {*arrays}
     assert all(file.read_bytes() == array.spec.metadata(array.stop) for file, array in arrays.items())
 

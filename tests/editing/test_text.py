@@ -7,6 +7,7 @@ import pytest
 
 import mmreplay
 from mmreplay.runtime import limits
+from mmreplay.store.core import core_of
 from mmreplay.view import store_of
 
 AWKWARD = ["", " pick up ", "007", "1e3", "true", "=SUM(A1)", "two\nlines\r", "日本語 🙂", '"]\\', "\u2028\x1b[2J"]
@@ -63,9 +64,12 @@ def test_text_goes_with_its_steps(path):
             buffer.add(t, extras={"said": rng.bytes(200).hex()})
             if t % 20 == 0:
                 buffer.commit()
-                assert len(store_of(buffer).contents.fields["said"]._table.values) < 400 and table_bytes(path) < 200_000
+                assert (
+                    len(core_of(store_of(buffer)).contents.fields["said"]._table.values) < 400
+                    and table_bytes(path) < 200_000
+                )
         kept = buffer.get(buffer.ids)["said"].tolist()
-    assert list(store_of(reader := mmreplay.open(path)).contents.fields["said"]._table.values.values()) == kept
+    assert list(core_of(store_of(reader := mmreplay.open(path))).contents.fields["said"]._table.values.values()) == kept
     assert reader.get(reader.ids)["said"].tolist() == kept
 
 

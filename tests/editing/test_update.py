@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay.store import cleaner, manifest
+from mmreplay.fields.updatable import garbage
+from mmreplay.store import manifest
 from tests.model import ADDED, EDITABLE, ListBuffer, World, assert_same, both, new_values, play
 from tests.store.test_jpeg import film, through_a_file
 
@@ -234,7 +235,7 @@ def test_fields_can_be_added_while_others_add_and_sample(path):
 
 @pytest.mark.parametrize("thread", [False, True])
 def test_a_field_that_is_updated_without_end_stays_small(path, thread, both_paths, monkeypatch):
-    monkeypatch.setattr(cleaner, "_LARGE_BYTES", 0 if thread else 1 << 40)
+    monkeypatch.setattr(garbage, "_LARGE_BYTES", 0 if thread else 1 << 40)
     monkeypatch.setattr("mmreplay.disk.staging._BLOCK_BYTES", 32 << 10)
     rng, values = np.random.default_rng(0), np.zeros((4096, 128), np.float32)
     with mmreplay.ReplayBuffer(path, 4096, commit_interval=None) as buffer:

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 import mmreplay
 from mmreplay.integrations.gymnasium import record
 from mmreplay.integrations.sb3 import ReplayBuffer
+from mmreplay.store.core import core_of
 from tests.integrations.envs import IMAGE, SPACES, TORQUE, VECTOR, Counting
 from tests.model import assert_same
 
@@ -138,7 +139,7 @@ def test_training_gives_the_same_weights_as_on_sb3s_buffer(path, algorithm, make
     ours = model(algorithm, make_env(), path, **options).learn(90)
     assert ours._n_updates > 0
     assert_same(ours.policy.state_dict(), theirs.policy.state_dict())
-    assert [leaf.stack for leaf in ours.replay_buffer.buffer._store.contents.schema.under("obs")] == stacks
+    assert [leaf.stack for leaf in core_of(ours.replay_buffer.buffer._store).contents.schema.under("obs")] == stacks
 
 
 @pytest.mark.filterwarnings("ignore:The last trajectory")

@@ -9,6 +9,7 @@ import mmreplay
 from mmreplay.fields import priorities
 from mmreplay.index.steps import Steps
 from mmreplay.sampling import samplers
+from mmreplay.store.core import core_of
 from mmreplay.view import reader_of, store_of
 from tests.model import ListBuffer, World, play
 from tests.sampling.histories import assert_frequencies
@@ -64,7 +65,7 @@ def test_jumps_along_an_episode_land_where_single_steps_do(path, envs, skipped):
         ids, by = rng.choice(model.ids, 400), rng.integers(-300, 300, 400) // rng.choice([1, 50], 400)
         moves = [model.following if n > 0 else model.preceding for n in by]
         expected = [model.chain(i, abs(n) + 1, move)[-1] for i, n, move in zip(ids, by, moves, strict=True)]
-        assert store_of(buffer).contents.steps.advance(ids, by).tolist() == expected
+        assert core_of(store_of(buffer)).contents.steps.advance(ids, by).tolist() == expected
 
 
 @pytest.mark.parametrize("alpha", [None, 0.6])

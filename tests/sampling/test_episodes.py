@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 
 import mmreplay
+from mmreplay.store.core import core_of
 from mmreplay.view import store_of
 from tests.model import ListBuffer, World, assert_same, play
 from tests.sampling.histories import histories, lived
@@ -106,5 +107,5 @@ def test_a_reward_that_is_not_in_the_step_table_is_summed_too(path):
     action = {key: np.zeros((6, 16), np.float32) for key in "abc"}
     with mmreplay.ReplayBuffer(path, 10) as buffer:
         buffer.extend(np.zeros(6), action, np.arange(6.0), terminated=np.arange(6) == 3)
-        assert store_of(buffer).contents.schema.by_path["reward",].kind != "column"
+        assert core_of(store_of(buffer)).contents.schema.by_path["reward",].kind != "column"
         assert [episode.total_reward for episode in buffer.episodes()] == [6, 9]

@@ -7,6 +7,7 @@ import pytest
 
 import mmreplay
 from mmreplay.store import manifest
+from mmreplay.store.core import core_of
 from tests.model import ATARI, KINDS, ListBuffer, Stacking, World, frame, play, stack
 
 pytestmark = pytest.mark.usefixtures("both_paths", "no_fsync")
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("both_paths", "no_fsync")
 
 def frames_used(buffer):
     """The distinct rows that the live steps refer to."""
-    contents, ids = buffer._store.contents, np.array(buffer.ids)
+    contents, ids = core_of(buffer._store).contents, np.array(buffer.ids)
     columns = [name for name in ("ref_obs", "next_obs") if name in contents.commit.arrays]
     return np.unique(contents.fields["obs"].heap.rows(np.concatenate([contents.steps.column(n, ids) for n in columns])))
 
@@ -46,7 +47,7 @@ def test_interleaved_environments_do_not_share_chunks(path):
         for _ in range(30):
             buffer.add_batch(**stack([world.step(env) for env in range(40)]))
         rows = frames_used(buffer)
-        envs = buffer._store.contents.fields["obs"].heap.decode(0, rows.max() + 1)[rows, 0]
+        envs = core_of(buffer._store).contents.fields["obs"].heap.decode(0, rows.max() + 1)[rows, 0]
     assert len(set(zip(rows // 8, envs, strict=True))) == len(set(rows // 8)) == 40 * 4
 
 
@@ -102,7 +103,7 @@ def test_the_disk_is_bounded_between_commits(path, tiny_chunks):
         buffer.commit()
         committed.steps, committed.start, files = copy.deepcopy(model.steps), model.start, len(list(path.rglob("c.*")))
         play(buffer, model, world, 1000)
-        buffer._store.committer.worker.submit(lambda: None).wait()
+        core_of(buffer._store).committer.worker.submit(lambda: None).wait()
         assert len(list(path.rglob("c.*"))) <= 2.2 * files
         committed.check(mmreplay.open(path))
     model.check(mmreplay.open(path))
@@ -116,7 +117,7 @@ def test_a_resumed_store_knows_which_frames_each_step_still_needs(path, tiny_chu
     with mmreplay.ReplayBuffer(path, 150, **world.kind.settings) as buffer:
         play(buffer, ListBuffer(150), world, 200, envs=envs)
     with mmreplay.open(path, "r+") as buffer:
-        frames, ids = buffer._store.contents.fields["obs"], np.array(buffer.ids)
+        frames, ids = core_of(buffer._store).contents.fields["obs"], np.array(buffer.ids)
         needed = [frames.rows_of(ids[at:]).min() for at in range(len(ids))]
-        marked = [max(row for step, row in frames._marks if step <= i) for i in ids]
+        marked = [max(row for step, row in frames._floors if step <= i) for i in ids]
         assert marked == [row - row % frames.heap.spec.shard_rows for row in needed] and len(set(marked)) > 3

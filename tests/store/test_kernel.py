@@ -13,6 +13,7 @@ from mmreplay.disk.codecs import Lz4
 from mmreplay.disk.codecs.adaptive import _Thorough
 from mmreplay.disk.layout import Spec
 from mmreplay.runtime import parallel
+from mmreplay.store.core import core_of
 from mmreplay.view import store_of
 from tests.model import film
 
@@ -27,7 +28,8 @@ KINDS = ["still", "sprites", "scrolling", "busy", "noise"]
 def test_blosc_decodes_what_the_kernel_encodes(kind, shape):
     rows = film(kind, 12, shape).reshape(12, -1)
     for chunk_rows in (1, 4):
-        chunks = _Thorough().encode(Spec("x", rows.dtype, shape, Lz4(), chunk_rows, 16), rows).chunks()
+        encoded = _Thorough().encode(Spec("x", rows.dtype, shape, Lz4(), chunk_rows, 16), rows)
+        chunks = list(map(encoded.chunk, range(encoded.chunk_count)))
         assert b"".join(blosc.decompress(chunk[:-4]) for chunk in chunks) == rows.tobytes()
         assert sum(map(len, chunks)) <= (rows.size + 20 * len(chunks) if kind == "noise" else 0.5 * rows.size)
 
@@ -65,11 +67,11 @@ def test_the_kernel_loads_columns_as_numpy_does(path, no_fsync, monkeypatch, cap
             if rng.random() < 0.01:
                 buffer.commit()
         buffer.close() if closed else buffer.commit()
-        written, filled, fill = store_of(buffer).contents.steps, [], kernel.active.fill_ring
+        written, filled, fill = core_of(store_of(buffer)).contents.steps, [], kernel.active.fill_ring
         monkeypatch.setattr(kernel.active, "fill_ring", lambda *a: filled.append(done := fill(*a)) or done)
-        quick = store_of(mmreplay.open(path)).contents.steps
+        quick = core_of(store_of(mmreplay.open(path))).contents.steps
         monkeypatch.setattr(kernel.active, "fill_ring", None)
-        plain = store_of(mmreplay.open(path)).contents.steps
+        plain = core_of(store_of(mmreplay.open(path))).contents.steps
         assert len(filled) > 4 and all(filled)
         for name in quick.columns:
             expected = plain.ring.read(plain.start, plain.stop, name)
@@ -83,7 +85,7 @@ def test_a_cached_field_does_not_stop_another_from_reading_ahead(path):
         buffer.extend(obs)
 
     def cold_batch(ids):
-        store_of(reader).contents.fields["obs_image"].drop_pages()
+        core_of(store_of(reader)).contents.fields["obs_image"].drop_pages()
         for file in path.glob("*/frames_obs_image/c.*"):
             with file.open("rb") as opened:
                 os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -44,8 +44,8 @@ def test_a_checkpoint_writes_the_tail_and_not_the_store(path, no_fsync, monkeypa
         written, write = [], fs._write_all
 
         def counting(descriptor, parts):
-            written.append(sum(map(len, parts)))
-            write(descriptor, parts)
+            written.append(write(descriptor, parts))
+            return written[-1]
 
         monkeypatch.setattr(fs, "_write_all", counting)
         buffer.extend(values[-1001:-1], values[-1001:-1, :6], next_obs=values[-1000:])
@@ -100,7 +100,7 @@ def test_ids_past_32_bits(path, both_paths, tiny_chunks, no_fsync, first_id):
     with mmreplay.ReplayBuffer(path.with_name("fields"), 50, frame_stack=4) as small:
         small.add(**steps[0])
     with mmreplay.ReplayBuffer(path, 50, frame_stack=4, alpha=1) as buffer:
-        buffer._store.define(manifest.read(small.path).schema, first_id)
+        buffer._store.writer().adder.define(manifest.read(small.path).schema, first_id)
         assert buffer.extend(**stack(steps[:30]))[0] == first_id
     with mmreplay.open(path, "r+") as buffer:
         ids = [buffer.add(**step) for step in steps[30:]]

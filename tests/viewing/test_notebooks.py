@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 import mmreplay
-from mmreplay.store import opening
+from mmreplay.store import loading
 from tests.viewing.conftest import MARKUP
 
 
@@ -27,7 +27,7 @@ def test_a_wide_field_is_one_column(path):
 
 def test_a_table_of_episodes_does_not_reopen_the_store(arm, monkeypatch):
     with mmreplay.open(arm) as buffer:
-        monkeypatch.delattr(opening, "latest")
+        monkeypatch.delattr(loading, "plan_latest")
         table = pd.DataFrame(buffer.episodes())
     assert list(table) == ["id", "env", "offset", "total_reward", "terminated", "truncated", "ids"]
     assert table["total_reward"].tolist() == [12, -6, 40, 0]

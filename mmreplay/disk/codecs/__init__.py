@@ -21,9 +21,10 @@ RESIDENT = Shuffled()  # for the arrays that are read whole into RAM
 
 def named(choice: Any, where: str = "codec") -> Codec | None:
     """The codec that a user asks for, as in "zstd" or "jpeg:95". None for AUTO."""
-    name, colon, option = choice.lower().partition(":") if isinstance(choice, str) else ("", "", "")
-    if name == AUTO and not colon:
+    text = choice.lower() if isinstance(choice, str) else ""
+    if text == AUTO:
         return None
+    name, colon, option = text.partition(":")
     codec = CODECS.get(name)
     if codec is not None and colon:
         codec = codec.with_option(option)

@@ -5,9 +5,8 @@ import math
 import numpy as np
 
 from mmreplay import kernel
-from mmreplay.disk.codecs.base import Encoded, Encoder
+from mmreplay.disk.codecs.base import ChunkSpec, Encoded, Encoder
 from mmreplay.disk.codecs.lz4 import Lz4
-from mmreplay.disk.layout import Spec, round_up
 
 # The high level takes about 50 ns for each byte that is left, so this bounds it at a millisecond a row.
 _MOST_LEFT = 16 << 10
@@ -34,7 +33,7 @@ class _Copy(Lz4):
 class _Thorough(Lz4):
     """The kernel's encoder, where it fits. It is several times as fast, and its larger chunks decode faster."""
 
-    def compress(self, spec: Spec, chunks: np.ndarray) -> Encoded:
+    def compress(self, spec: ChunkSpec, chunks: np.ndarray) -> Encoded:
         if kernel.active.compress_frames is None or spec.row_bytes not in _FRAME_BYTES:
             return super().compress(spec, chunks)
         has_channels_last = len(spec.shape) > 2 and spec.shape[-1] < spec.shape[-3]
@@ -49,7 +48,7 @@ class _Thorough(Lz4):
 class _AdaptiveEncoder:
     """Encodes the blocks of one array. A block's *share* is its encoded size over its plain size."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: ChunkSpec) -> None:
         self._spec = spec
         # While the high level pays, the low one is not tried: every call costs the worker a wait for the GIL.
         self._high_pays = False
@@ -57,7 +56,7 @@ class _AdaptiveEncoder:
 
     def __call__(self, rows: np.ndarray) -> Encoded:
         spec = self._spec
-        plain_bytes = round_up(len(rows), spec.chunk_rows) * spec.row_bytes
+        plain_bytes = math.ceil(len(rows) / spec.chunk_rows) * spec.chunk_bytes
         if not self._high_pays:
             encoded = _Quick().encode(spec, rows)
             share = encoded.data.size / plain_bytes
@@ -78,5 +77,5 @@ class _AdaptiveEncoder:
 class Adaptive(Lz4):
     """A block is stored at the high level, at the low level, or as it is. The choice depends on the data alone."""
 
-    def encoder(self, spec: Spec) -> Encoder:
+    def encoder(self, spec: ChunkSpec) -> Encoder:
         return _AdaptiveEncoder(spec)

@@ -5,20 +5,31 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from mmreplay.kernel.interface import OPAQUE
-from mmreplay.runtime.caching import cached_property
 from mmreplay.runtime.checksums import crc32c
-
-if TYPE_CHECKING:
-    from mmreplay.disk.layout import Spec
 
 CHECKSUM_BYTES = 4
 LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+
+
+class ChunkSpec(Protocol):
+    """What a codec is told of an array."""
+
+    @property
+    def dtype(self) -> np.dtype: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...  # of a row
+    @property
+    def row_bytes(self) -> int: ...
+    @property
+    def chunk_rows(self) -> int: ...
+    @property
+    def chunk_bytes(self) -> int: ...
 
 
 class CorruptChunk(Exception):
@@ -36,22 +47,22 @@ class Encoded(NamedTuple):
         listed = list(chunks)
         return cls(np.frombuffer(b"".join(listed), np.uint8), np.array([0, *accumulate(map(len, listed))]))
 
-    def chunks(self, first: int = 0) -> list[bytes]:
-        return [self.data[start:stop].tobytes() for start, stop in pairwise(self.bounds[first:].tolist())]
+    @property
+    def chunk_count(self) -> int:
+        return len(self.bounds) - 1
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self.bounds[1:] - self.bounds[:-1]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.data[start:stop]
+
+    def chunk(self, index: int) -> bytes:
+        return self.data[self.bounds[index] : self.bounds[index + 1]].tobytes()
 
 
 Encoder = Callable[[np.ndarray], Encoded]
-
-
-class LossyRow:
-    """A row that is encoded once, when that is first needed. Setting ``stored`` gives it the form that it came with."""
-
-    def __init__(self, spec: Spec, plain: np.ndarray) -> None:
-        self._spec, self._plain = spec, plain
-
-    @cached_property
-    def stored(self) -> bytes:
-        return self._spec.codec.encode(self._spec, self._plain).data.tobytes()
 
 
 def with_checksum(data: bytes) -> bytes:
@@ -69,12 +80,14 @@ def checked(stored: bytes) -> bytes:
 class Codec(ABC):
     name: str  # in the manifest
     label: str  # for users
+    takes = ""  # the rows that it ``fits``, in words, if not all
     chunk_bytes: int  # the size to aim for, before encoding
     shard_bytes = 64 << 20  # likewise. Closing a store rewrites the last shard.
     shrinks = 1  # Its shards may hold this many times more than that, because they are sure to be so much smaller.
     kernel_kind = OPAQUE  # unless the C kernel decodes these chunks itself
     shares_rows = True  # whether similar rows in one chunk make it smaller
     lossy = False  # A lossy codec has one row a chunk, and always encodes a row to the same bytes.
+    is_resident = False  # for the arrays that are read whole into RAM, whose patches have rows and not chunks
     feature = ""  # the name in the manifest's required_features, for a codec that format 1 does not have
 
     def with_option(self, option: str) -> Codec | None:
@@ -86,31 +99,31 @@ class Codec(ABC):
         return None
 
     def fits(self, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
-        """Whether it can hold such rows. If not always, ``takes`` says which in words."""
+        """Whether it can hold such rows."""
         return True
 
     def suits(self, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
         """Whether it is worth using for such rows, when it is named for a whole store."""
         return self.fits(dtype, shape)
 
-    def adopt(self, spec: Spec, file: bytes) -> bytes | None:
-        """The stored chunk that is this file of one row, or None if the codec does not read such a file."""
+    def adopt(self, spec: ChunkSpec, file: bytes) -> bytes | None:
+        """The stored chunk that is this file of one row, or None if the row must be encoded instead."""
         return None
 
-    def most_bytes(self, spec: Spec) -> int:
+    def most_bytes(self, spec: ChunkSpec) -> int:
         """A stored chunk is never larger."""
         return spec.chunk_bytes + 64
 
-    def zarr_type(self, spec: Spec) -> tuple[str, tuple[int, ...], Any]:
+    def zarr_type(self, spec: ChunkSpec) -> tuple[str, tuple[int, ...], Any]:
         """A row as Zarr sees it: its data type, its shape and its fill value."""
         return spec.dtype.name, spec.shape, {"b": False, "c": [0, 0]}.get(spec.dtype.kind, 0)
 
     @abstractmethod
-    def compress(self, spec: Spec, chunks: np.ndarray) -> Encoded:
+    def compress(self, spec: ChunkSpec, chunks: np.ndarray) -> Encoded:
         """The stored form of chunks that are given as bytes, shaped (chunks, bytes of a chunk)."""
 
     @abstractmethod
-    def decompress(self, spec: Spec, data: bytes, out: np.ndarray | None) -> Any:
+    def decompress(self, spec: ChunkSpec, data: bytes, out: np.ndarray | None) -> Any:
         """A buffer with the bytes of one chunk, which may be ``out``. Raises CorruptChunk."""
 
     @abstractmethod
@@ -118,26 +131,28 @@ class Codec(ABC):
         """How many bytes a chunk says that it decodes to, found without decoding it."""
 
     @abstractmethod
-    def zarr_codecs(self, spec: Spec) -> list[dict[str, Any]]:
+    def zarr_codecs(self, spec: ChunkSpec) -> list[dict[str, Any]]:
         """The chain of Zarr codecs that reads a chunk, up to its checksum."""
 
-    def encode(self, spec: Spec, rows: np.ndarray) -> Encoded:
+    def encode(self, spec: ChunkSpec, rows: np.ndarray) -> Encoded:
         """The last chunk is padded with zeros."""
         data = np.ascontiguousarray(rows).reshape(-1).view(np.uint8)
-        if padding := -len(data) % spec.chunk_bytes:
+        padding = -len(data) % spec.chunk_bytes
+        if padding:
             data = np.concatenate([data, np.zeros(padding, np.uint8)])
         return self.compress(spec, data.reshape(-1, spec.chunk_bytes))
 
-    def encoder(self, spec: Spec) -> Encoder:
+    def encoder(self, spec: ChunkSpec) -> Encoder:
         """Encodes one array's rows, a block after another. It may learn from those that came before."""
         return partial(self.encode, spec)
 
-    def decode(self, spec: Spec, stored: bytes, out: np.ndarray | None = None) -> np.ndarray:
+    def decode(self, spec: ChunkSpec, stored: bytes, out: np.ndarray | None = None) -> np.ndarray:
         """One chunk as bytes, shaped (rows, bytes of a row). They are in ``out`` if the codec can put them there.
 
         The checksum comes first, because decoders can crash on noise.
         """
         data = checked(stored)
-        if (size := self.plain_size(data)) != spec.chunk_bytes:
+        size = self.plain_size(data)
+        if size != spec.chunk_bytes:
             raise CorruptChunk(f"holds {size:,} bytes, not {spec.chunk_bytes:,}")
         return np.frombuffer(self.decompress(spec, data, out), np.uint8).reshape(spec.chunk_rows, spec.row_bytes)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numcodecs import blosc
 
-from mmreplay.disk.codecs.base import LITTLE_ENDIAN, Codec, CorruptChunk, Encoded, with_checksum
-from mmreplay.disk.layout import Spec
+from mmreplay.disk.codecs.base import LITTLE_ENDIAN, ChunkSpec, Codec, CorruptChunk, Encoded, with_checksum
 
 # A container is a header, a word with the offset of each block, and the blocks, each behind a word with its size.
 _HEADER = struct.Struct("<4B3I")
@@ -43,7 +42,7 @@ class Blosc(Codec):
     compressor: str
     level: int
 
-    def shuffle(self, spec: Spec) -> int:
+    def shuffle(self, spec: ChunkSpec) -> int:
         """Whether the bytes, or the bits, of the numbers are transposed first."""
         return blosc.NOSHUFFLE
 
@@ -84,7 +83,7 @@ class Blosc(Codec):
                 containers.append(copy_header + chunk.tobytes())
         return containers
 
-    def compress(self, spec: Spec, chunks: np.ndarray) -> Encoded:
+    def compress(self, spec: ChunkSpec, chunks: np.ndarray) -> Encoded:
         shuffle = self.shuffle(spec)
         if shuffle == blosc.NOSHUFFLE:
             together = self._pack_together(chunks)
@@ -93,7 +92,7 @@ class Blosc(Codec):
         item_size = 1 if shuffle == blosc.NOSHUFFLE else spec.dtype.itemsize
         return Encoded.of(with_checksum(self._pack(chunk, item_size, shuffle=shuffle)) for chunk in chunks)
 
-    def decompress(self, spec: Spec, data: bytes, out: np.ndarray | None) -> bytes:
+    def decompress(self, spec: ChunkSpec, data: bytes, out: np.ndarray | None) -> bytes:
         if len(data) < _HEADER.size or int.from_bytes(data[_STORED_SIZE], "little") != len(data):
             raise CorruptChunk("has a header with the wrong sizes")
         try:
@@ -104,7 +103,7 @@ class Blosc(Codec):
     def plain_size(self, data: bytes) -> int:
         return int.from_bytes(data[_PLAIN_SIZE], "little")
 
-    def zarr_codecs(self, spec: Spec) -> list[dict[str, Any]]:
+    def zarr_codecs(self, spec: ChunkSpec) -> list[dict[str, Any]]:
         """A reader goes by each chunk's own header, so these settings need only be typical."""
         settings = {"cname": self.compressor, "clevel": self.level, "shuffle": "noshuffle", "typesize": 1}
         return [LITTLE_ENDIAN, {"name": "blosc", "configuration": {**settings, "blocksize": 0}}]
@@ -117,11 +116,12 @@ class Shuffled(Blosc):
     label = "lz4"
     compressor = "lz4"
     level = 5
+    is_resident = True
 
-    def shuffle(self, spec: Spec) -> int:
+    def shuffle(self, spec: ChunkSpec) -> int:
         return blosc.SHUFFLE
 
-    def zarr_codecs(self, spec: Spec) -> list[dict[str, Any]]:
+    def zarr_codecs(self, spec: ChunkSpec) -> list[dict[str, Any]]:
         endianness, compression = super().zarr_codecs(spec)
         compression["configuration"] |= {"shuffle": "shuffle", "typesize": spec.dtype.itemsize}
         return [endianness, compression]

@@ -4,37 +4,55 @@ from __future__ import annotations
 
 import struct
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay.disk.codecs.base import Codec, CorruptChunk, Encoded, with_checksum
-from mmreplay.disk.layout import Spec
+from mmreplay.disk.codecs.base import CHECKSUM_BYTES, ChunkSpec, Codec, CorruptChunk, Encoded, with_checksum
 from mmreplay.values import checks
 
 _FRAMING = struct.Struct("<II")  # the number of items, which is 1, and the size of that one
 _SIDES = range(8, 65_501)
+_CHANNELS = (1, 3)
+_USUAL_QUALITY = 90
 
 
-def _picture(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
-    """The height, width and channels of a frame that JPEG can hold."""
-    shape = (*shape, 1) if len(shape) == 2 else (*shape[1:], shape[0]) if shape[:1] in ((1,), (3,)) else shape
-    fits = len(shape) == 3 and shape[0] in _SIDES and shape[1] in _SIDES and shape[2] in (1, 3)
-    return (shape[0], shape[1], shape[2]) if fits else None
+class _Picture(NamedTuple):
+    height: int
+    width: int
+    channels: int
 
 
-def _is_planar(spec: Spec) -> bool:
+def _picture(shape: tuple[int, ...]) -> _Picture | None:
+    """None for a frame that JPEG cannot hold."""
+    if len(shape) == 2:
+        picture = _Picture(shape[0], shape[1], 1)
+    elif len(shape) != 3:
+        return None
+    elif shape[0] in _CHANNELS:
+        picture = _Picture(shape[1], shape[2], shape[0])
+    else:
+        picture = _Picture(*shape)
+    fits = picture.height in _SIDES and picture.width in _SIDES and picture.channels in _CHANNELS
+    return picture if fits else None
+
+
+def _is_planar(spec: ChunkSpec) -> bool:
+    """Whether the frames have three channels, first."""
     return spec.shape[0] == 3
 
 
 class Jpeg(Codec):
     name = label = feature = "jpeg"
     takes = "uint8 frames of at least 8×8 pixels, with one or three channels, first or last"
-    chunk_bytes, shrinks, shares_rows, lossy = 0, 8, False, True
+    chunk_bytes = 0
+    shrinks = 8
+    shares_rows = False
+    lossy = True
 
-    def __init__(self, quality: int = 90) -> None:
+    def __init__(self, quality: int = _USUAL_QUALITY) -> None:
         self._quality = quality
-        self.label = "jpeg" if quality == 90 else f"jpeg:{quality}"
+        self.label = "jpeg" if quality == _USUAL_QUALITY else f"jpeg:{quality}"
 
     def with_option(self, option: str) -> Jpeg | None:
         is_number = option.isascii() and option.isdecimal() and len(option) <= 3
@@ -46,53 +64,66 @@ class Jpeg(Codec):
     def fits(self, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
         return dtype == np.uint8 and _picture(shape) is not None
 
-    def most_bytes(self, spec: Spec) -> int:
+    def most_bytes(self, spec: ChunkSpec) -> int:
         return min(16 * spec.chunk_bytes + 4096, 2**32 - 1)  # Noise grows, and so does the padding of a small frame.
 
-    def _file(self, spec: Spec, frame: np.ndarray) -> bytes:
-        pixels = np.dstack(list(frame.reshape(spec.shape))) if _is_planar(spec) else frame.reshape(_picture(spec.shape))
-        colours = ("RGB", "420") if pixels.shape[2] == 3 else ("GRAY", "Gray")
-        return self.library().encode_jpeg(pixels, self._quality, *colours, fastdct=False)
+    def _file(self, spec: ChunkSpec, frame: np.ndarray) -> bytes:
+        if _is_planar(spec):
+            pixels = np.dstack(list(frame.reshape(spec.shape)))
+        else:
+            pixels = frame.reshape(_picture(spec.shape))
+        colours, subsampling = ("RGB", "420") if pixels.shape[2] == 3 else ("GRAY", "Gray")
+        return self.library().encode_jpeg(pixels, self._quality, colours, subsampling, fastdct=False)
 
-    def compress(self, spec: Spec, chunks: np.ndarray) -> Encoded:
+    def compress(self, spec: ChunkSpec, chunks: np.ndarray) -> Encoded:
         files = (self._file(spec, frame) for frame in chunks)
         return Encoded.of(with_checksum(_FRAMING.pack(1, len(file)) + file) for file in files)
 
-    def adopt(self, spec: Spec, file: bytes) -> bytes | None:
+    def adopt(self, spec: ChunkSpec, file: bytes) -> bytes | None:
+        """Not if the caller named a quality, which the file may not have."""
+        data = _FRAMING.pack(1, len(file)) + file
+        if self._quality != _USUAL_QUALITY or len(data) + CHECKSUM_BYTES > self.most_bytes(spec):
+            return None
         try:
-            self.decompress(spec, data := _FRAMING.pack(1, len(file)) + file, None)
+            self.decompress(spec, data, None)
         except CorruptChunk:
             return None
-        return with_checksum(data) if len(data) + 4 <= self.most_bytes(spec) else None
+        return with_checksum(data)
 
-    def _described(self, data: bytes) -> tuple[int, int, int]:
+    def _described(self, data: bytes) -> _Picture:
         if data[: _FRAMING.size] != _FRAMING.pack(1, max(0, len(data) - _FRAMING.size)):
             raise CorruptChunk("has a header with the wrong sizes")
         try:
             height, width, colours, _ = self.library().decode_jpeg_header(memoryview(data)[_FRAMING.size :])
         except (ValueError, LookupError) as error:
             raise CorruptChunk(f"is not a JPEG file ({error})") from None
-        return height, width, 1 if colours == "Gray" else 3
+        return _Picture(height, width, 1 if colours == "Gray" else 3)
 
     def plain_size(self, data: bytes) -> int:
         height, width, channels = self._described(data)
         return height * width * channels
 
-    def decompress(self, spec: Spec, data: bytes, out: np.ndarray | None) -> np.ndarray:
-        if (picture := self._described(data)) != _picture(spec.shape):
-            raise CorruptChunk(f"is a JPEG file of {picture[0]}×{picture[1]} pixels, which does not fit {spec.shape}")
-        out = np.empty(spec.chunk_bytes, np.uint8) if out is None else out
-        options = {"colorspace": "RGB" if picture[2] == 3 else "GRAY", "buffer": None if _is_planar(spec) else out}
+    def decompress(self, spec: ChunkSpec, data: bytes, out: np.ndarray | None) -> np.ndarray:
+        picture = self._described(data)
+        if picture != _picture(spec.shape):
+            sides = f"{picture.height}×{picture.width}"
+            raise CorruptChunk(f"is a JPEG file of {sides} pixels, which does not fit {spec.shape}")
+        if out is None:
+            out = np.empty(spec.chunk_bytes, np.uint8)
         try:
-            pixels = self.library().decode_jpeg(memoryview(data)[_FRAMING.size :], **options)
+            pixels = self.library().decode_jpeg(
+                memoryview(data)[_FRAMING.size :],
+                colorspace="RGB" if picture.channels == 3 else "GRAY",
+                buffer=None if _is_planar(spec) else out,
+            )
         except ValueError as error:
             raise CorruptChunk(f"is a damaged JPEG file ({error})") from None
         if _is_planar(spec):
             out.reshape(spec.shape)[:] = pixels.transpose(2, 0, 1)
         return out
 
-    def zarr_type(self, spec: Spec) -> tuple[str, tuple[int, ...], Any]:
+    def zarr_type(self, spec: ChunkSpec) -> tuple[str, tuple[int, ...], Any]:
         return "variable_length_bytes", (), ""
 
-    def zarr_codecs(self, spec: Spec) -> list[dict[str, Any]]:
+    def zarr_codecs(self, spec: ChunkSpec) -> list[dict[str, Any]]:
         return [{"name": "vlen-bytes", "configuration": {}}]

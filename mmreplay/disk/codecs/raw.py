@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay import kernel
-from mmreplay.disk.codecs.base import CHECKSUM_BYTES, LITTLE_ENDIAN, Codec, Encoded
-from mmreplay.disk.layout import Spec
+from mmreplay.disk.codecs.base import CHECKSUM_BYTES, LITTLE_ENDIAN, ChunkSpec, Codec, Encoded
 from mmreplay.kernel.interface import RAW
 
 
@@ -17,17 +16,17 @@ class Raw(Codec):
     kernel_kind = RAW
     shares_rows = False
 
-    def compress(self, spec: Spec, chunks: np.ndarray) -> Encoded:
+    def compress(self, spec: ChunkSpec, chunks: np.ndarray) -> Encoded:
         bytes_each = spec.chunk_bytes + CHECKSUM_BYTES
         stored = np.empty((len(chunks), bytes_each), np.uint8)
         kernel.active.add_checksums(chunks, stored)
         return Encoded(stored.reshape(-1), np.arange(len(chunks) + 1) * bytes_each)
 
-    def decompress(self, spec: Spec, data: bytes, out: np.ndarray | None) -> bytes:
+    def decompress(self, spec: ChunkSpec, data: bytes, out: np.ndarray | None) -> bytes:
         return data
 
     def plain_size(self, data: bytes) -> int:
         return len(data)
 
-    def zarr_codecs(self, spec: Spec) -> list[dict[str, Any]]:
+    def zarr_codecs(self, spec: ChunkSpec) -> list[dict[str, Any]]:
         return [LITTLE_ENDIAN]

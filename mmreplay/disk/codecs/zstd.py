@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numcodecs import blosc
 
+from mmreplay.disk.codecs.base import ChunkSpec
 from mmreplay.disk.codecs.blosc import Blosc
-from mmreplay.disk.layout import Spec
 
 _SMALLEST_SIDE = 96  # A smaller depth image is better served by the C kernel, which cannot undo a shuffle.
 
@@ -21,7 +21,7 @@ class Zstd(Blosc):
     level = 3
     chunk_bytes = 128 << 10
 
-    def shuffle(self, spec: Spec) -> int:
+    def shuffle(self, spec: ChunkSpec) -> int:
         """Neighbouring depths share their high bits, so those are put together first."""
         if not _is_depth(spec.dtype, spec.shape):
             return blosc.NOSHUFFLE
@@ -36,5 +36,5 @@ class Depth(Zstd):
     def suits(self, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
         return _is_depth(dtype, shape)
 
-    def zarr_codecs(self, spec: Spec) -> list[dict[str, Any]]:
+    def zarr_codecs(self, spec: ChunkSpec) -> list[dict[str, Any]]:
         return Zstd().zarr_codecs(spec)  # Format 1 has one description for every zstd array.

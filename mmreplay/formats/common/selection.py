@@ -12,7 +12,6 @@ from mmreplay.formats.common import columns
 from mmreplay.formats.common.columns import Column, Lazy
 from mmreplay.formats.common.record import Record
 from mmreplay.formats.common.source import twin
-from mmreplay.sampling.ids import check_stored
 from mmreplay.store import Progress
 from mmreplay.values import bfloat16, trees
 from mmreplay.values.schema import STANDARD, Leaf
@@ -62,7 +61,7 @@ class Selection:
         self.notes: list[str] = []
         if halves:
             self.notes.append(f"Widened {listed(map('/'.join, halves))} from bfloat16 to float32, which is exact")
-        self.record = Record(has_next_obs=self.has("next_obs"), meta=self._store.state.meta)
+        self.record = Record(has_next_obs=self.has("next_obs"), meta=self._store.manifest.meta)
         self._done = 0
         self.expect(self.leaves.values())
 
@@ -77,11 +76,8 @@ class Selection:
         leaf, chosen = self.leaves[path], self.ids if ids is None else ids
 
         def read(start: int, stop: int) -> np.ndarray:
-            with self._store.lock:
-                contents = self._store.readable()
-                check_stored(contents.steps, None, chosen[start:stop])
-                decode = contents.plan_read((self._stored[path],), chosen[start:stop])
-            values = bfloat16.widened(contents.note_scanned_bytes(decode())[0])
+            (stored,) = self._store.scan([leaf], chosen[start:stop])
+            values = bfloat16.widened(stored)
             self._done += values.nbytes
             if self._progress is not None:
                 self._progress(min(self._done, self._total), self._total)

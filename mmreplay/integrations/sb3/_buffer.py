@@ -33,7 +33,7 @@ from mmreplay.integrations._slots import Slots
 from mmreplay.integrations._spaces import Field
 from mmreplay.integrations.sb3 import _saving
 from mmreplay.runtime import limits
-from mmreplay.store import Store, adding, manifest
+from mmreplay.store import manifest
 from mmreplay.store.advice import find_stacking
 from mmreplay.store.settings import Settings
 from mmreplay.values import casting, checks, trees
@@ -83,6 +83,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     _codecs: Any = None
     _snapshots = False
     _quick: Callable[[list[Any]], bool] | None = None
+    _no_timeouts: np.ndarray  # for ``_quick``
     _pending: Path | None = None  # a snapshot that is read in the store's place, until the first add goes back to it
     _bookmark: _saving.Bookmark | None = None
 
@@ -283,14 +284,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         slots = self._slots if self._writing and self._slots is not None else self._start_writing((obs, next_obs))
         slots.buffer.add_batch(obs, action, reward, next_obs, *flags)
         if quick is None and type(obs) is np.ndarray:
-            self._find_quick_way(store_of(slots.buffer), [obs, action, reward, next_obs, *flags])
-
-    def _find_quick_way(self, store: Store, values: list[np.ndarray]) -> None:
-        """If the store holds just the spaces' dtypes, its own check of a step is enough."""
-        if (appender := store.appender) is None or not appender.schema.is_standard or not appender.takes_raw_values:
-            return
-        if [leaf.dtype for leaf in appender.schema.leaves] == [value.dtype for value in values]:
-            self._no_timeouts, self._quick = np.zeros(self.n_envs, _BOOL), adding.batch_adder(store, self.n_envs)
+            # If the store holds just the spaces' dtypes, its own check of a step is enough.
+            dtypes = [value.dtype for value in (obs, action, reward, next_obs, *flags)]
+            self._no_timeouts = np.zeros(self.n_envs, _BOOL)
+            self._quick = store_of(slots.buffer).writer().adder.quick_add_batch(self.n_envs, dtypes)
 
     def reset(self) -> None:
         """Sample none of the steps so far, also after a resume. They stay on disk until new ones evict them."""

@@ -11,21 +11,13 @@ from stable_baselines3 import her
 
 from mmreplay.errors import ArgumentError, EmptyError, StateError
 from mmreplay.integrations.sb3._buffer import ReplayBuffer
-from mmreplay.kernel.interface import EPISODE
 from mmreplay.runtime import limits
-from mmreplay.sampling.hindsight import goal_steps
-from mmreplay.sampling.samplers import Pool, Uniform
-from mmreplay.store import Store
+from mmreplay.sampling.step_reader import StepReader
 from mmreplay.values import casting, checks
 from mmreplay.values.schema import STANDARD
 from mmreplay.view import store_of
 
 _GOALS = ("achieved_goal", "desired_goal")
-
-
-def _have_ended(store: Store, ids: np.ndarray) -> np.ndarray:
-    """Whether each step's episode is over. One that a reopening cut off is, as if truncated."""
-    return ~np.isin(store.contents.steps.column(EPISODE, ids), store.running_episodes(since_opening=True))
 
 
 class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
@@ -76,15 +68,12 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         count, slots = checks.whole("batch_size", batch_size, 1), self._stocked()
         if self.env is None:
             raise StateError("a loaded HerReplayBuffer needs its environment, for compute_reward. Call set_env")
-        store, rng = store_of(slots.buffer), np.random.default_rng(np.random.randint(2**31 - 1))
+        reader = StepReader(store_of(slots.buffer), np.random.default_rng(np.random.randint(2**31 - 1)))
         kept, strategy = count - int(self.her_ratio * count), self.goal_selection_strategy.name.lower()
-        with store.lock:
-            pool = Pool(store.readable().steps, None, test=lambda ids: _have_ended(store, ids)).newest(len(slots))
-            try:
-                ids = Uniform().draw(rng, pool, count, True)[0]
-            except EmptyError:
-                raise EmptyError("no episode has ended yet. Make learning_starts longer than an episode") from None
-            sources = goal_steps(pool.steps, ids[kept:], strategy, rng)
+        try:
+            ids, sources = reader.draw_with_goals(count, count - kept, strategy, len(slots))
+        except EmptyError:
+            raise EmptyError("no episode has ended yet. Make learning_starts longer than an episode") from None
         batch = slots.buffer.get(ids, fields=STANDARD)
         rewards = batch.reward.astype(np.float32)
         if len(sources):

@@ -2,7 +2,7 @@
 
 import json
 import math
-import os
+import posixpath
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +11,6 @@ import numpy as np
 from mmreplay.reports import images, scanning, summary
 from mmreplay.reports.findings import MOST_LINES, FieldReview, findings_of
 from mmreplay.reports.page.players import Players
-from mmreplay.sampling.episode_table import plan_episode_table
 from mmreplay.sampling.step_reader import StepReader
 from mmreplay.store import Progress
 from mmreplay.values import casting
@@ -45,15 +44,19 @@ class Report:
         fps: float | None,
         progress: Progress | None,
     ) -> None:
-        self._source, self._leaves, self._runs, self._fps, self._progress = source, leaves, runs, fps, progress
+        self._source = source
+        self._leaves = leaves
+        self._runs = runs
+        self._fps = fps
+        self._progress = progress
         self.notes: list[str] = []
-        with source.store.lock:
-            self._contents = contents = source.store.readable()
-            totalled = plan_episode_table(contents, source.live_members(contents))
-            self._labels, self._ids = dict(contents.labels.table.values), source.ids()
-        self._ledger = totalled()
-        self.steps, self.episodes = len(self._ids), len(self._ledger.id)
-        self._flagged = self._ledger.flagged
+        survey = source.survey()
+        self._ledger = survey.table
+        self._labels = survey.labels
+        self._ids = source.ids()
+        self._flagged = survey.table.flagged
+        self.steps = len(self._ids)
+        self.episodes = len(survey.table.id)
 
     def _ranked(self) -> np.ndarray:
         """The numbers of the complete episodes with finite returns, or of any if there are none, worst first."""
@@ -165,14 +168,14 @@ class Report:
         players = Players(self._source.sweep, self._leaves, [ids for *_, ids in played], self.notes)
         advance = scanning.advancing([*scans, *players.scans], self._progress)
         reviews = [FieldReview(scan, advance) for scan in scans]
-        state, has_obs = self._source.store.state, any(leaf.path[0] == "obs" for leaf in self._leaves)
+        state, has_obs = self._source.store.manifest, any(leaf.path[0] == "obs" for leaf in self._leaves)
         shown = [
             (scan, r) for scan, r in zip(scans, reviews, strict=True) if not has_obs or scan.leaf.path[0] != "next_obs"
         ]
         fps = self._fps or state.meta.get("fps")
         return {
-            "name": self._contents.root.name,
-            "path": os.fspath(self._contents.root),
+            "name": posixpath.basename(self._source.store.location),
+            "path": self._source.store.location,
             "steps": self.steps,
             "envs": len(np.unique(self._ledger.env)),
             "fps": fps if type(fps) in (int, float) and 0.01 <= fps <= 1000 else 30,  # type: ignore[operator]

@@ -1,0 +1,155 @@
+"""Copying a heap's rows into a batch, with no lock held: by the C kernel where it can, and else through the codec."""
+
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+
+from mmreplay import kernel
+from mmreplay.disk.layout import Spec
+from mmreplay.disk.segments import Segments
+from mmreplay.disk.shard import Shard
+from mmreplay.disk.stored import FULL, Group
+from mmreplay.errors import DamageError
+from mmreplay.kernel.interface import FLOOR, GATHER_PROBLEMS, HEAD, STACK, Targets
+from mmreplay.runtime import parallel
+from mmreplay.values.arrays import sorted_set
+
+_SLICE_BYTES = 32 << 20
+_NO_LINKS = np.zeros(1, np.int32)
+
+
+class Chunks(NamedTuple):
+    """Where some of a heap's chunks are. They stay there for as long as this is held."""
+
+    group: Group
+    spec: Spec
+    staged: Segments
+    shards: Segments
+
+    def _find(self, row: int) -> tuple[Shard, int]:
+        """The segment with this row, and the position of its chunk there."""
+        segments = self.staged if self.staged.at(row) else self.shards
+        return segments.at(row), row % segments.rows // self.spec.chunk_rows
+
+    def stored(self, row: int) -> bytes:
+        """For a lossy codec: a row as it is stored."""
+        segment, index = self._find(row)
+        return segment.stored(index)
+
+    def decode(self, row: int, out: np.ndarray | None = None) -> np.ndarray:
+        """The chunk that has this row, as ``Codec.decode`` gives it."""
+        segment, index = self._find(row)
+        return segment.decode(index, out)
+
+    def rows(self, rows: np.ndarray) -> np.ndarray:
+        """The bytes of these sorted rows, with zeros for -1."""
+        out = np.empty((len(rows), self.spec.row_bytes), np.uint8)
+        offsets = rows % self.spec.chunk_rows
+        _, firsts = np.unique(rows // self.spec.chunk_rows, return_index=True)
+        starts = firsts.tolist()
+        for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
+            if rows[start] < 0:
+                out[start:stop] = 0
+            else:
+                out[start:stop] = self.decode(int(rows[start]))[offsets[start:stop]]
+        return out
+
+    def fetch(self, rows: np.ndarray) -> None:
+        """Make the chunks of these rows, which are all in shards, readable by the kernel."""
+        chunk_rows = self.spec.chunk_rows
+        for number in sorted_set(rows // chunk_rows).tolist():
+            shard, index = self._find(number * chunk_rows)
+            shard.fetch(index)
+
+    def damage(self, row: int, problem: str) -> DamageError:
+        location = self.group.locate(self.spec.name, self.spec.file(row // self.spec.shard_rows))
+        shard = self.shards.at(row)
+        if shard is not None:
+            location = shard.file_of(row % self.spec.shard_rows // self.spec.chunk_rows).location
+        return DamageError(location, f"the chunk with row {row} {problem}")
+
+
+class PinnedRows(NamedTuple):
+    """A hold on the blocks and shards of some rows. Taking it reads nothing, so the shards may be unchecked."""
+
+    chunks: Chunks
+    unstaged: np.ndarray  # those of the rows that are in shards
+
+    def checked(self) -> Chunks:
+        for shard in self.chunks.shards.members.values():
+            shard.checked()
+        return self.chunks
+
+
+def gather_located(chunks: Chunks, numbers: array, places: bytes, targets: Targets, history: int, outer: int) -> None:
+    """``places`` is from the kernel's ``locate``, and holds bare addresses within ``chunks``."""
+    fault = kernel.active.gather(numbers, places, targets, history, outer, parallel.threads)
+    if fault is not None:
+        status, row = fault
+        raise chunks.damage(row, GATHER_PROBLEMS[status])
+
+
+def gather_in_kernel(pinned: PinnedRows, numbers: array, targets: Targets, history: int, outer: int) -> None:
+    """In place of its references, each target has their rows, as ``Heap.rows`` gives them."""
+    chunks = pinned.checked()
+    if not chunks.group.storage.is_mapped:
+        chunks.fetch(pinned.unstaged)
+    # The heap may have moved on by now, so the rows are looked up as stacks of one, in a heap without bounds.
+    unlinked = array("q", numbers)
+    unlinked[STACK], unlinked[FLOOR], unlinked[HEAD] = 1, 0, FULL
+    targets = [(np.ascontiguousarray(rows), out) for rows, out in targets]
+    places = kernel.active.locate(unlinked, _NO_LINKS, chunks.staged.directory, chunks.shards.directory, targets)
+    gather_located(chunks, numbers, places, targets, history, outer)
+
+
+def gather_in_numpy(pinned: PinnedRows, numbers: array, targets: Targets, history: int, outer: int) -> None:
+    """The same, for any codec."""
+    chunks = pinned.checked()
+    as_bytes = [(rows, out.reshape(len(out), -1).view(np.uint8)) for rows, out in targets]
+    planes = history * numbers[STACK]
+    if chunks.spec.chunk_rows == 1:
+        _gather_whole_chunks(chunks, as_bytes, planes, outer)
+    else:
+        _gather_by_slices(chunks, as_bytes, planes, outer)
+
+
+def _gather_whole_chunks(chunks: Chunks, targets: Targets, planes: int, outer: int) -> None:
+    """For rows that are chunks. Each is decoded once, on any thread, and straight into its first place if it can be."""
+    places: dict[int, list[np.ndarray]] = {}  # by row
+    for rows, out in targets:
+        items = out.reshape(-1, outer, planes, chunks.spec.row_bytes // outer)
+        for number, row in enumerate(rows.ravel().tolist()):
+            item, plane = divmod(number, planes)
+            places.setdefault(row, []).append(items[item, :, plane])
+
+    def fill(row: int) -> None:
+        first, *others = places[row]
+        if row < 0:
+            first[...] = 0
+        else:
+            frame = chunks.decode(row, first[0] if outer == 1 else None)
+            if not np.may_share_memory(frame, first):
+                first[...] = frame.reshape(first.shape)
+        for place in others:
+            place[...] = first
+
+    parallel.apply(fill, sorted(places), chunks.spec.row_bytes)
+
+
+def _gather_by_slices(chunks: Chunks, targets: Targets, planes: int, outer: int) -> None:
+    """Works on a slice of the batch at a time, in which each frame is decoded once."""
+    outs = [out for _, out in targets]
+    size = max(1, _SLICE_BYTES // sum(out.shape[1] for out in outs))
+    for start in range(0, len(outs[0]), size):
+        part = slice(start, start + size)
+        distinct = sorted_set(np.concatenate([rows[part].ravel() for rows, _ in targets]))
+        frames = chunks.rows(distinct)
+        for rows, out in targets:
+            places = np.searchsorted(distinct, rows[part]).reshape(-1, planes)
+            items = out[part].reshape(len(places), outer, planes, -1)
+            if outer == 1:
+                frames.take(places, axis=0, out=items[:, 0], mode="clip")
+                continue
+            for plane in range(planes):
+                items[:, :, plane] = frames[places[:, plane]].reshape(len(places), outer, -1)

@@ -1,0 +1,133 @@
+"""Getting from a store's files to loaded contents: for a reader, for the writer of an existing store, or a new one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from mmreplay.disk import fs
+from mmreplay.disk.local import LocalStorage
+from mmreplay.disk.lock import WriterLock
+from mmreplay.disk.storage import Storage
+from mmreplay.errors import ArgumentError, DamageError, NoMemoryError, StoreExistsError
+from mmreplay.fields import choices
+from mmreplay.runtime import threads
+from mmreplay.store import folder, manifest
+from mmreplay.store.contents import Contents
+from mmreplay.store.manifest import Manifest
+
+_TRIES = 200
+
+
+@contextmanager
+def within_memory(location: str, commit: Manifest) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise NoMemoryError(
+            f"there is not enough memory for the index of {location}: {commit.stop - commit.start:,} steps, "
+            f"with a capacity of {commit.capacity:,}"
+        ) from None
+
+
+def load(storage: Storage, commit: Manifest) -> Contents:
+    with within_memory(storage.location, commit):
+        contents = Contents(storage, commit)
+        contents.load()
+    for holder in contents.holders:
+        holder.check_files()
+    return contents
+
+
+class Latest(NamedTuple):
+    """Contents for the newest commit."""
+
+    contents: Contents
+    move_on: Callable[[], None] | None = None  # for contents that are in use: what is left to do, under the lock
+
+
+def _plan(storage: Storage, commit: Manifest, held: Contents | None) -> Latest:
+    if held is None or not held.leads_to(commit):
+        return Latest(load(storage, commit))
+    if commit.commit == held.commit.commit:
+        return Latest(held)
+    with within_memory(storage.location, commit):
+        return Latest(held, held.plan_move_to(commit))
+
+
+def plan_latest(storage: Storage, held: Contents | None = None) -> Latest:
+    """The ``held`` contents are brought up to date, where that can be done.
+
+    If a writer deletes the commit's files meanwhile, this starts again with the next.
+    """
+    commit = manifest.fetch(storage)
+    for _ in range(_TRIES - 1):
+        try:
+            return _plan(storage, commit, held)
+        except DamageError:
+            tried = commit
+            commit = manifest.fetch(storage)
+            if (tried.group, tried.commit) == (commit.group, commit.commit):
+                raise
+    return _plan(storage, commit, held)
+
+
+def _reconciled(root: Path, stored: Manifest, asked: Manifest) -> Manifest:
+    """The stored commit with the caller's settings, unless they contradict it."""
+    resumed = replace(stored, capacity=asked.capacity, unlimited=asked.unlimited, alpha=asked.alpha)
+    if stored.schema is None:
+        codecs = asked.settings.codecs or stored.settings.codecs
+        return replace(resumed, settings=replace(asked.settings, codecs=codecs))
+    if asked.capacity < stored.capacity:
+        has = "None" if stored.unlimited else f"{stored.capacity:,}"
+        raise ArgumentError(
+            f"capacity: got {asked.capacity:,}, but the store has {has}, and opening never drops steps. "
+            f"To keep only the newest, run: mmreplay compact {root} --capacity {asked.capacity}"
+        )
+    if asked.alpha is None and stored.alpha is not None:
+        raise ArgumentError(f"alpha: got None, but the store is prioritized. Pass alpha={stored.alpha}")
+    schema = asked.settings.reconcile(stored.schema)
+    choices.check_resumed(schema, stored.arrays, asked.settings.codecs)
+    codecs = choices.combined(stored.settings.codecs, asked.settings.codecs)
+    return replace(resumed, schema=schema, settings=replace(stored.settings, codecs=codecs))
+
+
+def _stored(root: Path, resume: bool) -> Manifest:
+    if not resume:
+        raise StoreExistsError(f"{root} already holds a store, and resume=False. Choose another path, or remove it")
+    return manifest.read(root)
+
+
+def _create_or_recover(root: Path, asked: Manifest | None, resume: bool) -> Contents:
+    """Needs the writer's lock."""
+    folder.clear_scratch(root)
+    if asked is not None and not manifest.is_store(root):
+        contents = load(LocalStorage(root), asked)
+        folder.prepare_scratch(root)
+        folder.switch(root, asked)
+        return contents
+    stored = _stored(root, resume)
+    # Loading comes first: recovery deletes, so it must not run on a manifest that does not fit the files.
+    contents = load(LocalStorage(root), stored if asked is None else _reconciled(root, stored, asked))
+    folder.recover(root, stored)
+    return contents
+
+
+def load_locked(root: Path, asked: Manifest | None, *, resume: bool = True) -> tuple[WriterLock, Contents]:
+    """Lock a store and recover it. With ``asked``, check its settings, or create it if there is none."""
+    threads.wait_for_closers()
+    if asked is not None:
+        manifest.check_description(asked)
+        choices.require(asked.settings.codecs)
+    if asked is not None and not manifest.is_store(root):
+        folder.check_vacant(root)
+        fs.make_path(root)
+    else:
+        _stored(root, resume)  # Refuse what cannot be opened before leaving a lock file in it.
+    lock = WriterLock(root)
+    try:
+        return lock, _create_or_recover(root, asked, resume)
+    except BaseException:
+        lock.release()
+        raise
