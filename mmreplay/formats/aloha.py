@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mmreplay.formats.common import hdf5
+from mmreplay.formats.common.candidates import Folder
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
 from mmreplay.formats.common.pictures import Pictures
@@ -16,27 +17,43 @@ _FILE = re.compile(r"episode_?[0-9]+\.(hdf5|h5)", re.IGNORECASE)
 _SIZES = "compress_len"
 
 
-def files_of(folder: Path) -> list[Path]:
-    return sorted((file for file in folder.iterdir() if _FILE.fullmatch(file.name)), key=lambda f: by_number(f.name))
+def _files_of(folder: Path) -> list[Path]:
+    files = [file for file in folder.iterdir() if _FILE.fullmatch(file.name)]
+    return sorted(files, key=lambda file: by_number(file.name))
 
 
-def is_episode(file: Any) -> bool:
-    return "action" in file and "observations/qpos" in file and not {"terminals", "timeouts", "rewards"} & set(file)
+def recognises_folder(folder: Folder) -> bool:
+    return any(_FILE.fullmatch(name) for name in folder.names)
+
+
+def recognises_hdf5(root: Any) -> bool:
+    if "action" not in root or "observations/qpos" not in root:
+        return False
+    return {"terminals", "timeouts", "rewards"}.isdisjoint(root)  # With any of these, it has flat arrays.
 
 
 def read(path: Path, job: Job) -> ImportStream:
-    folder, files = (path, files_of(path)) if path.is_dir() else (path.parent, [path])
-    job.leave_out(other_files(folder, files) if path.is_dir() else [], "not episodes")
-    attributes, compressed = dict[str, dict[str, Any]](), dict[str, None]()
+    if path.is_dir():
+        folder = path
+        files = _files_of(folder)
+        job.leave_out(other_files(folder, files), "not episodes")
+    else:
+        folder = path.parent
+        files = [path]
+    attributes: dict[str, dict[str, Any]] = {}  # by episode
+    compressed: dict[str, None] = {}  # the keys of the arrays of JPEG files, as an ordered set
 
     def opener(name: str, cleanup: ExitStack) -> dict[str, Column]:
         try:
             file = cleanup.enter_context(hdf5.open_file(folder / name))
         except OSError as error:
             raise ValueError(f"{name}: {error}") from error
-        arrays, attributes[name] = hdf5.arrays(file, jpeg=True), hdf5.attributes(file)
+        arrays = hdf5.arrays(file, jpeg=True)
+        attributes[name] = hdf5.attributes(file)
         attributes[name].pop("compress", None)
-        compressed.update(dict.fromkeys(key for key, column in arrays.items() if isinstance(column, Pictures)))
+        for key, column in arrays.items():
+            if isinstance(column, Pictures):
+                compressed[key] = None
         if arrays.pop(_SIZES, None) is not None:
             job.route([_SIZES], "(sizes of the JPEG files)")
         return arrays

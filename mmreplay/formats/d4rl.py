@@ -1,6 +1,7 @@
 """``d4rl``: flat arrays in one HDF5 file."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,20 +11,30 @@ from mmreplay.formats.common.source import ImportStream, Job
 from mmreplay.values.schema import STANDARD
 from mmreplay.values.wording import counted
 
+SUFFIXES = (".hdf5", ".h5")
 _NAMES = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 _HEADS = dict(zip(STANDARD, _NAMES, strict=True))
 _TRUNCATED = "infos/truncated"
 
 
+def recognises_hdf5_export(root: Any) -> bool:
+    return record.KEY in root.attrs
+
+
+def recognises_hdf5(root: Any) -> bool:
+    """Any file that is in no other format is taken for flat arrays."""
+    return True
+
+
 def read(path: Path, job: Job) -> ImportStream:
     file = job.cleanup.enter_context(hdf5.open_file(path))
     arrays, meta = values.split(hdf5.arrays(file), job, hdf5.attributes(file))
-    job.leave_out(
-        weights := [key for key in arrays if key.startswith("metadata/")], "metadata that is not a single value", 3
-    )
+    weights = [key for key in arrays if key.startswith("metadata/")]
+    job.leave_out(weights, "metadata that is not a single value", most=3)
     arrays = {key: column for key, column in arrays.items() if key not in weights}
     meta = {key.removeprefix("metadata/"): value for key, value in meta.items()}
-    return flat.read(arrays, job, record.parse(file.attrs.get(record.KEY)), meta, own=_HEADS.values(), successors=True)
+    about = record.parse(file.attrs.get(record.KEY))
+    return flat.read(arrays, job, about, meta, own=_HEADS.values(), successors=True)
 
 
 def record_of(path: Path) -> record.Record | None:
@@ -33,19 +44,22 @@ def record_of(path: Path) -> record.Record | None:
 
 def write(path: Path, selection: Selection) -> None:
     arrays = selection.flat(_HEADS, reserved=[_TRUNCATED], extras="infos", first="infos/is_first")
-    rows, about = len(selection.ids), selection.record
+    rows = len(selection.ids)
+    about = selection.record
     for name, dtype in (("action", np.float32), ("reward", np.float32), ("terminated", bool)):
         if not selection.has(name):
             arrays[_HEADS[name]] = selection.fill(_HEADS[name], name, dtype)
     # D4RL's readers know episodes only by the flags, and would run an unfinished one into the next.
     timeouts = arrays["timeouts"][:].copy() if "timeouts" in arrays else np.zeros(rows, bool)
     last = selection.ends[:-1] - 1
-    unfinished = last[~(timeouts | arrays["terminals"][:])[last]]
+    ended = timeouts | arrays["terminals"][:]
+    unfinished = last[~ended[last]]
     if len(unfinished):
         timeouts[unfinished] = True
         selection.notes.append(f"Set timeouts at the end of {counted(len(unfinished), 'unfinished episode')}")
-        if "timeouts" in arrays:
-            arrays[_TRUNCATED], about.fields[_TRUNCATED] = arrays["timeouts"], about.fields.pop("timeouts")
+        if "timeouts" in arrays:  # The store's own flags move aside, so that importing the file is exact.
+            arrays[_TRUNCATED] = arrays["timeouts"]
+            about.fields[_TRUNCATED] = about.fields.pop("timeouts")
     if "timeouts" not in about.fields:
         about.fillers.append("timeouts")
     hdf5.write(path, [("/", {record.KEY: about.text()}, {**arrays, "timeouts": timeouts})])

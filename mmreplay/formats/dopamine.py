@@ -9,11 +9,13 @@ import numpy as np
 
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns, flat, naming, npy, pickles
+from mmreplay.formats.common.candidates import File, Folder
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.source import ImportStream, Job
 
-FILE = re.compile(r"(.+)_ckpt\.([0-9]+)\.gz")
-_ARRAY = "$store$_"
+_FILE = re.compile(r"(?P<name>.+)_ckpt\.(?P<number>[0-9]+)\.gz")
+_ARRAY = "$store$_"  # how the names of the arrays with a row for each step begin
+_BOOKKEEPING = ("add_count", "invalid_range", "episode_end_indices")
 _OWN = ("observation", "action", "reward", "terminal")
 _USUAL_STACK = 4
 
@@ -24,6 +26,20 @@ class _Checkpoint(NamedTuple):
     rows: int
     stack: int
     ends: Column  # true where an episode was cut short
+
+
+class _Rows(NamedTuple):
+    checkpoint: _Checkpoint
+    start: int
+    stop: int
+
+
+def recognises_folder(folder: Folder) -> bool:
+    return any(_FILE.fullmatch(name) for name in folder.names)
+
+
+def recognises_file(file: File) -> bool:
+    return _FILE.fullmatch(file.path.name) is not None
 
 
 def _open(file: Path) -> IO[bytes]:
@@ -37,10 +53,11 @@ def _ends_by_zeros(arrays: dict[str, Column], added: int, padding: int) -> np.nd
     for column in arrays.values():
         for start, values in columns.pieces(column):
             blank[start : start + len(values)] &= ~values.reshape(len(values), -1).any(axis=1)
-    order = np.arange(max(0, added - rows), added) % rows
-    starts, stops = np.flatnonzero(np.diff(blank[order], prepend=False, append=False)).reshape(-1, 2).T
+    order = np.arange(max(0, added - rows), added) % rows  # the rows in use, oldest first
+    starts, stops = columns.runs(blank[order]).T
+    is_padding = (starts > 0) & (stops - starts == padding) & (stops < len(order))
     ends = np.zeros(rows, bool)
-    ends[order[starts[(starts > 0) & (stops - starts == padding) & (stops < len(order))] - 1]] = True
+    ends[order[starts[is_padding] - 1]] = True
     return ends & (arrays["terminal"][:] == 0)
 
 
@@ -57,7 +74,9 @@ def _load(number: int, files: dict[str, Path], job: Job) -> _Checkpoint:
             return np.load(file)
 
     arrays = {name.removeprefix(_ARRAY): read(name) for name in files if name.startswith(_ARRAY)}
-    added, rows, stack = int(whole("add_count")), arrays["observation"].shape[0], _USUAL_STACK
+    added = int(whole("add_count"))
+    rows = arrays["observation"].shape[0]
+    stack = _USUAL_STACK
     if "invalid_range" in files and added:
         # The rows that cannot be sampled: the update horizon before the cursor, and a stack from the cursor on.
         invalid = whole("invalid_range")
@@ -78,19 +97,21 @@ def _load(number: int, files: dict[str, Path], job: Job) -> _Checkpoint:
     return _Checkpoint(arrays, added, rows, stack, ends)
 
 
-def _runs(checkpoints: list[_Checkpoint]) -> list[list[tuple[_Checkpoint, int, int]]]:
+def _runs(checkpoints: list[_Checkpoint]) -> list[list[_Rows]]:
     """Ranges of rows, oldest first, in runs with no gap. Rows that an earlier checkpoint had are not taken again."""
-    runs: list[list[tuple[_Checkpoint, int, int]]] = []
+    runs: list[list[_Rows]] = []
     seen = 0
     for checkpoint in checkpoints:
-        added, rows = checkpoint.added, checkpoint.rows
-        start = max(0, added - rows)
-        if runs and start <= seen < added:
+        start = max(0, checkpoint.added - checkpoint.rows)  # counted, like added, since the run began
+        if runs and start <= seen < checkpoint.added:
             start = seen
         else:
             runs.append([])
-        oldest, count, seen = start % rows, added - start, added
-        runs[-1] += [(checkpoint, oldest, min(rows, oldest + count)), (checkpoint, 0, max(0, oldest + count - rows))]
+        seen = checkpoint.added
+        oldest = start % checkpoint.rows
+        stop = oldest + checkpoint.added - start  # past the end, if the ring has wrapped
+        runs[-1].append(_Rows(checkpoint, oldest, min(checkpoint.rows, stop)))
+        runs[-1].append(_Rows(checkpoint, 0, max(0, stop - checkpoint.rows)))
     return runs
 
 
@@ -109,24 +130,37 @@ def _real(arrays: dict[str, Column], ended: np.ndarray, padding: int) -> np.ndar
     return real
 
 
-def read(path: Path, job: Job) -> ImportStream:
-    only = None if path.is_dir() else FILE.fullmatch(path.name)
+def _files_at(path: Path) -> dict[int, dict[str, Path]]:
+    """The files of each checkpoint, by its number and then by what they hold. A file stands for its own checkpoint."""
+    folder = path if path.is_dir() else path.parent
+    only = None if path.is_dir() else _FILE.fullmatch(path.name)
     found: dict[int, dict[str, Path]] = {}
-    for file in sorted((path if path.is_dir() else path.parent).iterdir()):
-        if (match := FILE.fullmatch(file.name)) and (only is None or match[2] == only[2]):
-            found.setdefault(int(match[2]), {})[match[1]] = file
+    for file in sorted(folder.iterdir()):
+        match = _FILE.fullmatch(file.name)
+        if match and (only is None or match["number"] == only["number"]):
+            found.setdefault(int(match["number"]), {})[match["name"]] = file
+    return found
+
+
+def _joined(run: list[_Rows], key: str) -> Column:
+    return columns.joined([(checkpoint.arrays[key], start, stop) for checkpoint, start, stop in run])
+
+
+def read(path: Path, job: Job) -> ImportStream:
+    found = _files_at(path)
     if not found:
         raise ArgumentError(f"{path} has no files named like {_ARRAY}observation_ckpt.0.gz")
-    known = ("add_count", "invalid_range", "episode_end_indices")
-    others = {name for files in found.values() for name in files if name not in known and not name.startswith(_ARRAY)}
+    saved = set[str]().union(*found.values())
+    others = [name for name in saved if name not in _BOOKKEEPING and not name.startswith(_ARRAY)]
     job.leave_out(sorted(others), "not among the steps' data")
     checkpoints = [_load(number, found[number], job) for number in sorted(found)]
     names = naming.resolve(checkpoints[0].arrays, job, None, own=_OWN)
     for checkpoint in checkpoints:
         flat.fit(names, checkpoint.arrays, job)
-    steps, stack = flat.Successors(), checkpoints[0].stack
+    steps = flat.Successors()
+    stack = checkpoints[0].stack
     for run in _runs(checkpoints):
-        arrays = {key: columns.joined([(c.arrays[key], a, b) for c, a, b in run]) for key in checkpoints[0].arrays}
+        arrays = {key: _joined(run, key) for key in checkpoints[0].arrays}
         terminated = columns.flags(arrays["terminal"], "terminal")
         cut = columns.joined([(checkpoint.ends, start, stop) for checkpoint, start, stop in run])[:]
         fields = {field: naming.tidy(field, key, arrays[key], None) for field, key in names.fields.items()}

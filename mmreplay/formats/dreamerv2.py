@@ -13,15 +13,20 @@ _MARKS = ("is_first", "is_last")
 
 
 def write(path: Path, selection: Selection) -> None:
-    about, top = selection.record, dict[str, str]()
+    renamed: dict[str, str] = {}
     for number, arrays in enumerate(episode_npz.episodes_of(path, selection, reserved=_MARKS)):
-        t = np.arange(len(selection.episodes[number]) + 1)
+        steps = len(selection.episodes[number])
+        t = np.arange(steps + 1)
         if "is_terminal" not in arrays:
             arrays["is_terminal"] = np.zeros(len(t), bool)
-        arrays |= {"is_first": t == 0, "is_last": t == t[-1]}
+        arrays["is_first"] = t == 0
+        arrays["is_last"] = t == steps
         # Its observation is a dict, whose keys stand beside the other arrays.
-        top = {key: name for key in arrays if (name := key.removeprefix("observation/")) not in arrays}
-        npy.write_npz(path / f"episode{number:06d}-{t[-1]}.npz", {top.get(key, key): arrays[key] for key in arrays})
-    about.fields = {top.get(key, key): entry for key, entry in about.fields.items()}
+        short = {key: key.removeprefix("observation/") for key in arrays}
+        renamed = {key: name for key, name in short.items() if name not in arrays}
+        contents = {renamed.get(key, key): column for key, column in arrays.items()}
+        npy.write_npz(path / f"episode{number:06d}-{steps}.npz", contents)
+    about = selection.record
+    about.fields = {renamed.get(key, key): entry for key, entry in about.fields.items()}
     about.fillers += [key for key in (*_MARKS, "is_terminal") if key not in about.fields]
     about.write_sidecar(path)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ import numpy as np
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.formats import episode_npz
 from mmreplay.formats.common import columns, naming
+from mmreplay.formats.common.candidates import Folder, Zip
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
 from mmreplay.formats.common.source import EPISODES, ImportStream, Job, other_files
@@ -32,28 +33,44 @@ class _Chunk(NamedTuple):
     rows: int
 
 
-def is_chunk(file: Path) -> bool:
-    with ExitStack() as cleanup:
-        keys = episode_npz.arrays_of(file, cleanup).keys()
-    return "is_first" in keys and ("stepid" in keys or bool(CHUNK.fullmatch(file.name)))
+def recognises_zip(archive: Zip) -> bool:
+    if not archive.is_foreign_npz:
+        return False
+    keys = archive.arrays().keys()
+    return "is_first" in keys and ("stepid" in keys or bool(CHUNK.fullmatch(archive.path.name)))
+
+
+def recognises_folder(folder: Folder) -> bool:
+    if folder.is_export:
+        return False
+    files = episode_npz.files_of(folder.path)
+    return bool(files) and folder.format_of_zip(files[0]) == "dreamerv3"
+
+
+def _fits(key: str, arrays: dict[str, Column], like: dict[str, Column], rows: int) -> bool:
+    """Whether a chunk's array is like that of the first chunk, and has the chunk's rows."""
+    if key not in arrays or key not in like:
+        return False
+    column = arrays[key]
+    if column.shape[1:] != like[key].shape[1:] or column.dtype != like[key].dtype:
+        return False
+    return column.shape[:1] == arrays["is_first"].shape[:1] and column.shape[0] >= rows
 
 
 def _chunks(files: list[Path]) -> tuple[dict[str, _Chunk], dict[str, Column]]:
     """By its id, each chunk; and what their arrays are like. Early versions save a chunk again as it fills."""
-    chunks, like = dict[str, _Chunk](), dict[str, Column]()
+    chunks: dict[str, _Chunk] = {}
+    like: dict[str, Column] = {}
     for file in files:
         with ExitStack() as cleanup:
-            arrays, name = episode_npz.arrays_of(file, cleanup), CHUNK.fullmatch(file.name)
+            arrays = episode_npz.arrays_of(file, cleanup)
         if not {"is_first", "is_last"} <= arrays.keys():
             raise ArgumentError(f"{file.name} lacks is_first or is_last, which every chunk of DreamerV3's has")
-        rows, like = int(name["rows"]) if name else arrays["is_first"].shape[0], like or arrays
+        name = CHUNK.fullmatch(file.name)
+        rows = int(name["rows"]) if name else arrays["is_first"].shape[0]
+        like = like or arrays
         for key in arrays.keys() | like.keys():
-            shapes = [(c.shape[1:], c.dtype) if (c := found.get(key)) is not None else None for found in (arrays, like)]
-            if (
-                shapes[0] != shapes[1]
-                or arrays[key].shape[:1] != arrays["is_first"].shape[:1]
-                or arrays[key].shape[0] < rows
-            ):
+            if not _fits(key, arrays, like, rows):
                 raise FieldError(f"{file.name}: {key} is not as in {files[0].name}, or lacks some of its {rows:,} rows")
         own = name["own"] if name else file.name
         if own not in chunks or rows >= chunks[own].rows:
@@ -63,9 +80,11 @@ def _chunks(files: list[Path]) -> tuple[dict[str, _Chunk], dict[str, Column]]:
 
 def _streams(chunks: dict[str, _Chunk]) -> Iterator[list[_Chunk]]:
     """The chunks that follow one another in each environment."""
-    successors, left = {chunk.successor for chunk in chunks.values()}, dict(chunks)
-    for own in sorted(chunks, key=lambda own: own in successors):
-        stream, at = [], own
+    successors = {chunk.successor for chunk in chunks.values()}
+    left = dict(chunks)
+    for own in sorted(chunks, key=lambda own: own in successors):  # Those that follow no other come first.
+        stream = []
+        at = own
         while at in left:
             stream.append(left.pop(at))
             at = stream[-1].successor or ""
@@ -75,36 +94,45 @@ def _streams(chunks: dict[str, _Chunk]) -> Iterator[list[_Chunk]]:
 
 def read(path: Path, job: Job) -> ImportStream:
     files = episode_npz.files_of(path) if path.is_dir() else [path]
-    job.leave_out(other_files(path, files) if path.is_dir() else [], "not chunks")
+    if path.is_dir():
+        job.leave_out(other_files(path, files), "not chunks")
     found, like = _chunks(files)
     if not found:
         return ImportStream(0, iter(()))
     streams = list(_streams(found))
-    chunks = [chunk for stream in streams for chunk in stream]
+    chunks = list(chain.from_iterable(streams))
 
     def open_part(key: str, number: int, cleanup: ExitStack) -> Column:
         return episode_npz.arrays_of(chunks[number].file, cleanup)[key]
 
     lengths = [chunk.rows for chunk in chunks]
-    arrays = {key: columns.chained(lengths, c, partial(open_part, key), job.cleanup) for key, c in like.items()}
+    arrays = {}
+    for key, example in like.items():
+        arrays[key] = columns.chained(lengths, example, partial(open_part, key), job.cleanup)
     flags = {key: columns.flags(arrays.pop(key), key) for key in _FLAGS if key in arrays}
     first, last, terminal = (flags.get(key, np.zeros(sum(lengths), bool)) for key in _FLAGS)
-    edges = np.cumsum([sum(chunk.rows for chunk in stream) for stream in streams])
-    starts = np.union1d(np.flatnonzero(first | np.append(True, last | terminal)[:-1]), edges)
-    episodes = {f"row {a}": (a, b) for a, b in pairwise(starts.tolist())}
+    ended = last | terminal
+    follows_an_end = np.append(True, ended)[:-1]
+    stream_rows = [sum(chunk.rows for chunk in stream) for stream in streams]
+    edges = np.union1d(np.flatnonzero(first | follows_an_end), np.cumsum(stream_rows))
+    episodes = {f"row {start}": (start, stop) for start, stop in pairwise(edges.tolist())}
 
     def opener(name: str, _: object) -> dict[str, Column]:
         start, stop = episodes[name]
         parts = {key: columns.part(column, start, stop) for key, column in arrays.items()}
         for key, column in arrays.items():
             role = naming.role_of(job.rename.get(key) or key)
-            if role == "reward" or key == "discount" or key.startswith(("log_", "log/")):
+            is_outcome = role == "reward" or key == "discount" or key.startswith(("log_", "log/"))
+            is_logged = role != "obs" and key not in job.rename and not naming.is_not_logged(key)
+            if is_outcome:
                 parts[key] = columns.part(column, start + 1, stop)
-            elif role == "action" or (role != "obs" and key not in job.rename and not naming.is_not_logged(key)):
+            elif role == "action" or is_logged:
                 parts[key] = columns.part(column, start, stop - 1)
         return parts | {"is_terminal": terminal[start + 1 : stop], "is_last": last[start + 1 : stop]}
 
-    if unfinished := int((~(last | terminal)[starts[1:] - 1]).sum()):
+    last_rows = edges[1:] - 1
+    unfinished = int((~ended[last_rows]).sum())
+    if unfinished:
         job.notes.append(
             f"Dropped the last action of {counted(unfinished, 'unfinished episode')}: no chunk has its outcome"
         )

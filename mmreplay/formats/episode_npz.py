@@ -12,6 +12,7 @@ import numpy as np
 
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns, naming, npy, record
+from mmreplay.formats.common.candidates import Folder, Zip
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
 from mmreplay.formats.common.selection import Selection
@@ -25,7 +26,7 @@ _HEADS = {
     "truncated": "truncated",
 }
 _DISCOUNT = "discount"
-OTHER_LAYOUTS = (
+_OTHER_LAYOUTS = (
     "If the files are chunks of DreamerV3's replay, pass --format dreamerv3; if each row is a whole step, import each "
     "file, with --format npz --append"
 )
@@ -38,24 +39,9 @@ def files_of(folder: Path) -> list[Path]:
 
 
 def arrays_of(file: Path, cleanup: ExitStack) -> dict[str, Column]:
-    try:
+    with npy.naming_bad_zip(file):
         arrays = npy.members(cleanup.enter_context(zipfile.ZipFile(file)), cleanup)
-    except zipfile.BadZipFile as error:
-        raise ValueError(f"{file.name}: {error}") from error
     return {_DISCOUNT if key.lower() == _DISCOUNT else key: column for key, column in arrays.items()}
-
-
-def is_episode(file: Path) -> bool:
-    """Whether an archive is one episode with a dummy first row, rather than flat steps."""
-    with ExitStack() as cleanup:
-        arrays = {key.lower(): column for key, column in arrays_of(file, cleanup).items() if column.shape}
-        roles = {naming.role_of(key): column for key, column in arrays.items() if key != "is_last"}
-        if roles.keys() & {"next_obs", "done", "not_done"} or not (_DISCOUNT in arrays or "is_last" in arrays):
-            return False
-        roles = {role: column for role, column in roles.items() if columns.is_numeric(column)}
-        dummies = [roles[role][:1] for role in ("action", "reward") if role in roles]
-        inner = [roles[role][1:-1] for role in ("first", "terminated", "truncated") if role in roles]
-        return bool(dummies) and not any(values.any() for values in (*dummies, *inner))
 
 
 def _has_fractions(file: Path) -> bool:
@@ -64,26 +50,59 @@ def _has_fractions(file: Path) -> bool:
         return discount is not None and not np.isin(discount[1:], (0, 1)).all()
 
 
+def recognises_zip(archive: Zip) -> bool:
+    """Whether an archive is one episode with a dummy first row, rather than flat steps."""
+    if not archive.is_foreign_npz:
+        return False
+    arrays = {key.lower(): column for key, column in archive.arrays().items() if column.shape}
+    roles = {naming.role_of(key): column for key, column in arrays.items() if key != "is_last"}
+    if roles.keys() & {"next_obs", "done", "not_done"} or not (_DISCOUNT in arrays or "is_last" in arrays):
+        return False
+    roles = {role: column for role, column in roles.items() if columns.is_numeric(column)}
+    dummies = [roles[role][:1] for role in ("action", "reward") if role in roles]
+    inner_flags = [roles[role][1:-1] for role in ("first", "terminated", "truncated") if role in roles]
+    return bool(dummies) and not any(values.any() for values in (*dummies, *inner_flags))
+
+
+def recognises_folder(folder: Folder) -> bool:
+    files = files_of(folder.path)
+    if not files:
+        return False
+    if not folder.is_export and folder.format_of_zip(files[0]) != "episode-npz":
+        raise ArgumentError(
+            f"{files[0]} does not look like one episode, with a discount and a dummy first row. If it is one, "
+            f"whose row t + 1 has the action of step t, pass --format episode-npz. {_OTHER_LAYOUTS}"
+        )
+    return True
+
+
+def _check_layout(name: str, arrays: dict[str, Column]) -> None:
+    """Refuse a file whose first row is a real step."""
+    if any(naming.role_of(key) == "next_obs" for key in arrays):
+        raise ArgumentError(f"{name} has next observations, so it holds flat steps. Import each file, with --append")
+    rows = max((column.shape[0] for column in arrays.values() if column.shape), default=0)
+    for key, column in arrays.items():
+        is_action = naming.role_of(key) == "action" and columns.is_numeric(column)
+        if is_action and column.shape[:1] == (rows,) and column[:1].any():
+            raise ArgumentError(f"{name} has an action in its first row, so that is not a dummy row. {_OTHER_LAYOUTS}")
+
+
 def read(path: Path, job: Job) -> ImportStream:
-    folder, files = (path, files_of(path)) if path.is_dir() else (path.parent, [path])
+    folder = path if path.is_dir() else path.parent
+    files = files_of(path) if path.is_dir() else [path]
     about = record_of(folder)
     keep_discount = about is not None or _DISCOUNT in job.rename or any(map(_has_fractions, files))
 
     def opener(name: str, cleanup: ExitStack) -> dict[str, Column]:
         arrays = arrays_of(folder / name, cleanup)
-        if about is None and any(naming.role_of(key) == "next_obs" for key in arrays):
-            raise ArgumentError(
-                f"{name} has next observations, so it holds flat steps. Import each file, with --append"
-            )
-        actions = [
-            c for key, c in arrays.items() if naming.role_of(key) == "action" and columns.is_numeric(c) and c.shape
-        ]
-        rows = max((column.shape[0] for column in arrays.values() if column.shape), default=0)
-        if about is None and any(column.shape[0] == rows and column[:1].any() for column in actions):
-            raise ArgumentError(f"{name} has an action in its first row, so that is not a dummy row. {OTHER_LAYOUTS}")
-        if about is None and _DISCOUNT in arrays:
+        if about is not None:
+            return arrays
+        _check_layout(name, arrays)
+        if _DISCOUNT in arrays:
             discount = arrays[_DISCOUNT][:]
-            arrays[_DISCOUNT] = discount = discount.reshape(-1) if discount.size == len(discount) else discount
+            if discount.size == len(discount):
+                discount = discount.reshape(-1)
+            arrays[_DISCOUNT] = discount
             if not any(naming.role_of(key) == "terminated" for key in arrays):
                 arrays["is_terminal"] = discount == 0
             if not keep_discount:
@@ -92,7 +111,8 @@ def read(path: Path, job: Job) -> ImportStream:
         return arrays
 
     names = [file.name for file in files]
-    job.leave_out(other_files(folder, files) if path.is_dir() else [], "not episodes")
+    if path.is_dir():
+        job.leave_out(other_files(folder, files), "not episodes")
     return Episodes(names, opener, job, about, "dummy row", is_observed=naming.is_not_logged).source({})
 
 

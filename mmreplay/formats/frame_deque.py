@@ -1,6 +1,7 @@
 """``frame-deque``: ``replay_memory_<step>/memory.npy``, pickled rows of (frame, action, return), and their ends."""
 
 import re
+from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any
 
@@ -8,11 +9,13 @@ import numpy as np
 
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.formats.common import columns, flat, npy, pickles
+from mmreplay.formats.common.candidates import File, Folder
 from mmreplay.formats.common.columns import Column, Lazy
 from mmreplay.formats.common.source import ImportStream, Job, other_files
 
-MEMORY, ENDS = "memory.npy", "episode_end.npy"
-_FOLDER = re.compile(r"replay_memory_([0-9]+)")
+MEMORY = "memory.npy"
+ENDS = "episode_end.npy"
+_FOLDER = re.compile(r"replay_memory_(?P<step>[0-9]+)")
 _PARTS = ("obs", "action", "return")
 
 
@@ -20,8 +23,21 @@ def saves_in(folder: Path) -> list[Path]:
     """The saved memories that a folder is or holds, oldest first."""
     if (folder / MEMORY).is_file():
         return [folder]
-    saves = {int(m[1]): path for path in folder.iterdir() if (m := _FOLDER.fullmatch(path.name)) and path.is_dir()}
+    saves = {}
+    for path in folder.iterdir():
+        match = _FOLDER.fullmatch(path.name)
+        if match and path.is_dir():
+            saves[int(match["step"])] = path
     return [saves[step] for step in sorted(saves)]
+
+
+def recognises_folder(folder: Folder) -> bool:
+    """An export with a field named memory has a file of the same name."""
+    return not folder.is_export and bool(saves_in(folder.path))
+
+
+def recognises_file(file: File) -> bool:
+    return file.head.startswith(npy.MAGIC) and file.path.name == MEMORY
 
 
 def _column(name: str, items: list[Any], file: IO[bytes]) -> Column:
@@ -32,13 +48,19 @@ def _column(name: str, items: list[Any], file: IO[bytes]) -> Column:
 
     described = (item if isinstance(item, pickles.Array) else np.asarray(item) for item in items)
     kinds = {(tuple(item.shape), item.dtype) for item in described}
-    if len(shapes := {shape for shape, _ in kinds}) > 1:
+    shapes = {shape for shape, _ in kinds}
+    if len(shapes) > 1:
         raise FieldError(f"{name}: got the shapes {sorted(shapes)[:4]}, expected one for every row")
     dtype = np.result_type(*(dtype for _, dtype in kinds))
-    return Lazy((len(items), *shapes.pop()), dtype, lambda a, b: np.array(list(map(value, items[a:b])), dtype))
+
+    def read(start: int, stop: int) -> np.ndarray:
+        return np.array([value(item) for item in items[start:stop]], dtype)
+
+    return Lazy((len(items), *shapes.pop()), dtype, read)
 
 
 def _items(file: IO[bytes]) -> list[list[Any]]:
+    """The frames, the actions and the returns."""
     shape, _, dtype = npy.header(file)
     if shape == (0,):
         return [[], [], []]
@@ -47,7 +69,7 @@ def _items(file: IO[bytes]) -> list[list[Any]]:
         if shape[1:] == (3,):
             return [items[part::3] for part in range(3)]
         if len(shape) == 1 and all(isinstance(row, tuple | list) and len(row) == 3 for row in items):
-            return [[row[part] for row in items] for part in range(3)]
+            return [list(map(itemgetter(part), items)) for part in range(3)]
     raise ArgumentError(f"{MEMORY}: got {dtype} {shape}, expected rows of three objects: a frame, an action, a return")
 
 
@@ -61,11 +83,13 @@ def read(path: Path, job: Job) -> ImportStream:
     job.leave_out(other_files(folder, [folder / MEMORY, folder / ENDS]), "not part of the memory")
     file = job.cleanup.enter_context((folder / MEMORY).open("rb"))
     parts = _items(file)
-    if not parts[0]:
+    rows = len(parts[0])
+    if not rows:
         return ImportStream(0, iter(()))
     ends = columns.flags(npy.read((folder / ENDS).open("rb"), job.cleanup), ENDS)
-    if len(ends) != len(parts[0]):
-        raise FieldError(f"{ENDS} has {len(ends):,} rows, but {MEMORY} has {len(parts[0]):,}")
+    if len(ends) != rows:
+        raise FieldError(f"{ENDS} has {len(ends):,} rows, but {MEMORY} has {rows:,}")
     arrays = {name: _column(name, items, file) for name, items in zip(_PARTS, parts, strict=True)}
-    meta = {"step": int(match[1])} if (match := _FOLDER.fullmatch(folder.name)) else {}
+    match = _FOLDER.fullmatch(folder.name)
+    meta = {"step": int(match["step"])} if match else {}
     return flat.read({**arrays, "terminated": ends}, job, None, meta)

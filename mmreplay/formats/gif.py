@@ -5,13 +5,20 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.formats.common import animation, record
+from mmreplay.formats.common.candidates import File
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import twin
 from mmreplay.reports import images
 from mmreplay.values import checks
 
-_STEP_MS, _STACK_MS = 60, 400
-_GRAYS = np.arange(256, dtype=np.uint8).repeat(3).tobytes()
+SUFFIXES = (".gif",)
+_STEP_MS = 60  # how long each step of an episode is shown
+_STACK_MS = 400  # and each frame of a single step's stack
+_GRAYS = np.arange(256, dtype=np.uint8).repeat(3).tobytes()  # as a palette
+
+
+def recognises_file(file: File) -> bool:
+    return file.head.startswith(b"GIF8")
 
 
 def record_of(path: Path) -> record.Record | None:
@@ -20,10 +27,13 @@ def record_of(path: Path) -> record.Record | None:
 
 
 def write(path: Path, selection: Selection) -> None:
-    pillow, plugin = checks.require("PIL.Image", "images"), checks.require("PIL.GifImagePlugin", "images")
-    animation.check(selection, found := list(filter(images.can_show, selection.leaves.values())), "a GIF")
+    pillow = checks.require("PIL.Image", "images")
+    plugin = checks.require("PIL.GifImagePlugin", "images")
+    found = [leaf for leaf in selection.leaves.values() if images.can_show(leaf)]
+    animation.check(selection, found, "a GIF")
     leaf = found[0]
-    if others := [other.label for other in found[1:] if other.path != twin(leaf.path)]:
+    others = [other.label for other in found[1:] if other.path != twin(leaf.path)]
+    if others:
         selection.notes.append(f"Shows {leaf.label}. Choose another with --fields: {', '.join(others[:8])}")
     selection.expect([leaf])
     duration = _STACK_MS if len(selection.ids) == 1 else _STEP_MS
@@ -37,6 +47,7 @@ def write(path: Path, selection: Selection) -> None:
                 image.putpalette(_GRAYS)
             if not number:
                 info = {"loop": 0, "comment": record.Record().text()}
-                file.writelines(plugin.getheader(image.copy(), info=info)[0])
+                header, _ = plugin.getheader(image.copy(), info=info)
+                file.writelines(header)
             file.writelines(plugin.getdata(image, duration=duration, include_color_table=True))
-        file.write(b";")
+        file.write(b";")  # the GIF's trailer

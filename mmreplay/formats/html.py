@@ -4,9 +4,14 @@ import re
 from pathlib import Path
 
 from mmreplay.formats.common import record
+from mmreplay.formats.common.candidates import File
 from mmreplay.reports import page
 
-START = b"<!doctyp"
+SUFFIXES = (".html", ".htm")
+
+
+def recognises_file(file: File) -> bool:
+    return file.head == b"<!doctyp"
 
 
 def record_of(path: Path) -> record.Record | None:

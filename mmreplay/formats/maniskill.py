@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,29 @@ from mmreplay.formats.common import hdf5, values
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
 from mmreplay.formats.common.source import ImportStream, Job, by_number
+from mmreplay.values import trees
 
 GROUP = re.compile(r"traj_([0-9]+)")
 _STATES = "env_states"
+
+
+def recognises_hdf5(root: Any) -> bool:
+    return hdf5.has_group(root, GROUP)
+
+
+def _states_as_obs(keys: Collection[str], job: Job) -> dict[str, trees.Path]:
+    """The places of the simulator's states within obs, if nothing else is the observation."""
+    is_named = any(str(new).split("/")[0] == "obs" for new in job.rename.values())
+    if is_named or any(key.split("/")[0] == "obs" for key in keys):
+        return {}
+    places: dict[str, trees.Path] = {}
+    for key in keys:
+        head, *below = key.split("/")
+        if head == _STATES:
+            places[key] = ("obs", *below)
+    if places:
+        job.notes.append(f"It was recorded without observations, so {_STATES} is obs")
+    return places
 
 
 def read(path: Path, job: Job) -> ImportStream:
@@ -31,11 +52,8 @@ def read(path: Path, job: Job) -> ImportStream:
         known = {key: value for key, value in listed.get(name, {}).items() if key != "elapsed_steps"}
         return hdf5.attributes(file[name]) | known
 
-    keys, places = opener(names[0], None).keys() if names else (), {}
-    is_named = any(str(new).split("/")[0] == "obs" for new in job.rename.values())
-    if not is_named and not any(key.split("/")[0] == "obs" for key in keys):
-        places = {key: ("obs", *key.split("/")[1:]) for key in keys if key.split("/")[0] == _STATES}
-        job.notes += [f"It was recorded without observations, so {_STATES} is obs"] if places else []
-    meta, own = values.as_meta({**file.attrs, **described}, job), ("obs", "actions", "rewards")
+    places = _states_as_obs(opener(names[0], None), job) if names else {}
+    meta = values.as_meta({**file.attrs, **described}, job)
+    own = ("obs", "actions", "rewards")
     reader = Episodes(names, opener, job, None, "final obs", labels=labels, own=own, places=places, before=(_STATES,))
     return reader.source(meta)

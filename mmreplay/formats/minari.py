@@ -6,21 +6,24 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import arrow, columns, hdf5, record, spaces, values
+from mmreplay.formats.common.candidates import Folder
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes, Opener
 from mmreplay.formats.common.selection import Selection
-from mmreplay.formats.common.source import ImportStream, Job, by_number
+from mmreplay.formats.common.source import ImportStream, Job, by_number, twin
 from mmreplay.values import trees
 
-DATA, METADATA = "main_data.hdf5", "metadata.json"
+DATA = "main_data.hdf5"
+METADATA = "metadata.json"
 # A release reads the datasets of earlier ones only, and before 0.5.4 it takes every image for a JPEG file.
-_VERSION, _IMAGES_VERSION = "0.5.0", "0.5.4"
+_VERSION = "0.5.0"
+_IMAGES_VERSION = "0.5.4"
 _HEADS = {
     "obs": "observations",
     "action": "actions",
@@ -30,19 +33,46 @@ _HEADS = {
 }
 _PADDED = ("actions", "rewards", "terminations", "truncations")
 _SPACES = {"observation_space": "observations", "action_space": "actions"}
+# The keys of a store's meta that an export's metadata takes over.
 _KEPT = (
-    *("env_spec", "eval_env_spec", "requirements", "ref_min_score", "ref_max_score", "num_episodes_average_score"),
-    *("algorithm_name", "description", "author", "author_email", "code_permalink"),
+    "env_spec",
+    "eval_env_spec",
+    "requirements",
+    "ref_min_score",
+    "ref_max_score",
+    "num_episodes_average_score",
+    "algorithm_name",
+    "description",
+    "author",
+    "author_email",
+    "code_permalink",
 )
+# Metadata and attributes that only describe the files or follow from the steps, and so are not imported.
 _OF_THE_FILES = re.compile(
     rf"total_(episodes|steps)|data_format|jpeg_encoding|dataset_size|minari_version|{record.KEY}"
 )
 _OF_THE_STEPS = re.compile(r"id|total_steps|rewards[_/](sum|mean|std|max|min)")
-Form = tuple[list[str], Opener, Callable[[str], dict[str, Any]]]  # the episodes, their arrays and their attributes
+
+
+class Form(NamedTuple):
+    """A dataset's episodes, however they are stored."""
+
+    names: list[str]
+    opener: Opener
+    attributes: Callable[[str], dict[str, Any]]  # of an episode, by its name
+
+
+def recognises_folder(folder: Folder) -> bool:
+    return DATA in folder.names or any((folder.path / "data" / name).is_file() for name in (DATA, METADATA))
+
+
+def recognises_hdf5(root: Any) -> bool:
+    return hdf5.has_group(root, "episode_[0-9]+")
 
 
 def _metadata(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / METADATA).read_bytes()) if (folder / METADATA).is_file() else {}
+    file = folder / METADATA
+    return json.loads(file.read_bytes()) if file.is_file() else {}
 
 
 def _hdf5_form(path: Path, job: Job) -> tuple[Form, dict[str, Any]]:
@@ -50,19 +80,37 @@ def _hdf5_form(path: Path, job: Job) -> tuple[Form, dict[str, Any]]:
     file = job.cleanup.enter_context(hdf5.open_file(path))
     names = sorted((name for name in file if name.startswith("episode_")), key=by_number)
     job.leave_out(sorted(set(file) - set(names)), "not among the episodes")
-    form = names, lambda name, _: hdf5.arrays(file[name], jpeg=True), lambda name: hdf5.attributes(file[name])
-    return form, dict(file.attrs)
+
+    def opener(name: str, _: object) -> dict[str, Column]:
+        return hdf5.arrays(file[name], jpeg=True)
+
+    def attributes(name: str) -> dict[str, Any]:
+        return hdf5.attributes(file[name])
+
+    return Form(names, opener, attributes), dict(file.attrs)
+
+
+def _data_folder(path: Path) -> Path:
+    """``path`` is a dataset's folder, the folder data within that, or a file there."""
+    if path.is_file():
+        return path.parent
+    return path / "data" if (path / "data").is_dir() else path
 
 
 def _shaped(key: str, column: Column, metadata: dict[str, Any]) -> tuple[str, Column]:
     """The Arrow form flattens arrays, and names a tuple's parts by bare numbers."""
     head, *below = key.split("/")
-    space, keys = json.loads(metadata.get(f"{head.removesuffix('s')}_space", "{}")), [head]
+    space = json.loads(metadata.get(f"{head.removesuffix('s')}_space", "{}"))
+    keys = [head]
     for name in below:
         keys.append(f"_index_{name}" if space.get("type") == "Tuple" else name)
-        space = (spaces.parts_of(space) or {}).get(keys[-1], {})
-    shape = space.get("shape", np.shape(space.get("nvec", 0)) or None)
-    return "/".join(keys), column if shape is None else columns.recast(column, shape)
+        parts = spaces.parts_of(space) or {}
+        space = parts.get(keys[-1], {})
+    nvec_shape = np.shape(space.get("nvec", 0)) or None  # A MultiDiscrete space states no shape of its own.
+    shape = space.get("shape", nvec_shape)
+    if shape is not None:
+        column = columns.recast(column, shape)
+    return "/".join(keys), column
 
 
 def _arrow_form(folder: Path, metadata: dict[str, Any]) -> Form:
@@ -80,32 +128,39 @@ def _arrow_form(folder: Path, metadata: dict[str, Any]) -> Form:
         return dict(_shaped(key, column, metadata) for key, column in table.items())
 
     names = sorted((entry.name for entry in folder.iterdir() if entry.name.isdecimal()), key=int)
-    return names, opener, lambda name: _metadata(folder / name)
+    return Form(names, opener, lambda name: _metadata(folder / name))
 
 
 def read(path: Path, job: Job) -> ImportStream:
-    folder = path.parent if path.is_file() else path / "data" if (path / "data").is_dir() else path
+    folder = _data_folder(path)
     metadata = _metadata(folder)
-    if (kind := metadata.get("data_format", "hdf5")) == "hdf5":
-        (names, opener, attributes), more = _hdf5_form(
-            path if path.is_file() and path.name != METADATA else folder / DATA, job
-        )
-        metadata = more | metadata
+    kind = metadata.get("data_format", "hdf5")
+    if kind == "hdf5":
+        file = path if path.is_file() and path.name != METADATA else folder / DATA
+        form, file_attributes = _hdf5_form(file, job)
+        metadata = file_attributes | metadata
     elif kind in ("arrow", "parquet"):
-        names, opener, attributes = _arrow_form(folder, metadata)
+        form = _arrow_form(folder, metadata)
     else:
         raise ArgumentError(f"{path} is a Minari dataset in the {kind!r} form, which cannot be read")
-    if len(names) < metadata.get("total_episodes", 0):
-        job.notes.append(f"There are {len(names):,} episodes, but its metadata counts {metadata['total_episodes']:,}")
+    count = len(form.names)
+    if count < metadata.get("total_episodes", 0):
+        job.notes.append(f"There are {count:,} episodes, but its metadata counts {metadata['total_episodes']:,}")
 
     def labels(name: str) -> dict[str, Any]:
-        return {key: value for key, value in attributes(name).items() if not _OF_THE_STEPS.fullmatch(key)}
+        return {key: value for key, value in form.attributes(name).items() if not _OF_THE_STEPS.fullmatch(key)}
 
     about = record.parse(json.dumps({record.KEY: metadata.get(record.KEY)}))
-    meta = {key: value for key, value in metadata.items() if not _OF_THE_FILES.fullmatch(key) and about is None}
-    meta |= {key: json.dumps(spaces.shortened(json.loads(meta[key]))) for key in _SPACES if key in meta}
+    meta = {}
+    if about is None:  # An export's record has the store's own meta.
+        meta = {key: value for key, value in metadata.items() if not _OF_THE_FILES.fullmatch(key)}
+    for key in _SPACES:
+        if key in meta:
+            meta[key] = json.dumps(spaces.shortened(json.loads(meta[key])))
     meta = values.as_meta(meta, job)
-    reader = Episodes(names, opener, job, about, "final obs", labels=labels, own=_HEADS.values(), actions=False)
+    reader = Episodes(
+        form.names, form.opener, job, about, "final obs", labels=labels, own=_HEADS.values(), actions=False
+    )
     return reader.source(meta)
 
 
@@ -118,15 +173,17 @@ def _spaces(selection: Selection) -> dict[str, spaces.Space]:
     found: dict[trees.Path, Column] = {}
     for key, entry in selection.record.fields.items():
         path = entry["path"]
-        found[tuple(key.split("/"))] = column = selection.column(path)
-        if path[0] == "obs" and (after := ("next_obs", *path[1:])) in selection.leaves:
-            both = [(part, 0, len(selection.ids)) for part in (column, selection.column(after))]
-            found[tuple(key.split("/"))] = columns.joined(both)
+        column = selection.column(path)
+        if path[0] == "obs" and twin(path) in selection.leaves:  # The space must hold the final observations too.
+            rows = len(selection.ids)
+            column = columns.joined([(column, 0, rows), (selection.column(twin(path)), 0, rows)])
+        found[tuple(key.split("/"))] = column
     tree = {"actions": columns.zeros(1, (), np.float32), **trees.build(found.items())}
     chosen = {}
     for name, head in _SPACES.items():
         with suppress(LookupError, TypeError, ValueError, AttributeError):  # Meta is the caller's, and may be anything.
-            if spaces.describes(known := json.loads(selection.record.meta[name]), tree[head]):
+            known = json.loads(selection.record.meta[name])
+            if spaces.describes(known, tree[head]):
                 chosen[name] = spaces.spelled_out(known)
     return {name: chosen.get(name) or spaces.inferred(tree[head]) for name, head in _SPACES.items()}
 
@@ -134,9 +191,15 @@ def _spaces(selection: Selection) -> dict[str, spaces.Space]:
 def _dataset_id(selection: Selection) -> str:
     """Minari lists a dataset only if its id is its path within Minari's own folder."""
     home = Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari/datasets")).resolve()
-    target, known = selection.target, str(selection.record.meta.get("dataset_id"))
-    name = known if target.as_posix().endswith(f"/{known}") else target.name
-    name = re.sub(r"[^-\w/]", "_", target.relative_to(home).as_posix() if target.is_relative_to(home) else name)
+    target = selection.target
+    known = str(selection.record.meta.get("dataset_id"))
+    if target.is_relative_to(home):
+        name = target.relative_to(home).as_posix()
+    elif target.as_posix().endswith(f"/{known}"):
+        name = known
+    else:
+        name = target.name
+    name = re.sub(r"[^-\w/]", "_", name)
     return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns, flat, npy, record, rings, values
+from mmreplay.formats.common.candidates import File, Folder
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import ImportStream, Job, other_files
@@ -15,14 +16,24 @@ _HEADS = {"obs": "state", "next_obs": "next_state", "terminated": "dead"}
 record_of = record.read_sidecar
 
 
+def recognises_folder(folder: Folder) -> bool:
+    return folder.is_export or any(name.endswith(".npy") for name in folder.names)
+
+
+def recognises_file(file: File) -> bool:
+    if file.head.startswith(npy.MAGIC):
+        raise ArgumentError(f"{file.path} is a single array. Import the folder that has an .npy file for each field")
+    return False
+
+
 def _ring(counters: Column) -> list[rings.SavedRing]:
     numbers = counters[:].ravel().tolist()
-    if len(numbers) < 3 or not 0 <= min(numbers[1:3]) <= max(numbers[1:3]) <= numbers[0]:
-        raise ArgumentError(
-            f"{_COUNTERS}.npy: got {numbers[:8]}, expected [max_size, ptr, size], with max_size largest"
-        )
-    most, cursor, size = map(int, numbers[:3])
-    return [rings.SavedRing(cursor if size == most else 0, size)]
+    if len(numbers) >= 3:
+        most, cursor, size = numbers[:3]
+        if 0 <= min(cursor, size) <= max(cursor, size) <= most:
+            is_full = int(size) == int(most)
+            return [rings.SavedRing(int(cursor) if is_full else 0, int(size))]
+    raise ArgumentError(f"{_COUNTERS}.npy: got {numbers[:8]}, expected [max_size, ptr, size], with max_size largest")
 
 
 def read(path: Path, job: Job) -> ImportStream:
@@ -34,11 +45,14 @@ def read(path: Path, job: Job) -> ImportStream:
     job.route(counters, "(rows in use)")
     job.leave_out(other_files(path, files.values()), "not arrays")
     arrays, meta = values.split(found, job)
-    return flat.read(arrays, job, record_of(path), meta, ring_list=next(map(_ring, counters.values()), None))
+    about = record_of(path)
+    ring_list = _ring(next(iter(counters.values()))) if counters else None
+    return flat.read(arrays, job, about, meta, ring_list=ring_list)
 
 
 def write(path: Path, selection: Selection) -> None:
-    arrays, rows = selection.flat(_HEADS, reserved=[_COUNTERS]), len(selection.ids)
+    arrays = selection.flat(_HEADS, reserved=[_COUNTERS])
+    rows = len(selection.ids)
     for key, name in (("action", "action"), ("reward", "reward"), ("dead", "terminated")):
         if not selection.has(name):
             arrays[key] = selection.fill(key, name)

@@ -5,18 +5,24 @@ from pathlib import Path
 
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import flat, npy, record, values
+from mmreplay.formats.common.candidates import Zip
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import ImportStream, Job
 
-_COMMENT_BYTES = 65_535
+SUFFIXES = (".npz",)
+_COMMENT_BYTES = 65_535  # the most that a zip file's comment holds
+
+
+def recognises_zip(archive: Zip) -> bool:
+    return archive.is_npz
 
 
 def read(path: Path, job: Job) -> ImportStream:
     archive = job.cleanup.enter_context(zipfile.ZipFile(path))
     arrays, meta = values.split(npy.members(archive, job.cleanup), job)
     job.leave_out(npy.others(archive), "not arrays")
-    about = record.parse(archive.read(record.SIDECAR) if record.SIDECAR in archive.namelist() else archive.comment)
-    return flat.read(arrays, job, about, meta)
+    text = archive.read(record.SIDECAR) if record.SIDECAR in archive.namelist() else archive.comment
+    return flat.read(arrays, job, record.parse(text), meta)
 
 
 def record_of(path: Path) -> record.Record | None:
@@ -25,13 +31,16 @@ def record_of(path: Path) -> record.Record | None:
 
 
 def write(path: Path, selection: Selection) -> None:
-    arrays, about = selection.flat(), selection.record
-    whole = {record.SIDECAR: about.text()} if about.labels and len(about.text()) > _COMMENT_BYTES else None
-    if whole:  # A file in the archive has the whole record, and the comment only marks it as an export.
+    arrays = selection.flat()
+    about = selection.record
+    more_files = {}
+    if about.labels and len(about.text()) > _COMMENT_BYTES:
+        # A file in the archive has the whole record, and the comment only marks it as an export.
+        more_files[record.SIDECAR] = about.text()
         about = record.Record()
     if len(about.text()) > _COMMENT_BYTES and about.meta:
         about.meta = {}
         selection.notes.append("Left out the meta: an npz file has no room for that much")
     if len(about.text()) > _COMMENT_BYTES:
         raise ArgumentError("an npz file has no room to describe this many fields. Choose --fields, or another format")
-    npy.write_npz(path, arrays, about.text().encode(), whole)
+    npy.write_npz(path, arrays, about.text().encode(), more_files)

@@ -4,19 +4,27 @@ from pathlib import Path
 from typing import Any
 
 from mmreplay.formats.common import arrow, columns, flat, record, tables, values
+from mmreplay.formats.common.candidates import File
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import ImportStream, Job
 
-_ABOUT_COLUMNS = ("pandas", "huggingface", "ARROW:schema", record.KEY)
+SUFFIXES = (".parquet",)
+_ABOUT_COLUMNS = ("pandas", "huggingface", "ARROW:schema", record.KEY)  # keys of the metadata that are not meta
+
+
+def recognises_file(file: File) -> bool:
+    return file.head.startswith(b"PAR1")
 
 
 def _metadata(file: Any) -> dict[str, bytes]:
-    return {key.decode(errors="replace"): value for key, value in (file.schema_arrow.metadata or {}).items()}
+    stored = file.schema_arrow.metadata or {}
+    return {key.decode(errors="replace"): value for key, value in stored.items()}
 
 
 def read(path: Path, job: Job) -> ImportStream:
     file = job.cleanup.enter_context(arrow.open_parquet(path))
-    arrays, metadata = arrow.parquet_columns(file), _metadata(file)
+    arrays = arrow.parquet_columns(file)
+    metadata = _metadata(file)
     about = record.parse(metadata.get(record.KEY))
     if about is not None and about.listing != file.metadata.num_rows:
         about = None

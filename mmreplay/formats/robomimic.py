@@ -13,30 +13,37 @@ _OWN = ("obs", "next_obs", "actions", "rewards", "dones")
 _SCENE = "model_file"
 
 
+def recognises_hdf5(root: Any) -> bool:
+    return hdf5.has_group(root, "data")
+
+
 def read(path: Path, job: Job) -> ImportStream:
     file = job.cleanup.enter_context(hdf5.open_file(path))
     if "data" not in file:
         raise ArgumentError(f"{path} has no group named data, where robomimic keeps its demonstrations")
     data = file["data"]
     demos = sorted((name for name in data if hasattr(data[name], "keys")), key=by_number)
-    others = [name for name in file if name != "data"] + [f"data/{name}" for name in sorted(set(data) - set(demos))]
+    others = [name for name in file if name != "data"]
+    others += [f"data/{name}" for name in sorted(set(data) - set(demos))]
     job.leave_out(others, "not among the demonstrations")
     meta = values.as_meta({**file.attrs, **data.attrs}, job)
-    job.leave_out([_SCENE] if any(_SCENE in data[name].attrs for name in demos) else [], "the simulator's scene")
+    if any(_SCENE in data[name].attrs for name in demos):
+        job.leave_out([_SCENE], "the simulator's scene")
+    miscounted: set[str] = set()
 
     def labels(name: str) -> dict[str, Any]:
         return {key: value for key, value in hdf5.attributes(data[name]).items() if key not in (_SCENE, "num_samples")}
 
     def opener(name: str, _: object) -> dict[str, Column]:
         arrays = hdf5.arrays(data[name])
-        if "actions" in arrays and (count := data[name].attrs.get("num_samples")) not in (
-            None,
-            arrays["actions"].shape[0],
-        ):
-            miscounted.add(f"{name} has {arrays['actions'].shape[0]:,} actions, and num_samples is {count}")
+        if "actions" in arrays:
+            stated = data[name].attrs.get("num_samples")
+            actions = arrays["actions"].shape[0]
+            if stated is not None and stated != actions:
+                miscounted.add(f"{name} has {actions:,} actions, and num_samples is {stated}")
         return arrays
 
-    miscounted: set[str] = set()
     source = Episodes(demos, opener, job, None, "steps", labels=labels, own=_OWN).source(meta)
-    job.notes += [f"{min(miscounted)}. Every row was taken"] if miscounted else []
+    if miscounted:
+        job.notes.append(f"{min(miscounted)}. Every row was taken")
     return source

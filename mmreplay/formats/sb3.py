@@ -9,12 +9,26 @@ import numpy as np
 
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import columns, flat, naming, pickles
+from mmreplay.formats.common.candidates import File, Zip
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.source import EPISODES, TERMINATED, TRUNCATED, ImportStream, Job, Piece, twin
 from mmreplay.values.wording import counted
 
 _SPACES = {"observations": "observation_space", "next_observations": "observation_space", "actions": "action_space"}
 _NEEDED = ("observations", "actions", "rewards", "dones", "pos", "full")
+
+
+def recognises_file(file: File) -> bool:
+    """Any pickle. Reading it tells whether it is a buffer."""
+    return file.head.startswith(b"\x80")
+
+
+def recognises_zip(archive: Zip) -> bool:
+    if "_stable_baselines3_version" in archive.names:
+        raise ArgumentError(
+            f"{archive.path} is a Stable-Baselines3 model, which has no steps. Use model.save_replay_buffer"
+        )
+    return False
 
 
 def _shaped(column: Column, space: Any) -> Column:
@@ -29,7 +43,8 @@ def _shaped(column: Column, space: Any) -> Column:
 def _arrays(state: dict[str, Any], file: Any) -> dict[str, Column]:
     arrays = {"rewards": state["rewards"].column(file)}
     for name, space_name in _SPACES.items():
-        value, space = state.get(name), state[space_name]
+        value = state.get(name)
+        space = state[space_name]
         if isinstance(value, dict):
             parts = space.state["spaces"]
             arrays |= {f"{name}/{key}": _shaped(part.column(file), parts[key]) for key, part in value.items()}
@@ -54,11 +69,15 @@ def _bounds(state: dict[str, Any], file: Any, job: Job) -> dict[str, Any]:
 
 
 def _pieces(fields: flat.Fields, rows: int, envs: int, stand_in: np.ndarray | None) -> Iterator[Piece]:
+    """Each row has a step of every environment. Where ``stand_in`` is set, next_obs was lost and obs replaces it."""
+    observed = [path for path in fields if path[0] == "obs"]
     for start, stop in columns.spans(rows, fields.values()):
         values = {path: column[start:stop] for path, column in fields.items()}
-        for path in [path for path in values if path[0] == "obs"] if stand_in is not None else ():
-            lost = np.asarray(stand_in)[start:stop].reshape(stop - start, envs, *[1] * (values[path].ndim - 2))
-            values[twin(path)] = np.where(lost, values[path], values[twin(path)])
+        if stand_in is not None:
+            for path in observed:
+                own_axes = tuple(range(2, values[path].ndim))
+                lost = np.expand_dims(stand_in[start:stop].reshape(stop - start, envs), own_axes)
+                values[twin(path)] = np.where(lost, values[path], values[twin(path)])
         count = (stop - start) * envs
         yield Piece({path: block.reshape(count, *block.shape[2:]) for path, block in values.items()}, None, envs)
 
@@ -70,7 +89,8 @@ def read(path: Path, job: Job) -> ImportStream:
     if not isinstance(state, dict) or any(name not in state for name in _NEEDED):
         kind = buffer.kind if isinstance(buffer, pickles.Inert) else type(buffer).__name__
         raise ArgumentError(f"{path} is a pickled {kind}, not a Stable-Baselines3 replay buffer")
-    arrays, cursor = _arrays(state, file), int(state["pos"])
+    arrays = _arrays(state, file)
+    cursor = int(state["pos"])
     size, envs = arrays["rewards"].shape
     shared = bool(state.get("optimize_memory_usage"))
     if shared:  # Each next observation is written over the row after, so the row at the cursor is no longer a step.
@@ -78,13 +98,18 @@ def read(path: Path, job: Job) -> ImportStream:
         arrays["next_observations"] = columns.unrolled(observations, 1, size)
 
     def in_order(column: Column) -> Column:
-        parts = [(column, cursor + shared, size)] if state["full"] else []
-        return columns.joined([*parts, (column, 0, cursor)])
+        if not state["full"]:
+            return columns.joined([(column, 0, cursor)])
+        oldest = cursor + 1 if shared else cursor
+        return columns.joined([(column, oldest, size), (column, 0, cursor)])
 
     done = in_order(state["dones"].column(file))[:] != 0
-    timeout = in_order(state["timeouts"].column(file))[:] != 0 if "timeouts" in state else np.zeros_like(done)
+    timeout = np.zeros_like(done)
+    if "timeouts" in state:
+        timeout = in_order(state["timeouts"].column(file))[:] != 0
     names = naming.resolve(arrays, job, None)
-    job.route(flags := [name for name in ("dones", "timeouts") if name in state], EPISODES)
+    flags = [name for name in ("dones", "timeouts") if name in state]
+    job.route(flags, EPISODES)
     held = [name for name, value in state.items() if isinstance(value, pickles.Array)]
     job.leave_out([name for name in held if name not in (*arrays, *flags)], "the buffer's own bookkeeping")
     fields = {field: in_order(arrays[key]) for field, key in names.fields.items()}
@@ -101,6 +126,5 @@ def read(path: Path, job: Job) -> ImportStream:
                 "optimize_memory_usage keeps no final observations: next_obs repeats obs at "
                 + counted(int(stand_in.sum()), "terminal step")
             )
-    return ImportStream(
-        done.size, _pieces(fields, len(done), envs, stand_in), _bounds(state, file, job), capacity=size * envs
-    )
+    pieces = _pieces(fields, len(done), envs, stand_in)
+    return ImportStream(done.size, pieces, _bounds(state, file, job), capacity=size * envs)

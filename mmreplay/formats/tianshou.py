@@ -10,22 +10,33 @@ from mmreplay.formats.common.source import ImportStream, Job
 
 DATA = "_meta"
 _RINGS = ("_offset", "_lengths", "last_index")
-_AS_IT_IS = (None, "ndarray", "Tensor")
+_AS_IT_IS = (None, "ndarray", "Tensor")  # the values of __data_type__ for what is not pickled
+
+
+def recognises_hdf5(root: Any) -> bool:
+    return hdf5.has_group(root, DATA)
 
 
 def _rings(file: Any) -> list[SavedRing]:
     if "_offset" in file:
-        described = zip(*(file[name][:].tolist() for name in _RINGS), strict=True)
-        return [SavedRing((last - offset + 1) % size if size else 0, size, offset) for offset, size, last in described]
-    cursor, size = file.attrs.get("_insertion_idx", file.attrs.get("_index")), file.attrs.get("_size")
+        offsets, sizes, last_rows = (file[name][:].tolist() for name in _RINGS)
+        rings = []
+        for offset, size, last in zip(offsets, sizes, last_rows, strict=True):
+            oldest = (last - offset + 1) % size if size else 0
+            rings.append(SavedRing(oldest, size, offset))
+        return rings
+    cursor = file.attrs.get("_insertion_idx", file.attrs.get("_index"))
+    size = file.attrs.get("_size")
     if cursor is None or size is None:
         raise ArgumentError("the file lacks the attributes _size and _insertion_idx, which say which rows are in use")
-    return [SavedRing(int(cursor) % int(size) if size else 0, int(size))]
+    oldest = int(cursor) % int(size) if size else 0
+    return [SavedRing(oldest, int(size))]
 
 
 def read(path: Path, job: Job) -> ImportStream:
     file = job.cleanup.enter_context(hdf5.open_file(path))
-    arrays, rings = hdf5.arrays(file[DATA]), _rings(file)
+    arrays = hdf5.arrays(file[DATA])
+    rings = _rings(file)
     pickled = [
         key for key in arrays if not arrays[key].shape or file[DATA][key].attrs.get("__data_type__") not in _AS_IT_IS
     ]
@@ -34,7 +45,8 @@ def read(path: Path, job: Job) -> ImportStream:
     rows = max(column.shape[0] for key, column in arrays.items() if key not in pickled)
     job.route([name for name in _RINGS if name in file], "(rows in use)")
     job.leave_out([name for name in file if name not in (DATA, *_RINGS)], "the buffer's own bookkeeping")
-    if (stack := file.attrs.get("stack_num", 1)) > 1:
+    stack = file.attrs.get("stack_num", 1)
+    if stack > 1:
         job.notes.append(f"The buffer stacked observations as it sampled. To do the same, sample with history={stack}")
     arrays |= dict.fromkeys(pickled, columns.unread((rows,)))
     return flat.read(arrays, job, None, {}, successors=True, ring_list=rings)

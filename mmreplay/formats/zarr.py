@@ -4,8 +4,19 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from mmreplay.formats.common import flat, record, values, zarr_groups
+from mmreplay.formats.common.candidates import Folder, Zip
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import ImportStream, Job
+
+SUFFIXES = (".zarr",)
+
+
+def recognises_folder(folder: Folder) -> bool:
+    return zarr_groups.is_group_folder(folder.names)
+
+
+def recognises_zip(archive: Zip) -> bool:
+    return zarr_groups.top_of(archive.names) is not None
 
 
 def read(path: Path, job: Job) -> ImportStream:
@@ -20,7 +31,9 @@ def record_of(path: Path) -> record.Record | None:
 
 
 def write(path: Path, selection: Selection) -> None:
-    if (version := zarr_groups.newest_format()) == 2:
+    version = zarr_groups.newest_format()
+    if version == 2:
         selection.notes.append("The group is in Zarr's format 2, because the installed zarr writes no later one")
-    with zarr_groups.creating(path, version, selection.name.lower().endswith(".zip"), selection.record) as group:
+    zipped = selection.name.lower().endswith(".zip")
+    with zarr_groups.creating(path, version, zipped, selection.record) as group:
         zarr_groups.write(group, selection.flat())

@@ -26,16 +26,21 @@ def check(selection: Selection, leaves: list[Leaf], what: str) -> None:
 
 def pictures(selection: Selection, leaf: Leaf) -> Iterator[np.ndarray]:
     """The newest frame of each step, as uint8, and then that of the last next_obs. For one step, its whole stack."""
-    column, single, scale = selection.column(leaf.path), len(selection.ids) == 1, (0.0, 0.0)
+    column = selection.column(leaf.path)
+    single = len(selection.ids) == 1
     if not single and leaf.path[0] == "obs" and twin(leaf.path) in selection.leaves:
         last = selection.column(twin(leaf.path), selection.ids[-1:])
         column = columns.joined([(column, 0, len(selection.ids)), (last, 0, 1)])
+    scale = (0.0, 0.0)
     if leaf.dtype != np.uint8:
         for _, values in columns.pieces(column):
             scale = images.levels(values, scale)
-        selection.notes.append(f"Values of {leaf.label} from {scale[0]:g} to {scale[1]:g} run from black to white")
+        black, white = scale
+        selection.notes.append(f"Values of {leaf.label} from {black:g} to {white:g} run from black to white")
     for _, values in columns.pieces(column):
         for value in values:
             frames = images.frames(leaf, value)
             assert frames is not None
-            yield from (images.as_bytes(frame, scale) for frame in (frames if single else frames[-1:]))
+            shown = frames if single else frames[-1:]
+            for frame in shown:
+                yield images.as_bytes(frame, scale)

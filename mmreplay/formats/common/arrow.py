@@ -16,7 +16,8 @@ from mmreplay.formats.common.columns import Column
 from mmreplay.values import checks
 
 Batches = Callable[[str, int], Iterator[Any]]  # from a column's name and about how many rows, to its arrays in order
-_BATCH_BYTES, _BATCH_ROWS = 1 << 20, 1 << 16
+_BATCH_BYTES = 1 << 20
+_BATCH_ROWS = 1 << 16
 
 
 def library(module: str = "pyarrow") -> Any:
@@ -33,15 +34,20 @@ def _storage(array: Any) -> Any:
     return array.dictionary_decode() if library().types.is_dictionary(array.type) else array
 
 
+_PICTURES_A_BATCH = 8
+_MOST_HELD = 1024  # batches that wait to be written as one row group
+
+
 def to_numpy(array: Any, key: str) -> np.ndarray:
     """Nested lists become axes. Refuses missing values, and lists of different lengths."""
     shape = [len(array)]
-    while not (array := _storage(array)).null_count and _is_list(array.type):
+    array = _storage(array)
+    while not array.null_count and _is_list(array.type):
         lengths = np.unique(library("pyarrow.compute").list_value_length(array).to_numpy())
         if len(lengths) > 1:
             raise FieldError(f"{key} has lists of {lengths[0]} and of {lengths[1]}. Pad them, or pass --map {key}=")
         shape.append(int(lengths[0]) if len(lengths) else 0)
-        array = array.flatten()
+        array = _storage(array.flatten())
     if array.null_count:
         raise FieldError(f"{key} has missing values. Fill them in, or leave it out with --map {key}=")
     return np.asarray(array.to_numpy(zero_copy_only=False)).reshape(shape)
@@ -49,7 +55,8 @@ def to_numpy(array: Any, key: str) -> np.ndarray:
 
 def from_numpy(values: np.ndarray, *, fixed: bool = True) -> Any:
     arrow = library()
-    array = arrow.array(np.ascontiguousarray(values).ravel(), arrow.string() if values.dtype.hasobject else None)
+    kind = arrow.string() if values.dtype.hasobject else None
+    array = arrow.array(np.ascontiguousarray(values).ravel(), kind)
     for size in reversed(values.shape[1:]):
         if fixed:
             array = arrow.FixedSizeListArray.from_arrays(array, size)
@@ -60,7 +67,8 @@ def from_numpy(values: np.ndarray, *, fixed: bool = True) -> Any:
 
 def _leaves(field: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     """The path and the field of everything that is not a struct. Of an image's struct, only its bytes count."""
-    path, is_struct = (*above, field.name), library().types.is_struct(field.type)
+    path = (*above, field.name)
+    is_struct = library().types.is_struct(field.type)
     if is_struct and {child.name for child in field.type} == {"bytes", "path"}:
         yield (*path, "bytes"), field.type["bytes"].with_name("")
     elif is_struct:
@@ -72,21 +80,28 @@ def _leaves(field: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str
 
 def _described(kind: Any) -> tuple[list[int | None], np.dtype | None]:
     """The shape of a row, with None where its type does not say; and the dtype, or None if a store has none such."""
-    types, shape = library().types, []
-    while _is_list(kind := getattr(kind, "storage_type", kind)) or types.is_dictionary(kind):
-        shape += [getattr(kind, "list_size", None)] if _is_list(kind) else []
+    types = library().types
+    shape = []
+    while True:
+        kind = getattr(kind, "storage_type", kind)
+        if _is_list(kind):
+            shape.append(getattr(kind, "list_size", None))
+        elif not types.is_dictionary(kind):
+            break
         kind = kind.value_type
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
         return shape, columns.TEXT
-    is_number = types.is_boolean(kind) or types.is_integer(kind) or types.is_floating(kind)
-    return shape, np.dtype(kind.to_pandas_dtype()) if is_number else None
+    if types.is_boolean(kind) or types.is_integer(kind) or types.is_floating(kind):
+        return shape, np.dtype(kind.to_pandas_dtype())
+    return shape, None
 
 
 def _column(path: tuple[str, ...], field: Any, key: str, rows: int, batches: Batches) -> Column:
     def blocks(size: int, shape: tuple[int, ...] | None = None) -> Iterator[np.ndarray]:
         left = rows
-        for array in batches(path[0], size):
-            array, left = array[:left], max(0, left - len(array))
+        for batch in batches(path[0], size):
+            array = batch[:left]
+            left -= len(array)
             if not len(array):
                 continue
             for name in path[1:]:
@@ -96,30 +111,39 @@ def _column(path: tuple[str, ...], field: Any, key: str, rows: int, batches: Bat
                 raise FieldError(f"{key} has rows of {shape} and of {values.shape[1:]}. Pad them, or pass --map {key}=")
             yield values
 
-    (sizes, dtype), types = _described(field.type), library().types
+    sizes, dtype = _described(field.type)
+    types = library().types
     try:
         if rows and (types.is_binary(field.type) or types.is_large_binary(field.type)):
-            files = columns.sequential((rows,), np.dtype(object), partial(blocks, 8))
-            if pictures.is_picture(first := next(blocks(1))[0]):
+            files = columns.sequential((rows,), np.dtype(object), partial(blocks, _PICTURES_A_BATCH))
+            first = next(blocks(1))[0]
+            if pictures.is_picture(first):
                 return pictures.decoded(rows, lambda start, stop: files[start:stop].tolist(), key, first)
         if dtype is None:
             return columns.unread((rows,))
-        shape = next(blocks(1)).shape[1:] if rows and None in sizes else tuple(size or 0 for size in sizes)
+        shape = tuple(size or 0 for size in sizes)
+        if rows and None in sizes:  # Only the values tell.
+            shape = next(blocks(1)).shape[1:]
     except FieldError as error:
         return columns.failing((rows,), error)
-    size = int(np.clip(_BATCH_BYTES // max(1, math.prod(shape) * dtype.itemsize), 1, _BATCH_ROWS))
-    column = columns.sequential((rows, *shape), dtype, partial(blocks, size, shape))
-    if (stated := (field.metadata or {}).get(b"shape")) is not None:  # Minari flattens its infos.
+    row_bytes = max(1, math.prod(shape) * dtype.itemsize)
+    batch_rows = int(np.clip(_BATCH_BYTES // row_bytes, 1, _BATCH_ROWS))
+    column = columns.sequential((rows, *shape), dtype, partial(blocks, batch_rows, shape))
+    stated = (field.metadata or {}).get(b"shape")  # Minari flattens its infos.
+    if stated is not None:
         return columns.recast(column, [int(side) for side in stated.split(b",") if side])
     return column
 
 
 def _columns(schema: Any, rows: int, batches: Batches, shorter: Mapping[str, int]) -> dict[str, Column]:
     found = {}
-    for path, field in (leaf for top in schema for leaf in _leaves(top)):
-        if (key := "/".join(path if field.name else path[:-1])) in found:
-            raise FieldError(f"two columns are named {key!r}. Rename one")
-        found[key] = _column(path, field, key, min(rows, shorter.get(path[0], rows)), batches)
+    for top in schema:
+        top_rows = min(rows, shorter.get(top.name, rows))
+        for path, field in _leaves(top):
+            key = "/".join(path if field.name else path[:-1])  # An image goes by the name of its struct.
+            if key in found:
+                raise FieldError(f"two columns are named {key!r}. Rename one")
+            found[key] = _column(path, field, key, top_rows, batches)
     return found
 
 
@@ -161,14 +185,19 @@ class Writer:
     """A Parquet file, whose schema is that of the first rows. Small batches are gathered into row groups."""
 
     def __init__(self, path: Path, metadata: Mapping[str, str] | None = None) -> None:
-        self._path, self._metadata, self._held, self._cleanup = path, metadata, list[Any](), ExitStack()
+        self._path = path
+        self._metadata = metadata
+        self._held: list[Any] = []
+        self._cleanup = ExitStack()
         self._file: Any = None
-        self.bytes = self._written = 0  # before compression
+        self.bytes = 0  # given so far, before compression
+        self._written = 0  # of those
 
     def write(self, arrays: Mapping[str, Any]) -> None:
-        self._held.append(table := library().table(arrays, metadata=self._metadata))
+        table = library().table(arrays, metadata=self._metadata)
+        self._held.append(table)
         self.bytes += table.nbytes
-        if self.bytes - self._written >= columns.PIECE_BYTES or len(self._held) >= 1024:
+        if self.bytes - self._written >= columns.PIECE_BYTES or len(self._held) >= _MOST_HELD:
             self._flush()
 
     def _flush(self) -> None:
@@ -179,7 +208,8 @@ class Writer:
                 sink = self._cleanup.enter_context(self._path.open("xb"))  # Its errors are plainer than Arrow's own.
                 self._file = self._cleanup.enter_context(library("pyarrow.parquet").ParquetWriter(sink, table.schema))
             self._file.write_table(table)
-            self._held, self._written = [], self.bytes
+            self._held = []
+            self._written = self.bytes
 
     def __enter__(self) -> "Writer":
         return self

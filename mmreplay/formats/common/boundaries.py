@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,11 +18,20 @@ from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.source import EPISODES, Job
 from mmreplay.values.wording import counted
 
-Lists = dict[str, tuple[str, np.ndarray]]  # by key: the name that it goes by, and its numbers
+
+class ShortArray(NamedTuple):
+    """Whole numbers, fewer than there are steps. It may have one for each episode."""
+
+    name: str  # that it goes by, after any renaming
+    numbers: np.ndarray
+
+
+Lists = dict[str, ShortArray]  # by key
+# These match names as naming.plain gives them: in lower case, with no punctuation.
 _EPISODE = r"(episode|ep|trajectory|traj|rollout|demo)s?"
 _INDEX = re.compile(rf"(?!demos?$){_EPISODE}(index|indices|idx|id|ids|number|num|no|nr)?")
 _STEP = re.compile(rf"(step|frame)(index|idx)|{_EPISODE}(step|timestep)")
-_LIST = re.compile(rf"{_EPISODE}(end|start|len)(gth)?s?")
+_LIST = re.compile(rf"{_EPISODE}(?P<kind>end|start|len)(gth)?s?")
 _LENGTH = re.compile(rf"(max)?({_EPISODE}|path)(len|length|steps)|horizon|timelimit")
 
 
@@ -41,34 +50,46 @@ class Boundaries:
 
     def starts(self) -> np.ndarray:
         """Every row that is known to begin an episode."""
-        return np.append(True, self.ended())[:-1] | self.cuts | (False if self.first is None else self.first)
+        starts = np.append(True, self.ended())[:-1] | self.cuts
+        return starts if self.first is None else starts | self.first
 
     def begin_at(self, first: np.ndarray) -> None:
-        self.first = first | self.cuts | (False if self.first is None else self.first)
+        """Add to the rows that begin an episode."""
+        if self.first is not None:
+            first = first | self.first
+        self.first = first | self.cuts
         self.first[:1] = True  # Or it would continue the last episode of a store that it is appended to.
 
 
 def take_lists(names: naming.Names, arrays: Mapping[str, Column], rows: int) -> Lists:
     """Take the short arrays of whole numbers out of ``names``. Each may have a number for each episode."""
     found: Lists = {}
-    candidates = {key: path[-1] for path, key in names.extras().items()}
-    for key, name in (candidates | {key: key for hint, key in names.hints.items() if hint != "not_done"}).items():
+    extras = {key: path[-1] for path, key in names.extras().items()}
+    # A name such as episode_starts is taken for flags at first, but may be that of a list.
+    hinted = {key: key for hint, key in names.hints.items() if hint != "not_done"}
+    for key, name in (extras | hinted).items():
         column = arrays[key]
-        if columns.is_numeric(column) and math.prod(column.shape[1:]) == 1 and 0 < column.shape[0] < rows:
-            numbers = column[:].ravel()
-            is_whole = numbers.dtype.kind in "iuf" and (numbers.round() == numbers).all()
-            if is_whole and (key in candidates or (_LIST.fullmatch(naming.plain(key)) and numbers.max() > 1)):
-                found[key] = name, np.clip(numbers, -1, 2 * rows).astype(np.int64)
+        if not (columns.is_numeric(column) and math.prod(column.shape[1:]) == 1 and 0 < column.shape[0] < rows):
+            continue
+        numbers = column[:].ravel()
+        is_whole = numbers.dtype.kind in "iuf" and (numbers.round() == numbers).all()
+        if is_whole and (key in extras or (_LIST.fullmatch(naming.plain(key)) and numbers.max() > 1)):
+            found[key] = ShortArray(name, np.clip(numbers, -1, 2 * rows).astype(np.int64))
     names.remove(found)
     return found
 
 
 def _listed_starts(key: str, kind: str, numbers: np.ndarray, rows: int) -> np.ndarray:
-    edges, rule = {
-        "end": (np.append(0, numbers), f"rise to {rows:,}"),
-        "start": (np.append(numbers, rows), f"rise from 0 to below {rows:,}"),
-        "len": (np.append(0, numbers.cumsum()), f"add up to {rows:,}"),
-    }[kind]
+    """Flags the rows that begin an episode, from a list of each one's end, start or length."""
+    if kind == "end":
+        edges = np.append(0, numbers)
+        rule = f"rise to {rows:,}"
+    elif kind == "start":
+        edges = np.append(numbers, rows)
+        rule = f"rise from 0 to below {rows:,}"
+    else:
+        edges = np.append(0, numbers.cumsum())
+        rule = f"add up to {rows:,}"
     if edges[0] != 0 or edges[-1] != rows or (np.diff(edges) < 0).any():
         raise ArgumentError(
             f"{key} does not fit the {counted(rows, 'row')}: it has {numbers[:3]} ... {numbers[-3:]}, and must {rule}. "
@@ -92,9 +113,9 @@ def _numbered_starts(key: str, numbers: np.ndarray, job: Job, has_next: bool) ->
 
 
 def _follow_indexes(names: naming.Names, arrays: Mapping[str, Column], found: Boundaries, job: Job) -> None:
-    """These stay fields too."""
+    """Begin episodes where an episode's number changes, or a step's number goes back. These arrays stay fields too."""
     for path, key in names.extras().items():
-        name, first = naming.plain(path[-1]), None
+        name = naming.plain(path[-1])
         if math.prod(arrays[key].shape[1:]) != 1 or not (_INDEX.fullmatch(name) or _STEP.fullmatch(name)):
             continue
         values = arrays[key][:].ravel()
@@ -123,25 +144,50 @@ def _without_unused(
     if used is None or used.all():
         return arrays, found
     job.notes.append(f"Left out {counted(int((~used).sum()), 'unused row')}, as {keys[0]} says")
-    ranges = np.flatnonzero(np.diff(used, prepend=False, append=False)).reshape(-1, 2).tolist() or [[0, 0]]
+    ranges = columns.runs(used).tolist() or [[0, 0]]
     after_gap = np.append(False, ~used[:-1])
-    flags = (None if flag is None else flag[used] for flag in (found.terminated, found.truncated))
-    kept = Boundaries(next(flags), next(flags), None, (found.cuts | after_gap)[used])
+    terminated = None if found.terminated is None else found.terminated[used]
+    truncated = None if found.truncated is None else found.truncated[used]
+    kept = Boundaries(terminated, truncated, None, (found.cuts | after_gap)[used])
     if found.first is not None:
         kept.begin_at(found.first[used])
-    return {key: columns.joined([(column, a, b) for a, b in ranges]) for key, column in arrays.items()}, kept
+    return {key: columns.selected(column, ranges) for key, column in arrays.items()}, kept
 
 
 def _cut_at_length(found: Boundaries, length: int) -> None:
     """Truncate each episode at this many steps."""
-    rows = np.arange(len(found.cuts))
     starts = found.starts() if found.first is None else found.first
-    last = (rows - np.maximum.accumulate(np.where(starts, rows, 0)) + 1) % length == 0
-    terminated = found.terminated = np.zeros_like(last) if found.terminated is None else found.terminated
-    known = np.append(starts, False)[1:] & ~terminated if found.truncated is None else found.truncated
-    found.truncated = known | (last & ~terminated)
+    is_at_limit = (columns.places_in_episodes(starts) + 1) % length == 0
+    if found.terminated is None:
+        found.terminated = np.zeros_like(is_at_limit)
+    if found.truncated is None:
+        is_before_start = np.append(starts, False)[1:]
+        found.truncated = is_before_start & ~found.terminated
+    found.truncated = found.truncated | (is_at_limit & ~found.terminated)
     if found.first is not None:
-        found.begin_at(np.append(False, last)[:-1])
+        found.begin_at(np.append(False, is_at_limit)[:-1])
+
+
+def _check_the_rest(
+    names: naming.Names,
+    arrays: Mapping[str, Column],
+    lists: Lists,
+    meta: Mapping[str, Any],
+    found: Boundaries,
+    job: Job,
+) -> None:
+    """Stop at any array or value that is not understood, and may say something else about the episodes."""
+    has_both_flags = found.terminated is not None and found.truncated is not None
+    is_marked = found.first is not None or (has_both_flags and bool(found.ended().any()))
+    known = suspects.Known(found.starts(), is_marked, names.has("next_obs"), found.terminated is not None)
+    for key, short in lists.items():
+        known.check_list(key, short.numbers, job)
+    job.leave_out(lists, "not numbers or text with a row for each step")
+    for key in names.extras().values():
+        known.check_column(key, arrays[key], job)
+    for key, value in meta.items():
+        if _LENGTH.fullmatch(naming.plain(key)) and isinstance(value, int | float):
+            known.check_length(key, value, job)
 
 
 def find(
@@ -156,16 +202,20 @@ def find(
     is_export: bool,
 ) -> tuple[Mapping[str, Column], Boundaries]:
     """The arrays without their unused rows, and what they say about episodes."""
-    found, rows = Boundaries(*naming.endings(names, arrays), None, cuts), len(cuts)
+    terminated, truncated = naming.endings(names, arrays)
+    found = Boundaries(terminated, truncated, None, cuts)
+    rows = len(cuts)
     if "first" in names.hints:
-        found.begin_at(columns.flags(arrays[names.hints["first"]], names.hints["first"]))
+        key = names.hints["first"]
+        found.begin_at(columns.flags(arrays[key], key))
     if ends is not None:
         found.begin_at(np.isin(np.arange(rows), ends))
     if is_export or not rows:
         return arrays, found
-    for key, (name, numbers) in list(lists.items()):
-        if match := _LIST.fullmatch(naming.plain(name)):
-            found.begin_at(_listed_starts(key, match[2], numbers, rows))
+    for key, short in list(lists.items()):
+        match = _LIST.fullmatch(naming.plain(short.name))
+        if match:
+            found.begin_at(_listed_starts(key, match["kind"], short.numbers, rows))
             job.route([key], EPISODES)
             del lists[key]
     arrays, found = _without_unused(names, arrays, found, job)
@@ -174,16 +224,6 @@ def find(
     _follow_indexes(names, arrays, found, job)
     if job.episode_length is not None:
         _cut_at_length(found, job.episode_length)
-    kinds = sum(flag is not None for flag in (found.terminated, found.truncated))
-    is_marked = found.first is not None or (kinds == 2 and bool(found.ended().any()))
-    known = suspects.Known(found.starts(), is_marked, names.has("next_obs"), found.terminated is not None)
-    for key, (_, numbers) in lists.items():
-        known.check_list(key, numbers, job)
-    job.leave_out(lists, "not numbers or text with a row for each step")
-    for key in names.extras().values():
-        known.check_column(key, arrays[key], job)
-    for key, value in meta.items():
-        if _LENGTH.fullmatch(naming.plain(key)) and isinstance(value, int | float):
-            known.check_length(key, value, job)
+    _check_the_rest(names, arrays, lists, meta, found, job)
     job.episode_length = None
     return arrays, found

@@ -15,11 +15,11 @@ from mmreplay.runtime import limits
 from mmreplay.values import casting
 
 TEXT = np.dtype(object, metadata={"vlen": str})  # as h5py has it. Other objects are pickles, which are never read.
-PIECE_BYTES = 8 << 20
-_TEXT_BYTES = 1 << 10
+PIECE_BYTES = 8 << 20  # about how much of the steps is in memory at a time
+_TEXT_BYTES = 1 << 10  # what one text is taken to need
 _PIECE_ROWS = 1 << 16
-_BLOCK_BYTES = 1 << 20
-_LARGEST_BLOCK_BYTES = 48 << 20
+_BLOCK_BYTES = 1 << 20  # what a buffered column reads at a time, unless its chunks are larger
+_LARGEST_BLOCK_BYTES = 48 << 20  # A chunk that is larger still is read in parts.
 
 
 class Column(Protocol):
@@ -83,8 +83,9 @@ def buffered(column: Column, chunk_rows: int = 1) -> Column:
     if not column.shape:
         return column
     width = max(1, row_bytes(column))
-    size = max(1, min(chunk_rows * max(1, _BLOCK_BYTES // (width * chunk_rows)), _LARGEST_BLOCK_BYTES // width))
-    held: dict[int, np.ndarray] = {}
+    chunks = max(1, _BLOCK_BYTES // (width * chunk_rows))
+    size = max(1, min(chunks * chunk_rows, _LARGEST_BLOCK_BYTES // width))  # the rows of a block
+    held: dict[int, np.ndarray] = {}  # the last block, by its first row
 
     def block(at: int, start: int, stop: int) -> np.ndarray:
         if at not in held:
@@ -102,9 +103,13 @@ def _across(edges: list[int], read_part: Callable[[int, int, int], np.ndarray]) 
     """Reads rows of the parts that lie between these edges, with ``read_part(number, start, stop)``."""
 
     def read(start: int, stop: int) -> np.ndarray:
-        numbers = range(bisect_right(edges, start) - 1, bisect_right(edges, stop - 1))
-        cuts = ((n, max(start, edges[n]) - edges[n], min(stop, edges[n + 1]) - edges[n]) for n in numbers)
-        return _join([read_part(number, low, high) for number, low, high in cuts if low < high])
+        parts = []
+        for number in range(bisect_right(edges, start) - 1, bisect_right(edges, stop - 1)):
+            low = max(start, edges[number]) - edges[number]
+            high = min(stop, edges[number + 1]) - edges[number]
+            if low < high:
+                parts.append(read_part(number, low, high))
+        return _join(parts)
 
     return read
 
@@ -112,8 +117,18 @@ def _across(edges: list[int], read_part: Callable[[int, int, int], np.ndarray]) 
 def joined(parts: Sequence[tuple[Column, int, int]]) -> Column:
     """The rows [start, stop) of each (column, start, stop), one after another."""
     edges = [0, *accumulate(stop - start for _, start, stop in parts)]
-    read = _across(edges, lambda n, low, high: parts[n][0][parts[n][1] + low : parts[n][1] + high])
-    return Lazy((edges[-1], *parts[0][0].shape[1:]), parts[0][0].dtype, read)
+
+    def read_part(number: int, low: int, high: int) -> np.ndarray:
+        column, start, _ = parts[number]
+        return column[start + low : start + high]
+
+    like, _, _ = parts[0]
+    return Lazy((edges[-1], *like.shape[1:]), like.dtype, _across(edges, read_part))
+
+
+def selected(column: Column, ranges: Iterable[Sequence[int]]) -> Column:
+    """The rows [start, stop) of each range, one after another."""
+    return joined([(column, start, stop) for start, stop in ranges])
 
 
 def part(column: Column, start: int, stop: int) -> Column:
@@ -125,7 +140,8 @@ def chained(
 ) -> Column:
     """The first rows of many columns, one after another. Only one of them is open at a time."""
     held: dict[int, Column] = {}
-    files, edges = cleanup.enter_context(ExitStack()), [0, *accumulate(lengths)]
+    files = cleanup.enter_context(ExitStack())
+    edges = [0, *accumulate(lengths)]
 
     def read_part(number: int, start: int, stop: int) -> np.ndarray:
         if number not in held:
@@ -139,20 +155,26 @@ def chained(
 
 def sequential(shape: tuple[int, ...], dtype: np.dtype, blocks: Callable[[], Iterator[np.ndarray]]) -> Column:
     """For rows that come only in order, in blocks of any size. To go back past the last read, it starts over."""
-    stream, held, at = iter(list[np.ndarray]()), list[np.ndarray](), shape[0]  # ``held`` starts with the row ``at``
+    stream: Iterator[np.ndarray] = iter(())
+    held: list[np.ndarray] = []
+    at = shape[0]  # the first row that is held. It begins past the end, so that the first read starts the stream.
 
     def read(start: int, stop: int) -> np.ndarray:
         nonlocal stream, held, at
         if start < at:
-            stream, held, at = blocks(), [], 0
+            stream = blocks()
+            held = []
+            at = 0
         end = at + sum(map(len, held))
         while end < stop or at + len(held[0]) <= start:
-            if held and at + len(held[0]) <= start:
+            if held and at + len(held[0]) <= start:  # That block lies wholly before the rows that are wanted.
                 at += len(held.pop(0))
-            elif (block := next(stream, None)) is None:
+                continue
+            block = next(stream, None)
+            if block is None:
                 raise EOFError(f"an array ends after {end:,} of its {shape[0]:,} rows")
-            else:
-                held, end = [*held, block], end + len(block)
+            held.append(block)
+            end += len(block)
         if end == shape[0]:
             stream = iter(())  # This lets go of the reader's buffers.
         held = [_join(held)[start - at :]]
@@ -173,7 +195,7 @@ def failing(shape: Sequence[int], error: Exception) -> Column:
 
 def unrolled(column: Column, oldest: int, size: int) -> Column:
     """The first ``size`` rows of a ring, oldest first."""
-    return joined([(column, oldest, size), (column, 0, oldest)])
+    return selected(column, [(oldest, size), (0, oldest)])
 
 
 def recast(column: Column, shape: Sequence[int], dtype: np.dtype | None = None) -> Column:
@@ -187,7 +209,9 @@ def recast(column: Column, shape: Sequence[int], dtype: np.dtype | None = None) 
 
 
 def zeros(rows: int, shape: Sequence[int], dtype: np.dtype | type) -> Column:
-    return np.broadcast_to(np.array("" if np.dtype(dtype).hasobject else 0, dtype), (rows, *shape))
+    """For text, empty strings."""
+    zero = "" if np.dtype(dtype).hasobject else 0
+    return np.broadcast_to(np.array(zero, dtype), (rows, *shape))
 
 
 def unread(shape: Sequence[int]) -> Column:
@@ -204,10 +228,23 @@ def flags(column: Column, name: str) -> np.ndarray:
     result = np.empty(column.shape[0], bool)
     for start, values in pieces(column):
         values = values.reshape(-1)
-        if (odd := np.flatnonzero((values != 0) & (values != 1))).size:
+        odd = np.flatnonzero((values != 0) & (values != 1))
+        if odd.size:
             raise FieldError(f"{name}: got {values[odd[0]]} in row {start + odd[0]}, expected a flag: 0 or 1")
         result[start : start + len(values)] = values != 0
     return result
+
+
+def runs(flags: np.ndarray) -> np.ndarray:
+    """(n, 2): the start and the stop of each run of true flags."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+
+
+def places_in_episodes(starts: np.ndarray) -> np.ndarray:
+    """For each row, how many lie between it and its episode's first. ``starts`` flags the first rows."""
+    rows = np.arange(len(starts))
+    latest_start = np.maximum.accumulate(np.where(starts, rows, 0))
+    return rows - latest_start
 
 
 def differ(one: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -216,5 +253,8 @@ def differ(one: np.ndarray, other: np.ndarray) -> np.ndarray:
         return np.zeros(len(one), bool)
     if one.dtype.kind in "OUT":
         return np.asarray((one != other).reshape(len(one), -1).any(axis=1))
-    rows = (np.ascontiguousarray(array, one.dtype).reshape(len(one), -1).view(np.uint8) for array in (one, other))
-    return np.asarray(np.not_equal(*rows).any(axis=1))
+
+    def as_bytes(array: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(array, one.dtype).reshape(len(one), -1).view(np.uint8)
+
+    return np.asarray((as_bytes(one) != as_bytes(other)).any(axis=1))

@@ -1,7 +1,7 @@
 """Reading the flat layout: one array for each field, with a row for each step."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,14 @@ Fields = dict[trees.Path, Column]
 
 
 def rows_of(names: naming.Names, arrays: Mapping[str, Column]) -> int:
-    return next(arrays[key].shape[0] for path, key in names.fields.items() if path[0] == "obs")
+    return arrays[names.obs_keys()[0]].shape[0]
 
 
 def fit(names: naming.Names, arrays: Mapping[str, Column], job: Job) -> None:
     """Drop the extra arrays that lack a row for each step or cannot be stored, and refuse other such."""
-    obs = next(key for path, key in names.fields.items() if path[0] == "obs")
-    rows, unfit = rows_of(names, arrays), []
+    obs = names.obs_keys()[0]
+    rows = rows_of(names, arrays)
+    unfit = []
     for key in [*names.fields.values(), *names.hints.values()]:
         column = arrays[key]
         if columns.is_storable(column) and column.shape[0] == rows:
@@ -44,24 +45,40 @@ def fit(names: naming.Names, arrays: Mapping[str, Column], job: Job) -> None:
     names.remove(unfit)
 
 
+def flag_fields(terminated: np.ndarray | None, truncated: np.ndarray | None) -> Fields:
+    """Those of the two that there are."""
+    flags: dict[trees.Path, np.ndarray | None] = {TERMINATED: terminated, TRUNCATED: truncated}
+    return {path: values for path, values in flags.items() if values is not None}
+
+
 def _refuse_dummy_rows(names: naming.Names, arrays: Mapping[str, Column], job: Job) -> None:
     """In Dreamer's and RLDS's layout, an episode's last row holds only its final observation."""
-    last, action = names.hints.get("done", ""), names.fields.get(ACTION, "")
+    last = names.hints.get("done", "")
+    action = names.fields.get(ACTION, "")
     if naming.plain(last) != "islast" or last in job.settled or names.has("next_obs") or not action:
         return
-    ends, column = columns.flags(arrays[last], last), arrays[action]
+    ends = columns.flags(arrays[last], last)
+    column = arrays[action]
     if not columns.is_numeric(column) or column.shape[0] != len(ends) or not ends.any():
         return
-    if not any(values[ends[start : start + len(values)]].any() for start, values in columns.pieces(column)):
-        raise ArgumentError(
-            f"the rows where {last} is set have no action, so they may hold only a final observation. If each "
-            f"reward came with its row's observation, as in DreamerV3's .npz files, pass --format dreamerv3. "
-            f"If every row is a whole step, pass --map {last}=done"
-        )
+    for start, actions in columns.pieces(column):
+        if actions[ends[start : start + len(actions)]].any():
+            return
+    raise ArgumentError(
+        f"the rows where {last} is set have no action, so they may hold only a final observation. If each "
+        f"reward came with its row's observation, as in DreamerV3's .npz files, pass --format dreamerv3. "
+        f"If every row is a whole step, pass --map {last}=done"
+    )
+
+
+def _shapes_within(fields: Fields, name: str) -> dict[trees.Path, tuple[int, ...]]:
+    return {path[1:]: column.shape[1:] for path, column in fields.items() if path[0] == name}
 
 
 def check_twins(fields: Fields) -> None:
-    obs, after = ({path[1:]: c.shape[1:] for path, c in fields.items() if path[0] == n} for n in ("obs", "next_obs"))
+    """Refuse a next_obs that is not shaped like obs."""
+    obs = _shapes_within(fields, "obs")
+    after = _shapes_within(fields, "next_obs")
     if after and obs != after:
         path = next(path for path in (*obs, *after) if obs.get(path) != after.get(path))
         raise FieldError(
@@ -70,19 +87,46 @@ def check_twins(fields: Fields) -> None:
         )
 
 
-def _pieces(fields: Fields, found: boundaries.Boundaries, find_breaks: bool) -> Iterator[Piece]:
-    """With ``find_breaks``, a step is truncated if the next does not start where it ended."""
-    edges = [0, *(np.flatnonzero(found.cuts[1:]) + 1 if found.first is None else ()), len(found.cuts)]
-    for begin, end in pairwise(map(int, edges)):
-        for start, stop in ((begin + a, begin + b) for a, b in columns.spans(end - begin, fields.values())):
-            values = {path: c[start : stop + (find_breaks and path[0] == "obs")] for path, c in fields.items()}
-            for path in [path for path in values if path[0] == "obs"] if find_breaks else ():
-                following, values[path] = values[path][1:], values[path][: stop - start]
-                broken = np.zeros(stop - start, bool)
-                broken[: len(following)] = columns.differ(following, values[twin(path)][: len(following)])
-                values[TRUNCATED] = values[TRUNCATED] | (broken & ~values[TERMINATED])
-            first = np.array(True) if found.cuts[start] else None
-            yield Piece(values, first if found.first is None else found.first[start:stop])
+def _truncated_at_breaks(fields: Fields, start: int, stop: int) -> dict[trees.Path, np.ndarray]:
+    """These rows, where a step is truncated if the next does not start where it ended."""
+    values = {}
+    following = {}  # the observation of the row after each, which the file's last row lacks
+    for path, column in fields.items():
+        if path[0] == "obs":
+            block = column[start : stop + 1]
+            values[path] = block[: stop - start]
+            following[path] = block[1:]
+        else:
+            values[path] = column[start:stop]
+    for path, obs in following.items():
+        broken = np.zeros(stop - start, bool)
+        broken[: len(obs)] = columns.differ(obs, values[twin(path)][: len(obs)])
+        values[TRUNCATED] = values[TRUNCATED] | (broken & ~values[TERMINATED])
+    return values
+
+
+def _spans(fields: Fields, found: boundaries.Boundaries) -> Iterator[tuple[int, int]]:
+    """The rows of each piece. Without a flag for every step, only a piece's first can be said to begin an episode."""
+    cuts = []
+    if found.first is None:
+        cuts = (np.flatnonzero(found.cuts[1:]) + 1).tolist()
+    for begin, end in pairwise([0, *cuts, len(found.cuts)]):
+        for start, stop in columns.spans(end - begin, fields.values()):
+            yield begin + start, begin + stop
+
+
+def _pieces(fields: Fields, found: boundaries.Boundaries, *, find_breaks: bool) -> Iterator[Piece]:
+    for start, stop in _spans(fields, found):
+        if find_breaks:
+            values = _truncated_at_breaks(fields, start, stop)
+        else:
+            values = {path: column[start:stop] for path, column in fields.items()}
+        if found.first is not None:
+            yield Piece(values, found.first[start:stop])
+        elif found.cuts[start]:
+            yield Piece(values, np.array(True))
+        else:
+            yield Piece(values)
 
 
 class Successors:
@@ -93,15 +137,18 @@ class Successors:
     """
 
     def __init__(self) -> None:
-        self.steps = self._dropped = self._terminal = 0
+        self.steps = 0
+        self._dropped = 0
+        self._terminal = 0
         self._runs: list[tuple[Fields, np.ndarray, np.ndarray]] = []
 
     def add(self, fields: Fields, terminated: np.ndarray, cut: np.ndarray, real: np.ndarray | None = None) -> None:
         """Consecutive rows. Episodes are ``cut`` short at some, and those that are not ``real`` are padding."""
         if not len(terminated):
             return
-        real = np.ones(len(terminated), bool) if real is None else real
-        lost = cut & ~terminated
+        if real is None:
+            real = np.ones(len(terminated), bool)
+        lost = cut & ~terminated  # the rows with no next observation
         truncated = np.append(lost[1:], False) & ~terminated
         lost[-1] = not terminated[-1]
         keep = real & ~lost
@@ -124,15 +171,23 @@ class Successors:
         for fields, terminated, keep in self._runs:
             for start, stop in columns.spans(len(keep), fields.values()):
                 kept = np.flatnonzero(keep[start:stop])
-                after = kept + ~terminated[start:stop][kept]
+                after = np.where(terminated[start:stop][kept], kept, kept + 1)
                 values = {}
                 for path, column in fields.items():
-                    block = column[start : stop + (path[0] == "obs")]
-                    values[path] = block[kept]
                     if path[0] == "obs":
+                        block = column[start : stop + 1]
+                        values[path] = block[kept]
                         values[twin(path)] = block[after]
+                    else:
+                        values[path] = column[start:stop][kept]
                 if len(kept):
                     yield Piece(values)
+
+
+def _check_ends(ends: np.ndarray, rows: int) -> None:
+    last = ends[-1] if len(ends) else 0
+    if (np.diff(ends, prepend=0) < 0).any() or last != rows:
+        raise ArgumentError(f"episode_ends must rise to the number of rows, {rows:,}, but ends with {ends[-3:]}")
 
 
 def read(
@@ -154,37 +209,50 @@ def read(
     """
     names = naming.resolve(arrays, job, record, own=own, is_observed=is_observed)
     capacity = rows_of(names, arrays)
+    lists: boundaries.Lists = {}
     if record is None:
         _refuse_dummy_rows(names, arrays, job)
-    lists = boundaries.take_lists(names, arrays, capacity) if record is None else {}
+        lists = boundaries.take_lists(names, arrays, capacity)
     fit(names, arrays, job)
+
+    # Put the rows that are in use in order.
     if ring_list is None and record is None and ends is None:
         ring_list = rings.by_counters(meta, capacity, job)
-    ranges = [(0, capacity)] if ring_list is None else [part for ring in ring_list for part in ring.ranges(capacity)]
+    ranges = [(0, capacity)]
+    if ring_list is not None:
+        ranges = list(chain.from_iterable(ring.ranges(capacity) for ring in ring_list))
     cuts = rings.starts(ring_list or (), sum(stop - start for start, stop in ranges))
-    if ends is not None and ((np.diff(ends, prepend=0) < 0).any() or (ends[-1] if len(ends) else 0) != capacity):
-        raise ArgumentError(f"episode_ends must rise to the number of rows, {capacity:,}, but ends with {ends[-3:]}")
-    arrays = {key: columns.joined([(column, *part) for part in ranges]) for key, column in arrays.items()}
+    if ends is not None:
+        _check_ends(ends, capacity)
+    arrays = {key: columns.selected(column, ranges) for key, column in arrays.items()}
+
     arrays, found = boundaries.find(names, arrays, lists, cuts, ends, meta, job, is_export=record is not None)
     fields = {path: naming.tidy(path, key, arrays[key], record) for path, key in names.fields.items()}
     check_twins(fields)
-    terminated, truncated, rows = found.terminated, found.truncated, len(found.cuts)
-    fields |= {path: flags for path, flags in ((TERMINATED, terminated), (TRUNCATED, truncated)) if flags is not None}
-    source = ImportStream(rows, _pieces(fields, found, False), meta, record, capacity if ring_list else 0)
+    terminated = found.terminated
+    truncated = found.truncated
+    fields |= flag_fields(terminated, truncated)
+    rows = len(found.cuts)
+    source = ImportStream(rows, _pieces(fields, found, find_breaks=False), meta, record, capacity if ring_list else 0)
     source.episodes = None if found.first is None else int(found.first.sum())
     if record is not None:
         return source
+
+    # Work out what the file does not have: the next observations, or one of the two flags.
     nothing = np.zeros(rows, bool)
-    before_first = np.append(found.cuts if found.first is None else found.first, False)[1:]
+    starts = found.cuts if found.first is None else found.first
+    before_start = np.append(starts, False)[1:]
     if successors and not names.has("next_obs"):
         derived = Successors()
-        cut = before_first if truncated is None else before_first | truncated
+        cut = before_start if truncated is None else before_start | truncated
         derived.add(fields, nothing if terminated is None else terminated, cut)
         job.notes += derived.notes()
-        source.steps, source.pieces, source.episodes = derived.steps, derived.pieces(), None
+        source.steps = derived.steps
+        source.pieces = derived.pieces()
+        source.episodes = None
     elif terminated is not None and truncated is None:
-        fields[TRUNCATED] = before_first & ~terminated
-        source.pieces = _pieces(fields, found, found.first is None and names.has("next_obs"))
+        fields[TRUNCATED] = before_start & ~terminated
+        source.pieces = _pieces(fields, found, find_breaks=found.first is None and names.has("next_obs"))
     elif terminated is None and truncated is not None:
         fields[TERMINATED] = nothing
     return source

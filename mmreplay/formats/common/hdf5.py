@@ -1,6 +1,7 @@
 """HDF5 groups as dicts of columns."""
 
 import io
+import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,23 +14,31 @@ from mmreplay.formats.common.columns import Column
 from mmreplay.values import checks
 
 _CHUNK_BYTES = 1 << 20
-_SMALLEST_COMPRESSED = 16 << 10
+_SMALLEST_COMPRESSED = 16 << 10  # bytes
 
 
 def open_file(path: Path) -> Any:
     return checks.require("h5py", "hdf5").File(path, "r")
 
 
+def has_group(parent: Any, pattern: str | re.Pattern[str]) -> bool:
+    """Whether a group whose whole name matches lies directly below this one."""
+    return any(re.fullmatch(pattern, name) and hasattr(parent.get(name), "keys") for name in parent)
+
+
 def datasets(group: Any) -> dict[str, Any]:
     """Everything below a group that is not a group, by key. A link to another file, or to nothing, gives None."""
-    h5py, found = checks.require("h5py", "hdf5"), dict[str, Any]()
+    h5py = checks.require("h5py", "hdf5")
+    found: dict[str, Any] = {}
 
     def visit(parent: Any, prefix: str, above: tuple[Any, ...]) -> None:
         for name in parent:
-            item = None if isinstance(parent.get(name, getlink=True), h5py.ExternalLink) else parent.get(name)
+            is_external = isinstance(parent.get(name, getlink=True), h5py.ExternalLink)
+            item = None if is_external else parent.get(name)
             if not isinstance(item, h5py.Group):
-                found[prefix + name] = item if getattr(item, "shape", None) is not None else None
-            elif item not in above:
+                has_shape = getattr(item, "shape", None) is not None
+                found[prefix + name] = item if has_shape else None
+            elif item not in above:  # Links can form a circle.
                 visit(item, f"{prefix}{name}/", (*above, item))
 
     visit(group, "", (group,))
@@ -39,7 +48,12 @@ def datasets(group: Any) -> dict[str, Any]:
 def attributes(group: Any) -> dict[str, Any]:
     """Those of a group, and of everything below it under that item's key."""
     found = dict(group.attrs)
-    group.visititems(lambda key, item: found.update({f"{key}/{name}": value for name, value in item.attrs.items()}))
+
+    def visit(key: str, item: Any) -> None:
+        for name, value in item.attrs.items():
+            found[f"{key}/{name}"] = value
+
+    group.visititems(visit)
     return {name: value for name, value in found.items() if name != record.KEY}
 
 
@@ -59,7 +73,10 @@ def _pictures_or_column(dataset: Any) -> Column:
     shape: Any = getattr(dataset, "shape", ())
     ragged = len(shape) == 1 and (dataset.dtype.metadata or {}).get("vlen") == np.uint8
     holds_bytes = ragged or (len(shape) == 2 and dataset.dtype == np.uint8)
-    if not holds_bytes or not shape[0] or not pictures.is_jpeg(first := dataset[0].tobytes()):
+    if not holds_bytes or not shape[0]:
+        return column(dataset)
+    first = dataset[0].tobytes()
+    if not pictures.is_jpeg(first):
         return column(dataset)
 
     def files(start: int, stop: int) -> list[bytes]:
@@ -69,7 +86,9 @@ def _pictures_or_column(dataset: Any) -> Column:
 
 
 def arrays(group: Any, *, jpeg: bool = False) -> dict[str, Column]:
-    return {key: (_pictures_or_column if jpeg else column)(dataset) for key, dataset in datasets(group).items()}
+    """With ``jpeg``, datasets that hold JPEG files are decoded."""
+    column_of = _pictures_or_column if jpeg else column
+    return {key: column_of(dataset) for key, dataset in datasets(group).items()}
 
 
 class _Sink(io.FileIO):
@@ -100,7 +119,9 @@ class _Sink(io.FileIO):
 
 def _write_group(group: Any, contents: Mapping[str, Column], sink: _Sink) -> None:
     for key, source in contents.items():
-        rows, width, options = source.shape[0], columns.row_bytes(source), {}
+        rows = source.shape[0]
+        width = columns.row_bytes(source)
+        options = {}
         if rows * width >= _SMALLEST_COMPRESSED:
             chunks = (min(rows, max(1, _CHUNK_BYTES // width)), *source.shape[1:])
             options = {"chunks": chunks, "compression": "gzip", "compression_opts": 1}

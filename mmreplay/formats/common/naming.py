@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 
 import numpy as np
 
@@ -19,12 +20,11 @@ from mmreplay.values.wording import listed
 HINTS = ("done", "not_done", "first")  # These say where episodes end, and are not stored as they are.
 _OBS = ["obs", "ob", "o", "observation", "observations"]
 _STATE = ["s", "state", "states"]
+_NEXT_FORMS = ["next{}", "{}next", "new{}", "{}2", "{}prime", "{}tp1"]
+_NEXT_OBS = [form.format(name) for name, form in product(_OBS + _STATE, _NEXT_FORMS)]
 _ALIASES = {
     "obs": _OBS + _STATE,
-    "next_obs": [
-        form.format(name) for name in _OBS + _STATE for form in ("next{}", "{}next", "new{}", "{}2", "{}prime", "{}tp1")
-    ]
-    + ["ns", "sp"],
+    "next_obs": [*_NEXT_OBS, "ns", "sp"],
     "action": ["a", "ac", "acs", "act", "acts", "action", "actions"],
     "reward": ["r", "rew", "rews", "reward", "rewards"],
     "terminated": ["terminated", "terminateds", "terminal", "terminals", "termination", "terminations", "isterminal",
@@ -38,8 +38,11 @@ _ROLES = {alias: role for role, aliases in _ALIASES.items() for alias in aliases
 
 
 def plain(name: str) -> str:
-    name = re.sub(r"(?<=[a-z])['_]$", "next", name.strip().lower())  # s' and state_
-    return re.sub(r"[\W_]+", "", re.sub(r"_(buf|buffer|memory)$", "", name))
+    """In lower case, with no punctuation and no suffix such as _buf."""
+    name = name.strip().lower()
+    name = re.sub(r"(?<=[a-z])['_]$", "next", name)  # s' and state_
+    name = re.sub(r"_(buf|buffer|memory)$", "", name)
+    return re.sub(r"[\W_]+", "", name)
 
 
 def role_of(key: str) -> str | None:
@@ -48,12 +51,14 @@ def role_of(key: str) -> str | None:
 
 @dataclass
 class Names:
+    """The key of the array that becomes each field, and of the one that gives each of the ``HINTS``."""
+
     fields: dict[trees.Path, str] = field(default_factory=dict)
     hints: dict[str, str] = field(default_factory=dict)
 
     def put(self, path: trees.Path, key: str) -> None:
         for other, holder in self.fields.items():
-            if other[: len(path)] == path[: len(other)]:
+            if other[: len(path)] == path[: len(other)]:  # One is the other, or lies within it.
                 raise ArgumentError(
                     f"{holder!r} and {key!r} would both be stored as {trees.label(min(path, other))}. "
                     f"Rename one, as in --map {key}=other_name, or leave it out with --map {key}="
@@ -62,13 +67,17 @@ class Names:
 
     def assign(self, path: trees.Path, key: str) -> None:
         if len(path) == 1 and path[0] in HINTS:
-            if (other := self.hints.setdefault(path[0], key)) != key:
+            other = self.hints.setdefault(path[0], key)
+            if other != key:
                 raise ArgumentError(f"{other!r} and {key!r} would both be {path[0]}. Leave one out with --map {key}=")
         else:
             self.put(path, key)
 
     def has(self, role: str) -> bool:
         return role in self.hints or any(path[0] == role for path in self.fields)
+
+    def obs_keys(self) -> list[str]:
+        return [key for path, key in self.fields.items() if path[0] == "obs"]
 
     def extras(self) -> dict[trees.Path, str]:
         return {path: key for path, key in self.fields.items() if path[0] not in STANDARD}
@@ -78,18 +87,24 @@ class Names:
         self.hints = {hint: key for hint, key in self.hints.items() if key not in keys}
 
     def is_needed(self, key: str) -> bool:
-        return key in self.hints.values() or any(key == k and path[0] in STANDARD for path, k in self.fields.items())
+        """Whether an array is more than an extra field."""
+        if key in self.hints.values():
+            return True
+        return any(holder == key and path[0] in STANDARD for path, holder in self.fields.items())
 
 
 def _renamed(keys: Collection[str], rename: Mapping[str, str | None]) -> dict[str, trees.Path | None]:
+    """The path of each key that the caller has named, alone or by its group. None leaves it out."""
     found: dict[str, trees.Path | None] = {}
     for old in sorted(rename, key=len):  # The most specific name comes last, and wins.
-        new, matches = rename[old], [key for key in keys if key == old or key.startswith(f"{old}/")]
+        new = rename[old]
+        matches = [key for key in keys if key == old or key.startswith(f"{old}/")]
         if not matches:
             advice = f"Did you mean --map {new}={old}?" if new in keys else f"It has {listed(keys, 24)}"
             raise ArgumentError(f"--map: the source has no array {old!r}. {advice}")
         for key in matches:
-            found[key] = (*new.split("/"), *key[len(old) :].split("/")[1:]) if new else None
+            below = key.removeprefix(old).split("/")[1:]
+            found[key] = (*new.split("/"), *below) if new else None
     return found
 
 
@@ -102,7 +117,9 @@ def _guess(names: Names, free: list[str], own: Collection[str], rest_is_obs: boo
             candidates.setdefault(role, []).append(head)
     roles = {}
     for role, heads in candidates.items():
-        if len(heads := [head for head in heads if head in own] or heads) > 1:
+        if any(head in own for head in heads):
+            heads = [head for head in heads if head in own]
+        if len(heads) > 1:
             raise ArgumentError(f"{listed(heads)} could each be {role}. Choose one, as in --map {heads[0]}={role}")
         roles[heads[0]] = role
     rest = []
@@ -128,11 +145,14 @@ def resolve(
 
     Other keys become extra fields. If there is no observation then, those that pass ``is_observed`` make one up.
     """
-    names, renamed, free = Names(), _renamed(keys, job.rename), []
+    names = Names()
+    renamed = _renamed(keys, job.rename)
+    free = []  # the keys that have no place yet
     job.settled |= renamed.keys()
     for key in keys:
         if key in renamed:
-            if (path := renamed[key]) is not None:
+            path = renamed[key]
+            if path is not None:
                 names.assign(path, key)
         elif record is not None and key in record.fields:
             names.put(tuple(record.fields[key]["path"]), key)
@@ -144,10 +164,14 @@ def resolve(
             free.append(key)
     if record is None:
         free = _guess(names, free, own, is_observed is not None)
-    observed = list(filter(is_observed, free)) if is_observed and not names.has("obs") else []
+    observed = []
+    if is_observed is not None and not names.has("obs"):
+        observed = [key for key in free if is_observed(key)]
     for key in free:
         path = tuple(key.split("/"))
-        names.put(path if key not in observed else ("obs", *path) if len(observed) > 1 else ("obs",), key)
+        if key in observed:
+            path = ("obs", *path) if len(observed) > 1 else ("obs",)
+        names.put(path, key)
     job.route(keys, LEFT_OUT)
     job.route(names.hints.values(), EPISODES)
     job.routes |= {key: "/".join(path) for path, key in names.fields.items()}
@@ -168,18 +192,29 @@ def tidy(path: trees.Path, key: str, column: Column, record: Record | None, *, a
     """A column with the shape that its field should have: rewards and discrete actions often come as (N, 1)."""
     if record is not None and key in record.fields:
         return columns.recast(column, record.fields[key]["shape"])
-    scalar = path == REWARD or (actions and path == ACTION and column.dtype.kind in "iu")
-    return columns.recast(column, ()) if scalar and math.prod(column.shape[1:]) == 1 else column
+    is_discrete_action = actions and path == ACTION and column.dtype.kind in "iu"
+    if (path == REWARD or is_discrete_action) and math.prod(column.shape[1:]) == 1:
+        return columns.recast(column, ())
+    return column
 
 
 def endings(names: Names, arrays: Mapping[str, Column]) -> tuple[np.ndarray | None, np.ndarray | None]:
     """The terminated and truncated flags, each None if the arrays do not tell. ``done`` means either."""
-    keys = [names.fields.get(TERMINATED), names.fields.get(TRUNCATED), *map(names.hints.get, HINTS[:2])]
-    terminated, truncated, done, not_done = (None if key is None else columns.flags(arrays[key], key) for key in keys)
+
+    def flags(key: str | None) -> np.ndarray | None:
+        return None if key is None else columns.flags(arrays[key], key)
+
+    terminated = flags(names.fields.get(TERMINATED))
+    truncated = flags(names.fields.get(TRUNCATED))
+    done = flags(names.hints.get("done"))
+    not_done = flags(names.hints.get("not_done"))
     if done is None and not_done is not None:
         done = ~not_done
-    if done is not None and terminated is None:
+    if done is None:
+        return terminated, truncated
+    if terminated is None:
         terminated = done if truncated is None else done & ~truncated
-    elif done is not None and terminated is not None:
-        truncated = done & ~terminated if truncated is None else truncated | (done & ~terminated)
+    else:
+        other_ends = done & ~terminated
+        truncated = other_ends if truncated is None else truncated | other_ends
     return terminated, truncated

@@ -4,8 +4,8 @@ import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +15,9 @@ from numpy.lib import format as npy
 
 from mmreplay.formats.common import columns, record
 from mmreplay.formats.common.columns import Column, Lazy
+
+MAGIC = b"\x93NUMPY"
+_MACOS_EXTRAS = "__MACOSX/"  # the folder that macOS adds to a zip file
 
 
 def header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -36,7 +39,8 @@ def stored(file: IO[bytes], offset: int, shape: tuple[int, ...], dtype: np.dtype
     """The array whose bytes lie at an offset of a file."""
     if not shape:
         return _values(file, offset, 1, dtype).reshape(())
-    rows, width = shape[0], math.prod(shape[1:])
+    rows = shape[0]
+    width = math.prod(shape[1:])
 
     def by_rows(start: int, stop: int) -> np.ndarray:
         at = offset + start * width * dtype.itemsize
@@ -48,9 +52,11 @@ def stored(file: IO[bytes], offset: int, shape: tuple[int, ...], dtype: np.dtype
         block = np.empty((width, stop - start), dtype)
         for index in range(width):
             block[index] = _values(file, offset + (index * rows + start) * dtype.itemsize, stop - start, dtype)
-        return block.reshape(*shape[:0:-1], stop - start).T
+        return block.reshape(*reversed(shape[1:]), stop - start).T
 
-    return columns.buffered(Lazy(shape, dtype, by_columns), rows or 1) if fortran else Lazy(shape, dtype, by_rows)
+    if fortran:
+        return columns.buffered(Lazy(shape, dtype, by_columns), rows or 1)
+    return Lazy(shape, dtype, by_rows)
 
 
 def read(file: IO[bytes], cleanup: ExitStack, *, packed: bool = False) -> Column:
@@ -80,21 +86,30 @@ def read(file: IO[bytes], cleanup: ExitStack, *, packed: bool = False) -> Column
     return columns.buffered(Lazy(shape, dtype, rows))
 
 
+@contextmanager
+def naming_bad_zip(file: Path) -> Iterator[None]:
+    """zipfile's errors do not say which file they are about."""
+    try:
+        yield
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{file.name}: {error}") from error
+
+
 def members(archive: zipfile.ZipFile, cleanup: ExitStack) -> dict[str, Column]:
     """The arrays of an ``.npz`` file."""
-    names = [name for name in archive.namelist() if name.endswith(".npy") and not name.startswith("__MACOSX/")]
+    names = [name for name in archive.namelist() if name.endswith(".npy") and not name.startswith(_MACOS_EXTRAS)]
     return {name.removesuffix(".npy"): read(archive.open(name), cleanup, packed=True) for name in names}
 
 
 def others(archive: zipfile.ZipFile) -> list[str]:
     """The files of an archive that are not arrays."""
-    names = (name for name in archive.namelist() if not name.startswith("__MACOSX/") and name != record.SIDECAR)
+    names = (name for name in archive.namelist() if not name.startswith(_MACOS_EXTRAS) and name != record.SIDECAR)
     return [name for name in names if not name.endswith((".npy", "/"))]
 
 
 def write(file: IO[bytes], column: Column) -> None:
     if columns.is_text(column):  # Objects would be pickled, so each text gets the room of the longest.
-        longest = max(len(text) for _, texts in columns.pieces(column) for text in texts.flat)
+        longest = max(max(map(len, texts.flat)) for _, texts in columns.pieces(column))
         column = columns.recast(column, column.shape[1:], np.dtype(f"<U{max(1, longest)}"))
     description: dict[str, Any] = {"descr": column.dtype.str, "fortran_order": False, "shape": column.shape}
     npy.write_array_header_1_0(file, description)

@@ -17,13 +17,15 @@ from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import npy
 from mmreplay.formats.common.columns import Column
 
-_SMALLEST_LEFT = 512  # bytes
-_ENTRIES_AN_ARRAY = 6
+_SMALLEST_LEFT = 512  # Fewer bytes than this are read at once, and not left in the file.
+_ENTRIES_AN_ARRAY = 6  # How far back in the memo the tuples that describe an array can lie.
 _PLACEHOLDERS = ((0,), (None, (0,), b"b"))  # what NumPy passes to _reconstruct for every array
 _INERT = ("stable_baselines3.", "sb3_contrib.", "gymnasium.spaces.", "gym.spaces.", "numpy.random.")
 
 
 class _Extent(NamedTuple):
+    """Where some bytes lie in the file."""
+
     offset: int
     size: int
 
@@ -46,7 +48,8 @@ class _Dtype:
         self.value = np.dtype(code)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.value = self.value.newbyteorder(state[1])
+        byte_order = state[1]
+        self.value = self.value.newbyteorder(byte_order)
 
 
 class Array:
@@ -103,17 +106,21 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 
 
 def _skipping(size_format: str) -> Callable[[Any], None]:
+    """An opcode's handler that gives an _Extent in place of many bytes. Their number comes first, in this format."""
+
     def load_bytes(self: Any) -> None:
         (size,) = struct.unpack(size_format, self.read(struct.calcsize(size_format)))
         if size < _SMALLEST_LEFT:
             self.append(self.read(size))
             return
-        frame, offset = self._unframer.current_frame, self.file.tell()
+        frame = self._unframer.current_frame
+        offset = self.file.tell()
         if frame is None:
             self.file.seek(size, io.SEEK_CUR)
         else:  # The whole frame has been read from the file already.
             position = frame.tell()
-            offset -= frame.seek(0, io.SEEK_END) - position
+            frame_size = frame.seek(0, io.SEEK_END)
+            offset -= frame_size - position
             frame.seek(position + size)
         self.append(_Extent(offset, size))
 
@@ -134,9 +141,11 @@ def _build(self: Any) -> None:
     """NumPy makes the tuples that describe an array for that array alone. For a million frames, they add up."""
     state = self.stack[-1]
     pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
-    if isinstance(array := self.stack[-1], Array) and isinstance(array.data, _Extent):
+    built = self.stack[-1]
+    if isinstance(built, Array) and isinstance(built.data, _Extent):
         for index in range(max(0, len(self.memo) - _ENTRIES_AN_ARRAY), len(self.memo)):
-            if (entry := self.memo[index]) is state or (type(entry) is tuple and entry in _PLACEHOLDERS):
+            entry = self.memo[index]
+            if entry is state or (type(entry) is tuple and entry in _PLACEHOLDERS):
                 self.memo[index] = None
 
 
@@ -154,10 +163,12 @@ class _Unpickler(pickle._Unpickler):
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, encoding="latin1")
-        self.file, self.memo = file, _Memo()
+        self.file = file
+        self.memo = _Memo()
 
     def find_class(self, module: str, name: str) -> Any:
-        known = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins"), name
+        usual_module = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
+        known = (usual_module, name)
         if known == ("numpy", "ndarray"):  # It is only ever an argument of _reconstruct.
             return None
         if known in _ALLOWED:

@@ -44,7 +44,8 @@ def parse(text: Any) -> Record | None:
 
 
 def read_sidecar(folder: Path) -> Record | None:
-    return parse((folder / SIDECAR).read_bytes()) if (folder / SIDECAR).is_file() else None
+    file = folder / SIDECAR
+    return parse(file.read_bytes()) if file.is_file() else None
 
 
 def companion(file: Path) -> Path:
@@ -62,6 +63,7 @@ def checksum(file: Path) -> int:
 
 def listing(folder: Path) -> int:
     """A checksum of the names of all the files in a folder."""
-    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names if name not in _UNLISTED)
-    names = (os.path.relpath(file, folder) for file in files)
-    return zlib.crc32(os.fsencode("\0".join(sorted(names))))
+    paths = []
+    for parent, _, names in os.walk(folder):
+        paths += [os.path.relpath(Path(parent, name), folder) for name in names if name not in _UNLISTED]
+    return zlib.crc32(os.fsencode("\0".join(sorted(paths))))

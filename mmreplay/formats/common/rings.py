@@ -32,7 +32,8 @@ class SavedRing(NamedTuple):
             raise ArgumentError(
                 f"the ring's size is given as {self.size:,}, but its arrays have {counted(rows, 'row')}"
             )
-        return [(self.offset + self.oldest, self.offset + self.size), (self.offset, self.offset + self.oldest)]
+        oldest = self.offset + self.oldest
+        return [(oldest, self.offset + self.size), (self.offset, oldest)]
 
 
 def starts(ring_list: Sequence[SavedRing], rows: int) -> np.ndarray:
@@ -55,7 +56,8 @@ def by_counters(values: dict[str, Any], rows: int, job: Job) -> list[SavedRing] 
     """The ring, if the arrays were saved from one with its counters."""
     numbers = {key.lower(): int(value) for key, value in values.items() if isinstance(value, int | float)}
     name = next((name for name in _CURSORS if name in numbers), None)
-    cursor, size = numbers.get(name or "", 0), numbers.get("size")
+    cursor = 0 if name is None else numbers[name]
+    size = numbers.get("size")
     if name is None and (size is None or size == rows):
         _refuse_other_counters(values, rows, job)
     if name is None and size is None:
@@ -67,10 +69,12 @@ def by_counters(values: dict[str, Any], rows: int, job: Job) -> list[SavedRing] 
                 f"If they are not, pass --map {name}=size. If they are, save full=True beside it. "
                 f"If it is not a ring's cursor, --map {name}="
             )
-        size = rows if numbers.get("full", not cursor) else min(cursor, rows)
+        is_full = numbers.get("full", cursor == 0)
+        size = rows if is_full else min(cursor, rows)
     if min(cursor, size) < 0:
         raise ArgumentError(f"the ring's counters are negative: {cursor} and {size}")
     if size < rows:
         counter = "size" if "size" in numbers else name
         job.notes.append(f"Took the first {size:,} of {rows:,} rows, as {counter} says. To take all: --map {counter}=")
-    return [SavedRing(cursor % size if size else 0, size)]
+    oldest = cursor % size if size else 0
+    return [SavedRing(oldest, size)]

@@ -15,9 +15,15 @@ from mmreplay.formats.common.record import SIDECAR, Record
 from mmreplay.values import trees
 from mmreplay.values.wording import listed
 
-OBS, ACTION, REWARD, TERMINATED, TRUNCATED = ("obs",), ("action",), ("reward",), ("terminated",), ("truncated",)
-LEFT_OUT, EPISODES = "(left out)", "(episodes)"  # where an array goes that does not become a field
-_PIECE_COST = 4 << 10
+OBS = ("obs",)
+ACTION = ("action",)
+REWARD = ("reward",)
+TERMINATED = ("terminated",)
+TRUNCATED = ("truncated",)
+# Where an array is said to go if it does not become a field.
+LEFT_OUT = "(left out)"
+EPISODES = "(episodes)"
+_PIECE_COST = 4 << 10  # the bytes that a piece counts for beyond its values, so that tiny ones do not pile up
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,8 @@ class Job:
 
     def leave_out(self, keys: Iterable[str], reason: str, most: int = 12) -> None:
         """Note that these are not imported. The caller may have named them with --map, to say the same."""
-        self.route(keys := list(keys), LEFT_OUT)
+        keys = list(keys)
+        self.route(keys, LEFT_OUT)
         self.rename = {old: new for old, new in self.rename.items() if new or old not in keys}
         if keys:
             self.notes.append(f"Left out {listed(keys, most)}: {reason}")
@@ -89,22 +96,34 @@ class ImportStream:
 
 def ahead(source: ImportStream, most_bytes: int) -> list[Piece]:
     """The first pieces, which the source will still give."""
-    held, size = list[Piece](), 0
-    while size < most_bytes and (piece := next(source.pieces, None)) is not None:
+    held: list[Piece] = []
+    size = 0
+    while size < most_bytes:
+        piece = next(source.pieces, None)
+        if piece is None:
+            break
         held.append(piece)
         size += sum(value.nbytes for value in piece.values.values()) + _PIECE_COST
-    waiting = deque(held)
-    source.pieces = chain((waiting.popleft() for _ in range(len(held))), source.pieces)
+    source.pieces = put_back(held, source.pieces)
     return held
+
+
+def put_back(taken: list[Piece], rest: Iterator[Piece]) -> Iterator[Piece]:
+    """The pieces that were taken, and then the rest. It lets go of each as it gives it."""
+    waiting = deque(taken)
+    return chain((waiting.popleft() for _ in range(len(taken))), rest)
 
 
 def other_files(folder: Path, used: Iterable[Path]) -> list[str]:
     """What a folder has beside these files and the folders that they are in."""
-    known = {folder / SIDECAR, *(path for file in used for path in (file, *file.parents))}
-    inside = (
-        entry for parent in known if parent.is_dir() and parent.is_relative_to(folder) for entry in parent.iterdir()
-    )
-    return sorted(e.relative_to(folder).as_posix() for e in inside if e not in known and not e.name.startswith("."))
+    known = {folder / SIDECAR}
+    for file in used:
+        known.update([file, *file.parents])
+    others = []
+    for parent in known:
+        if parent.is_dir() and parent.is_relative_to(folder):
+            others += [entry for entry in parent.iterdir() if entry not in known and not entry.name.startswith(".")]
+    return sorted(entry.relative_to(folder).as_posix() for entry in others)
 
 
 def twin(path: trees.Path) -> trees.Path:
@@ -114,4 +133,5 @@ def twin(path: trees.Path) -> trees.Path:
 
 def by_number(name: str) -> list[Any]:
     """A sort key that puts demo_2 before demo_10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+    parts = re.split(r"([0-9]+)", name)  # Every second one is a number.
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -2,28 +2,42 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from mmreplay.formats.common import columns
 from mmreplay.formats.common.record import Record
-from mmreplay.formats.common.source import OBS, Piece, twin
+from mmreplay.formats.common.source import OBS, Piece, put_back, twin
 from mmreplay.store.advice import find_stacking
 from mmreplay.values import trees
 
 Stacks = dict[trees.Path, tuple[int, int]]  # the number of frames and their axis, by leaf
-_VOTES = 32
-_MOST_BYTES = 64 << 20
-_MOST_PIECES = 256
+_VOTES = 32  # This many steps settle a leaf, and no more are read than
+_MOST_BYTES = 64 << 20  # these bytes
+_MOST_PIECES = 256  # or these pieces.
 
 
 def _vote(obs: np.ndarray, after: np.ndarray) -> tuple[int, int] | None:
-    if obs.ndim == 2:  # a stack of vectors
-        found = find_stacking(obs[None, ..., None], after[None, ..., None])
-        return (found[0], 0) if found else None
-    return find_stacking(obs[None], after[None])
+    if obs.ndim != 2:
+        return find_stacking(obs[None], after[None])
+    found = find_stacking(obs[None, ..., None], after[None, ..., None])  # It may be a stack of vectors.
+    if found is None:
+        return None
+    frames, _ = found
+    return frames, 0
+
+
+def _votes(path: trees.Path, piece: Piece, previous: Piece | None) -> list[tuple[int, int] | None]:
+    """What each of the first steps that change this leaf says about its stacking."""
+    obs = piece.values[path]
+    after = piece.values.get(twin(path))
+    if after is None:  # Each observation is compared with the next of its environment instead.
+        if previous is not None:
+            obs = np.concatenate([previous.values[path][-piece.envs :], obs])
+        after = obs[piece.envs :]
+    changed = np.flatnonzero(columns.differ(obs[: len(after)], after))[:_VOTES]
+    return [_vote(obs[row], after[row]) for row in changed]
 
 
 def detect(pieces: Iterator[Piece]) -> tuple[Stacks, Iterator[Piece]]:
@@ -32,31 +46,37 @@ def detect(pieces: Iterator[Piece]) -> tuple[Stacks, Iterator[Piece]]:
     held: list[Piece] = []
     size = 0
     for piece in pieces:
+        previous = held[-1] if held else None
         held.append(piece)
         size += sum(value.nbytes for value in piece.values.values())
         for path, obs in piece.values.items():
             if path[0] == "obs" and obs.ndim > 2 and columns.is_numeric(obs):
-                after = piece.values.get(twin(path))
-                if after is None:
-                    obs = np.concatenate([*(before.values[path][-piece.envs :] for before in held[-2:-1]), obs])
-                    after = obs[piece.envs :]
-                changed = np.flatnonzero(columns.differ(obs[: len(after)], after))[:_VOTES]
-                votes.setdefault(path, Counter()).update(_vote(obs[row], after[row]) for row in changed)
-        if size >= _MOST_BYTES or len(held) >= _MOST_PIECES or all(v.total() >= _VOTES for v in votes.values()):
+                votes.setdefault(path, Counter()).update(_votes(path, piece, previous))
+        is_settled = all(count.total() >= _VOTES for count in votes.values())
+        if is_settled or size >= _MOST_BYTES or len(held) >= _MOST_PIECES:
             break
-    winners = {path: count.most_common(1)[0][0] for path, count in votes.items() if count}
-    again = (held.pop(0) for _ in range(len(held)))
-    return {path: winner for path, winner in winners.items() if winner}, chain(again, pieces)
+    stacks = {}
+    for path, count in votes.items():
+        for winner, _ in count.most_common(1):
+            if winner is not None:
+                stacks[path] = winner
+    return stacks, put_back(held, pieces)
 
 
 def recorded(record: Record, piece: Piece) -> Stacks:
-    stacks = {tuple(entry["path"]): (entry["stack"], entry["axis"]) for entry in record.fields.values()}
-    return {path: stack for path, stack in stacks.items() if path[0] == "obs" and stack[0] > 1 and path in piece.values}
+    """The stacks among the piece's observations, as an export's record has them."""
+    stacks = {}
+    for entry in record.fields.values():
+        path = tuple(entry["path"])
+        if path[0] == "obs" and entry["stack"] > 1 and path in piece.values:
+            stacks[path] = (entry["stack"], entry["axis"])
+    return stacks
 
 
 def settings(stacks: Stacks) -> tuple[Any, Any]:
     """``frame_stack`` and ``stack_axis``."""
     if not stacks or OBS in stacks:
         return stacks.get(OBS, (1, 0))
-    frames, axes = (trees.build((path[1:], stack[part]) for path, stack in stacks.items()) for part in (0, 1))
-    return frames, axes
+    frame_stack = trees.build((path[1:], frames) for path, (frames, _) in stacks.items())
+    stack_axis = trees.build((path[1:], axis) for path, (_, axis) in stacks.items())
+    return frame_stack, stack_axis

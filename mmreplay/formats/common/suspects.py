@@ -14,7 +14,7 @@ from mmreplay.formats.common.source import Job
 from mmreplay.values.wording import counted
 
 MASKS = ("used",), ("unused",)  # the fields that say which rows are steps
-_SPARSE = 1 / 3
+_SPARSE = 1 / 3  # A flag that is set in no more than this share of the rows could mark the ends of episodes.
 _ABOUT_EPISODES = re.compile(
     r".*(episode|traj|rollout|reset|boundar|terminal|terminat|truncat|timeout|timelimit|done|gameover).*"
     r"|(is|new)?(ep|start|begin|end|last|final|first)s?(flag|step)?"
@@ -35,7 +35,8 @@ def speaks_of_episodes(key: str) -> bool:
 def restarts(values: np.ndarray) -> np.ndarray | None:
     """Where a counter or a clock goes back to its beginning, if the values are like one's."""
     back = np.append(False, values[1:] <= values[:-1])
-    return back if back.any() and back.mean() <= 1 / 2 and (values[back] == values.min()).all() else None
+    is_counter = back.any() and back.mean() <= 1 / 2 and (values[back] == values.min()).all()
+    return back if is_counter else None
 
 
 def _changes(values: np.ndarray) -> np.ndarray | None:
@@ -50,30 +51,46 @@ def _values(column: Column) -> np.ndarray | None:
     if not columns.is_numeric(column) or column.dtype.kind == "c" or math.prod(column.shape[1:]) != 1:
         return None
     values = column[:].ravel()
-    return None if (values == values[:1]).all() else values.astype(np.int8) if values.dtype == bool else values
+    if (values == values[:1]).all():
+        return None
+    return values.astype(np.int8) if values.dtype == bool else values
 
 
 def _as_flags(values: np.ndarray | None) -> np.ndarray | None:
-    return values != 0 if values is not None and ((values == 0) | (values == 1)).all() else None
+    """None unless they are all 0 or 1."""
+    if values is None or not ((values == 0) | (values == 1)).all():
+        return None
+    return values != 0
+
+
+def _how_to_keep(key: str) -> str:
+    return f"To keep it as a plain field, --map {key}={key}"
 
 
 def check_mask(key: str, column: Column, lasts: np.ndarray, job: Job) -> None:
     """A mask that is only ever off at an episode's last row is one for bootstrapping, and every row is a step."""
-    flags = _as_flags(_values(column)) if _ABOUT_ROWS.fullmatch(_name(key)) and key not in job.settled else None
-    if flags is not None and not (_name(key).startswith("mask") and lasts[~flags].all()):
-        raise ArgumentError(
-            f"{key} may say which rows are steps. If it is true for those, pass --map {key}=used, and if it is true "
-            f"for the others, --map {key}=unused. If it is false where an episode terminates, --map {key}=not_done. "
-            f"To keep it as a plain field, --map {key}={key}"
-        )
+    if key in job.settled or not _ABOUT_ROWS.fullmatch(_name(key)):
+        return
+    flags = _as_flags(_values(column))
+    if flags is None or (_name(key).startswith("mask") and lasts[~flags].all()):
+        return
+    raise ArgumentError(
+        f"{key} may say which rows are steps. If it is true for those, pass --map {key}=used, and if it is true "
+        f"for the others, --map {key}=unused. If it is false where an episode terminates, --map {key}=not_done. "
+        f"{_how_to_keep(key)}"
+    )
 
 
 def used_rows(names: naming.Names, arrays: Mapping[str, Column], job: Job) -> tuple[np.ndarray | None, list[str]]:
     """Which rows are steps, if any arrays say so; and their keys."""
-    keys = {key: path == ("used",) for path, key in names.fields.items() if path in MASKS}
-    job.route(keys, "(rows in use)")
-    masks = [columns.flags(arrays[key], key) == sense for key, sense in keys.items()]
-    return np.all(masks, axis=0) if masks else None, list(keys)
+    paths = {key: path for path, key in names.fields.items() if path in MASKS}
+    job.route(paths, "(rows in use)")
+    masks = []
+    for key, path in paths.items():
+        flags = columns.flags(arrays[key], key)
+        masks.append(flags if path == ("used",) else ~flags)
+    used = np.all(masks, axis=0) if masks else None
+    return used, list(paths)
 
 
 class Known(NamedTuple):
@@ -89,35 +106,43 @@ class Known(NamedTuple):
         return np.append(self.starts[1:], True)
 
     def check_column(self, key: str, column: Column, job: Job) -> None:
+        """For an extra field with a row for each step."""
         if key in job.settled:
             return
         check_mask(key, column, self.lasts, job)
         self._check_owner(key, column)
-        if (values := _values(column)) is None:
+        values = _values(column)
+        if values is None:
             return
-        is_named, keep = bool(_ABOUT_EPISODES.fullmatch(_name(key))), f"To keep it as a plain field, --map {key}={key}"
-        if (flags := _as_flags(values)) is not None:
+        is_named = bool(_ABOUT_EPISODES.fullmatch(_name(key)))
+        flags = _as_flags(values)
+        if flags is not None:
             rare = flags if flags.mean() <= 1 / 2 else ~flags
-            if self.lasts[rare].all() or self.starts[rare].all():
+            if self.lasts[rare].all() or self.starts[rare].all():  # It agrees with what is known.
                 return
-            is_needed = not self.is_marked and not (self.has_next and self.has_terminated)
-            if is_named or (is_needed and rare.mean() <= _SPARSE):
+            may_miss_ends = not self.is_marked and not (self.has_next and self.has_terminated)
+            if is_named or (may_miss_ends and rare.mean() <= _SPARSE):
                 roles = "terminated, truncated or done (either) for an episode's last step, first for its first"
                 raise ArgumentError(
                     f"{key} is a flag, set in {flags.sum():,} of {counted(len(flags), 'row')}, that may mark episodes "
-                    f"or unused rows. Say which with --map {key}=ROLE: {roles}, or not_done, used or unused. {keep}"
+                    f"or unused rows. Say which with --map {key}=ROLE: {roles}, or not_done, used or unused. "
+                    f"{_how_to_keep(key)}"
                 )
-        if flags is not None and (self.is_marked or _changes(values) is None):
-            return
+            if self.is_marked or _changes(values) is None:  # Or else it may number two episodes.
+                return
+        if not self.has_next:
+            self._check_index(key, values, is_named, job)
+
+    def _check_index(self, key: str, values: np.ndarray, is_named: bool, job: Job) -> None:
+        """For values that may number the episodes, or the steps of each."""
         for role, marks in (("episode_index", _changes(values)), ("step_index", restarts(values))):
-            if marks is not None and not self.starts[marks].all() and not self.has_next:
-                if self.is_marked and not is_named:
-                    job.notes.append(
-                        f"{key} looks like an {role}, but was not followed: other arrays mark the episodes"
-                    )
-                    return
-                what = "number the episodes" if role == "episode_index" else "count each episode's steps"
-                raise ArgumentError(f"{key} may {what}. If it does, pass --map {key}={role}. {keep}")
+            if marks is None or self.starts[marks].all():
+                continue
+            if self.is_marked and not is_named:
+                job.notes.append(f"{key} looks like an {role}, but was not followed: other arrays mark the episodes")
+                return
+            what = "number the episodes" if role == "episode_index" else "count each episode's steps"
+            raise ArgumentError(f"{key} may {what}. If it does, pass --map {key}={role}. {_how_to_keep(key)}")
 
     def _check_owner(self, key: str, column: Column) -> None:
         """For values of any kind that may tell whose a row is, such as an episode's seed or an environment's number."""
@@ -126,26 +151,30 @@ class Known(NamedTuple):
             return
         values = column[:].ravel()
         changes = np.append(False, columns.differ(values[1:], values[:-1]))
+        if self.starts[changes].all():
+            return
         is_flag = values.dtype.kind in "biuf" and _as_flags(values) is not None
-        if not self.starts[changes].all() and (is_env or (changes.mean() <= 1 / 2 and not is_flag)):
+        if is_env or (changes.mean() <= 1 / 2 and not is_flag):
             raise ArgumentError(
                 f"{key} changes within an episode, so a step could lead to a row that is not its successor. If rows "
                 f"take turns, sort them by {key} and time. If every change begins an episode, pass "
-                f"--map {key}=episode_index. To keep it as a plain field, --map {key}={key}"
+                f"--map {key}=episode_index. {_how_to_keep(key)}"
             )
 
     def check_list(self, key: str, numbers: np.ndarray, job: Job) -> None:
         """For an array of whole numbers with fewer rows than the steps have."""
-        rows, is_named = (
-            len(self.starts),
-            bool(_ABOUT_EPISODES.fullmatch(_name(key)) or _ABOUT_SPLITS.fullmatch(_name(key))),
-        )
+        rows = len(self.starts)
+        is_named = bool(_ABOUT_EPISODES.fullmatch(_name(key)) or _ABOUT_SPLITS.fullmatch(_name(key)))
         if key in job.settled or self.has_next or numbers.min() < 0 or (self.is_marked and not is_named):
             return
-        readings = [numbers, numbers + 1] if (np.diff(numbers) > 0).all() and numbers[-1] <= rows else []
-        readings += [numbers.cumsum()] if numbers.sum() == rows else []
-        starts = np.append(self.starts, [True, True])
-        if readings and (is_named or len(numbers) > 1) and not any(starts[edges].all() for edges in readings):
+        readings = []  # the rows that would begin episodes, for each thing that the numbers could be
+        if (np.diff(numbers) > 0).all() and numbers[-1] <= rows:
+            readings += [numbers, numbers + 1]  # first rows, or last ones
+        if numbers.sum() == rows:
+            readings.append(numbers.cumsum())  # lengths
+        starts = np.append(self.starts, [True, True])  # A reading can reach two rows past the last.
+        agrees = any(starts[edges].all() for edges in readings)
+        if readings and (is_named or len(numbers) > 1) and not agrees:
             raise ArgumentError(
                 f"{key} may say where the episodes are. Say how with --map {key}=ROLE: episode_starts for the first "
                 f"row of each, episode_ends for the row after its last, or episode_lengths. To leave it out, "

@@ -1,5 +1,6 @@
 """Tables with a row for each step, in which a vector may be spread over numbered columns."""
 
+import io
 import math
 import pickle
 import re
@@ -17,7 +18,7 @@ from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import Job
 
 EPISODE = "episode_index"
-_NUMBERED = re.compile(r"(.*?[^0-9_.\- \[])((?:[_.\- \[]*[0-9]{1,6}\]?)+)")
+_NUMBERED = re.compile(r"(?P<stem>.*?[^0-9_.\- \[])(?P<numbers>(?:[_.\- \[]*[0-9]{1,6}\]?)+)")
 _ROW_NUMBERS = re.compile(r"|unnamed: 0|__index_level_0__", re.IGNORECASE)
 
 
@@ -28,7 +29,8 @@ class Spool:
         self._file = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
 
     def put(self, block: np.ndarray) -> int:
-        place = self._file.seek(0, 2)
+        """Returns the block's place in the file."""
+        place = self._file.seek(0, io.SEEK_END)
         pickle.dump(block, self._file)  # It is this process's own file, which has no name.
         return place
 
@@ -52,67 +54,85 @@ class Spool:
 
 
 def stacked(members: list[Column], shape: Iterable[int]) -> Column:
-    dtype = members[0].dtype if columns.is_text(members[0]) else np.result_type(*(member.dtype for member in members))
-    shape = (*shape, *members[0].shape[1:])
+    """One column, whose rows have this shape and hold the members' values in order."""
+    first = members[0]
+    dtype = first.dtype if columns.is_text(first) else np.result_type(*(member.dtype for member in members))
+    shape = (*shape, *first.shape[1:])
 
     def read(start: int, stop: int) -> np.ndarray:
         return np.stack([member[start:stop] for member in members], 1, dtype=dtype).reshape(stop - start, *shape)
 
-    return Lazy((members[0].shape[0], *shape), dtype, read)
+    return Lazy((first.shape[0], *shape), dtype, read)
+
+
+def _is_vector(stem: str, group: dict[tuple[int, ...], str]) -> bool:
+    """Not so for s1 and s2, which are two observations, nor for a lone column, unless its number is 0."""
+    if sorted(group.values()) == [f"{stem}1", f"{stem}2"] and naming.role_of(stem) == "obs":
+        return False
+    return len(group) > 1 or not any(min(group))
 
 
 def vectors(names: Iterable[str]) -> dict[str, dict[tuple[int, ...], str]]:
     """By its name, the columns of each vector, by their indexes."""
     groups: dict[str, dict[tuple[int, ...], str]] = {}
     for name in names:
-        if match := _NUMBERED.fullmatch(name):
-            index = tuple(map(int, re.findall(r"[0-9]+", match[2])))
-            stem = match[1]
-            if len(index) > 1 and match[2][0] == "2" and naming.role_of(f"{stem}2") == "next_obs":  # as in obs2_0
-                stem, index = f"{stem}2", index[1:]
-            if (other := groups.setdefault(stem, {}).setdefault(index, name)) != name:
-                raise ArgumentError(f"the columns {other!r} and {name!r} are the same entry of {stem}. Rename one")
+        match = _NUMBERED.fullmatch(name)
+        if match is None:
+            continue
+        stem = match["stem"]
+        index = tuple(map(int, re.findall(r"[0-9]+", match["numbers"])))
+        if len(index) > 1 and match["numbers"].startswith("2") and naming.role_of(f"{stem}2") == "next_obs":
+            stem += "2"  # as in obs2_0
+            index = index[1:]
+        other = groups.setdefault(stem, {}).setdefault(index, name)
+        if other != name:
+            raise ArgumentError(f"the columns {other!r} and {name!r} are the same entry of {stem}. Rename one")
+    return {stem: dict(sorted(group.items())) for stem, group in groups.items() if _is_vector(stem, group)}
 
-    def is_vector(stem: str, group: dict[tuple[int, ...], str]) -> bool:
-        is_pair = sorted(group.values()) == [f"{stem}1", f"{stem}2"] and naming.role_of(stem) == "obs"
-        return not is_pair and (len(group) > 1 or not any(min(group)))
 
-    return {stem: dict(sorted(group.items())) for stem, group in groups.items() if is_vector(stem, group)}
-
-
-def _shape(stem: str, group: Mapping[tuple[int, ...], str]) -> tuple[int, ...] | str:
-    """Or what is wrong with it."""
+def _shape(group: Mapping[tuple[int, ...], str]) -> tuple[int, ...] | str:
+    """The shape that a vector's indexes fill, counting from 0 or 1. Or else what is wrong with them."""
     if len({len(index) for index in group}) > 1:
         return "do not all have as many numbers in their names"
-    low, high = np.min(list(group), axis=0).clip(0, 1), np.max(list(group), axis=0)
+    low = np.min(list(group), axis=0).clip(0, 1)
+    high = np.max(list(group), axis=0)
     shape = tuple((high - low + 1).tolist())
     if math.prod(shape) == len(group):
         return shape
-    gap = next(index for at in np.ndindex(*shape) if (index := tuple((low + at).tolist())) not in group)
+    expected = (tuple((low + at).tolist()) for at in np.ndindex(*shape))
+    gap = next(index for index in expected if index not in group)
     return f"lack number {'_'.join(map(str, gap))}"
 
 
 def _nested(name: str) -> str:
+    """Within a standard field, a dot parts keys, as in obs.pixels."""
     head = re.split(r"[./]", name)[0]
     return name.replace(".", "/") if naming.role_of(head) in ("obs", "next_obs", "action", "reward") else name
 
 
 def gathered(table: Mapping[str, Column], job: Job, spool: Spool | None = None) -> dict[str, Column]:
     """The arrays of a table. A column that the caller names is left on its own."""
-    job.leave_out(numbers := list(filter(_ROW_NUMBERS.fullmatch, table)), "a column with no name")
-    arrays = {name: column for name, column in table.items() if name not in numbers}
+    row_numbers = [name for name in table if _ROW_NUMBERS.fullmatch(name)]
+    job.leave_out(row_numbers, "a column with no name")
+    arrays = {name: column for name, column in table.items() if name not in row_numbers}
     for stem, group in vectors(name for name in arrays if name not in job.rename).items():
-        members, shape = [arrays[name] for name in group.values()], _shape(stem, group)
-        if len({(member.shape, columns.is_text(member), columns.is_storable(member)) for member in members}) > 1:
-            shape = "do not all hold the same kind of value"
+        names = list(group.values())
+        members = [arrays[name] for name in names]
+        kinds = {(member.shape, columns.is_text(member), columns.is_storable(member)) for member in members}
+        shape_or_problem = _shape(group)
+        if len(kinds) > 1:
+            shape_or_problem = "do not all hold the same kind of value"
         if stem in arrays:
-            shape = f"stand beside one that is named just {stem}"
-        if isinstance(shape, str):
-            if naming.role_of(_nested(stem)) is None:
+            shape_or_problem = f"stand beside one that is named just {stem}"
+        if isinstance(shape_or_problem, str):
+            if naming.role_of(_nested(stem)) is None:  # Each stays an extra field of its own.
                 continue
-            raise FieldError(f"the columns {', '.join(list(group.values())[:3])}, ... {shape}")
-        arrays = {name: column for name, column in arrays.items() if name not in set(group.values())}
-        arrays[stem] = stacked(members if spool is None else list(map(spool.copy, members)), shape)
+            raise FieldError(f"the columns {', '.join(names[:3])}, ... {shape_or_problem}")
+        for name in names:
+            del arrays[name]
+        if spool is not None:
+            members = [spool.copy(member) for member in members]
+        arrays[stem] = stacked(members, shape_or_problem)
     return {name if name in job.rename else _nested(name): column for name, column in arrays.items()}
 
 

@@ -18,10 +18,13 @@ NOT_JSON = "pickled, a link, too large, or not something that JSON holds"
 
 
 def _plain(value: Any) -> Any:
+    """In Python's own types. An array that cannot be meta gives something that JSON does not hold."""
     if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist() if value.size <= limits.META_BYTES and value.dtype.kind != "V" else NotImplemented
+        if value.size > limits.META_BYTES or value.dtype.kind == "V":
+            return NotImplemented
+        value = value.tolist()
     if isinstance(value, list):
-        return list(map(_plain, value))
+        return [_plain(item) for item in value]
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
@@ -29,12 +32,14 @@ def as_json(values: Mapping[str, Any], most: int) -> dict[str, Any]:
     """Those of the values that JSON holds, and that fit in this many bytes with the smaller ones."""
     found: dict[str, Any] = {}
     for key, value in values.items():
-        if not (isinstance(value, np.ndarray) and value.dtype == object and not value.shape):
+        is_unread = isinstance(value, np.ndarray) and value.dtype == object and not value.shape
+        if not is_unread:
             with suppress(ArgumentError):
                 found |= checks.meta({key: _plain(value)}, most=most)
     sizes = {key: len(json.dumps({key: value})) for key, value in found.items()}
     while sum(sizes.values()) > most:
-        del sizes[max(sizes, key=sizes.__getitem__)]
+        largest = max(sizes, key=sizes.__getitem__)
+        del sizes[largest]
     return {key: found[key] for key in sizes}
 
 
@@ -48,7 +53,8 @@ def as_meta(values: Mapping[str, Any], job: Job) -> dict[str, Any]:
     job.route(values, LEFT_OUT)
     job.route(meta, "(meta)")
     job.leave_out([key for key in wanted if key not in meta], NOT_JSON)
-    return {name if (name := names[key]) in rings.COUNTERS else key: value for key, value in meta.items()}
+    counters = {key: name for key, name in names.items() if name in rings.COUNTERS}
+    return {counters.get(key) or key: value for key, value in meta.items()}
 
 
 def split(
@@ -58,7 +64,8 @@ def split(
     rows = {key: column for key, column in arrays.items() if column.shape}
     single = {key: np.asarray(column) for key, column in arrays.items() if not column.shape}
     for key, value in (attributes or {}).items():
-        key = f"{key} (attribute)" if key in arrays else key
+        if key in arrays:
+            key = f"{key} (attribute)"
         numbers = _plain(value)
         is_list = isinstance(numbers, list) and len(numbers) > 1 and all(type(number) is int for number in numbers)
         if is_list and suspects.speaks_of_episodes(key):

@@ -4,17 +4,25 @@ import os
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmreplay.errors import ArgumentError
 from mmreplay.values import checks
 
-CODEC, PIXELS = "av1", "yuv420p"
-Encoder = tuple[str, dict[str, str]]
-FOR_LEROBOT = "libsvtav1", {"g": "2", "crf": "30", "preset": "12", "svtav1-params": "lp=2"}  # its own, on few threads
-FOR_WATCHING = "libx264", {"crf": "20", "preset": "veryfast"}  # Every player has H.264.
+CODEC = "av1"
+PIXELS = "yuv420p"
+
+
+class Encoder(NamedTuple):
+    name: str
+    options: dict[str, str]
+
+
+# LeRobot's own settings, on few threads.
+FOR_LEROBOT = Encoder("libsvtav1", {"g": "2", "crf": "30", "preset": "12", "svtav1-params": "lp=2"})
+FOR_WATCHING = Encoder("libx264", {"crf": "20", "preset": "veryfast"})  # Every player has H.264.
 _SMALLEST_SIDE = 64
 _FAR_SECONDS = 5  # Seeking is quicker than decoding this much.
 
@@ -31,14 +39,17 @@ class Reader:
     """Finds frames by their time. It keeps one file open, and is quickest when the times rise."""
 
     def __init__(self, shape: tuple[int, ...], fps: float) -> None:
-        self._shape, self._tolerance = shape, 0.5 / fps
+        self._shape = shape
+        self._tolerance = 0.5 / fps  # half a frame, in seconds
         self._path: Path | None = None
         self._file: Any = None
         self._frame: Any = None
         self._frames: Iterator[Any] = iter(())
 
     def close(self) -> None:
-        self._frames, self._frame, self._path = iter(()), None, None
+        self._frames = iter(())
+        self._frame = None
+        self._path = None
         if self._file is not None:
             self._file.close()
 
@@ -57,7 +68,8 @@ class Reader:
             self._frame = next(self._frames, None)
         if self._frame is None or self._frame.time >= time + self._tolerance:
             raise ArgumentError(f"{path} has no frame at {time:.3f} s, where a step is. It may be cut short")
-        if (shape := (self._frame.height, self._frame.width, 3)) != self._shape:
+        shape = (self._frame.height, self._frame.width, 3)
+        if shape != self._shape:
             raise ArgumentError(f"{path} has frames of the shape {shape}, but the dataset says {self._shape}")
         return np.asarray(self._frame.to_ndarray(format="rgb24"))
 
@@ -69,10 +81,14 @@ class Writer:
     def __init__(self, path: Path, shape: tuple[int, ...], fps: float, encoder: Encoder, comment: str = "") -> None:
         os.environ.setdefault("SVT_LOG", "1")  # Errors only: the encoder prints a page about itself otherwise.
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._file, self.frames, self.bytes = library().open(os.fspath(path), "w", format="mp4"), 0, 0
-        self._file.metadata.update({"comment": comment} if comment else {})
-        self._stream = self._file.add_stream(encoder[0], Fraction(fps).limit_denominator(1001), encoder[1])
-        self._stream.height, self._stream.width, self._stream.pix_fmt = shape[0], shape[1], PIXELS
+        self.frames = 0
+        self.bytes = 0
+        self._file = library().open(os.fspath(path), "w", format="mp4")
+        if comment:
+            self._file.metadata["comment"] = comment
+        self._stream = self._file.add_stream(encoder.name, Fraction(fps).limit_denominator(1001), encoder.options)
+        self._stream.height, self._stream.width = shape[:2]
+        self._stream.pix_fmt = PIXELS
 
     def _encode(self, frame: Any) -> None:
         for packet in self._stream.encode(frame):
@@ -82,7 +98,8 @@ class Writer:
     def write(self, frames: np.ndarray) -> None:
         for pixels in frames:
             frame = library().VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
-            frame.pts, self.frames = self.frames, self.frames + 1
+            frame.pts = self.frames
+            self.frames += 1
             self._encode(frame)
 
     def __enter__(self) -> "Writer":

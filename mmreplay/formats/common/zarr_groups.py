@@ -15,13 +15,22 @@ from mmreplay.formats.common import columns, record
 from mmreplay.formats.common.columns import Column
 from mmreplay.values import checks
 
-MARKERS = (".zgroup", "zarr.json")
+_MARKERS = (".zgroup", "zarr.json")  # the file that makes a folder a group, in Zarr's formats 2 and 3
 _CHUNK_BYTES = 2 << 20
+
+
+def is_group_folder(names: list[str]) -> bool:
+    """Whether a folder with these files is a group."""
+    return any(name in _MARKERS for name in names)
 
 
 def top_of(names: list[str]) -> str | None:
     """Where the root group lies among the names of a zip file, which may have been made of the folder around it."""
-    tops = [name.rpartition("/")[0] for name in names if name.rpartition("/")[2] in MARKERS]
+    tops = []
+    for name in names:
+        folder, _, file = name.rpartition("/")
+        if file in _MARKERS:
+            tops.append(folder)
     return min(tops, key=len, default=None)
 
 
@@ -74,8 +83,11 @@ def attributes(path: Path) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, text in sorted(_descriptions(path, {".zattrs", "zarr.json"})):
         content = json.loads(text)
-        content = content.get("attributes", {}) if "node_type" in content else content
-        found |= {f"{key}/{name}".removeprefix("./"): value for name, value in content.items() if name != record.KEY}
+        if "node_type" in content:  # Format 3 has them within the item's description.
+            content = content.get("attributes", {})
+        for name, value in content.items():
+            if name != record.KEY:
+                found[f"{key}/{name}".removeprefix("./")] = value
     return found
 
 
@@ -102,15 +114,20 @@ def _column(group: Any, key: str, description: dict[str, Any]) -> Column:
 
 def arrays(path: Path, group: Any) -> dict[str, Column]:
     """Every array of the group at ``path``. Zarr's own listing would fail at the first that it cannot open."""
-    described = ((key, json.loads(text)) for key, text in sorted(_descriptions(path, {".zarray", "zarr.json"})))
-    return {key: _column(group, key, description) for key, description in described if "shape" in description}
+    found = {}
+    for key, text in sorted(_descriptions(path, {".zarray", "zarr.json"})):
+        description = json.loads(text)
+        if "shape" in description:
+            found[key] = _column(group, key, description)
+    return found
 
 
 async def _other_writes() -> None:
     """Zarr writes several files at once, and goes on after one has failed. Those would outlive the cleaning up."""
     import asyncio
 
-    if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    if tasks:
         await asyncio.wait(tasks, timeout=5)
 
 
@@ -122,7 +139,8 @@ def creating(path: Path, version: Literal[2, 3], zipped: bool, about: record.Rec
     folder = path.with_name(f"{path.name}.unzipped") if zipped else path
     options: dict[str, Any] = {"zarr_format": version} if newest_format() == 3 else {}
     try:
-        yield (group := zarr.open_group(_folder(folder, read_only=False), mode="w-", **options))
+        group = zarr.open_group(_folder(folder, read_only=False), mode="w-", **options)
+        yield group
     except BaseException:
         if newest_format() == 3:
             from zarr.core.sync import sync
@@ -145,7 +163,8 @@ def write(group: Any, contents: Mapping[str, Column]) -> None:
         rows = min(source.shape[0], max(1, _CHUNK_BYTES // width))
         chunks = (rows, *(max(1, size) for size in source.shape[1:]))
         dtype = str if columns.is_text(source) else source.dtype
-        layout, options = {"shape": source.shape, "dtype": dtype, "chunks": chunks}, {"write_empty_chunks": True}
+        layout = {"shape": source.shape, "dtype": dtype, "chunks": chunks}
+        options = {"write_empty_chunks": True}
         if newest_format() == 2:
             array = group.create(key, **layout, **options)
         else:

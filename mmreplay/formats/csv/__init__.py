@@ -1,6 +1,8 @@
 """``csv``: a table of text with a row for each step. Vectors are numbered columns, or lists in a cell."""
 
 from mmreplay.formats.csv.exports import record_of, write
-from mmreplay.formats.csv.reading import read
+from mmreplay.formats.csv.reading import read, recognises_file, recognises_zip
 
-__all__ = ["read", "record_of", "write"]
+SUFFIXES = (".csv",)
+
+__all__ = ["SUFFIXES", "read", "recognises_file", "recognises_zip", "record_of", "write"]

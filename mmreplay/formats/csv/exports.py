@@ -4,6 +4,7 @@ import csv
 import math
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -26,49 +27,78 @@ def _guarded(text: str) -> str:
 
 
 def record_of(path: Path) -> record.Record | None:
-    about = record.parse(file.read_bytes()) if (file := record.companion(path)).is_file() else None
-    return about if about is not None and about.listing == record.checksum(path) else None
+    """None if the file has changed since the record beside it was written."""
+    companion = record.companion(path)
+    if not companion.is_file():
+        return None
+    about = record.parse(companion.read_bytes())
+    if about is None or about.listing != record.checksum(path):
+        return None
+    return about
 
 
 def _parsed(cells: Sequence[str], dtype: np.dtype) -> np.ndarray:
     if dtype.hasobject:
         return np.array([cell.removeprefix("'") for cell in cells], object)
-    return np.fromiter(map({"b": "True".__eq__, "f": float}.get(dtype.kind, int), cells), dtype, len(cells))
+    if dtype.kind == "b":
+        return np.array([cell == "True" for cell in cells], dtype)
+    parse = float if dtype.kind == "f" else int
+    return np.fromiter(map(parse, cells), dtype, len(cells))
 
 
 def columns_of(path: Path, about: record.Record, job: Job) -> dict[str, Column]:
-    kinds = {key: (tuple(entry["shape"]), entry["dtype"]) for key, entry in about.fields.items()}
-    kinds = {tables.EPISODE: ((), "int64"), **kinds, FIRST: ((), "bool")}
-    dtypes = {key: columns.TEXT if name == "text" else np.dtype(name) for key, (_, name) in kinds.items()}
-    spool, places, rows = tables.Spool(job.cleanup), {key: list[int]() for key in kinds}, 0
-    width = sum(math.prod(shape) for shape, _ in kinds.values())
-    for lines, block in Layout(path, ",", 1, [""] * width).blocks(*passes(path, 1, job)):
-        remaining, rows = iter(block), rows + len(lines)
-        for key, (shape, _) in kinds.items():
+    """The arrays of an export, whose record says which cells belong to which."""
+    entries = {tables.EPISODE: {"shape": (), "dtype": "int64"}, **about.fields, FIRST: {"shape": (), "dtype": "bool"}}
+    shapes = {key: tuple(entry["shape"]) for key, entry in entries.items()}
+    dtypes = {
+        key: columns.TEXT if entry["dtype"] == "text" else np.dtype(entry["dtype"]) for key, entry in entries.items()
+    }
+    width = sum(math.prod(shape) for shape in shapes.values())
+    layout = Layout(path, separator=",", header_line=1, names=[""] * width)
+    spool = tables.Spool(job.cleanup)
+    places: dict[str, list[int]] = {key: [] for key in entries}
+    rows = 0
+    [report] = passes(path, 1, job)
+    for lines, block in layout.blocks(report):
+        rows += len(lines)
+        remaining = iter(block)
+        for key, shape in shapes.items():
             parts = [_parsed(next(remaining), dtypes[key]) for _ in range(math.prod(shape))]
             places[key].append(spool.put(np.stack(parts, 1).reshape(len(lines), *shape)))
-    return {key: spool.column((rows, *shape), dtypes[key], places[key]) for key, (shape, _) in kinds.items()}
+    return {key: spool.column((rows, *shape), dtypes[key], places[key]) for key, shape in shapes.items()}
 
 
 def _cells(values: np.ndarray) -> list[list[str]]:
     rows = values.reshape(len(values), -1)
-    return [list(map(_guarded, row)) for row in rows] if values.dtype.hasobject else rows.astype(str).tolist()
+    if values.dtype.hasobject:
+        return [list(map(_guarded, row)) for row in rows]
+    return rows.astype(str).tolist()
+
+
+def _header(arrays: dict[str, Column]) -> list[str]:
+    """A name for each element, as in obs_0_1."""
+    names = []
+    for key, column in arrays.items():
+        for index in np.ndindex(*column.shape[1:]):
+            names.append(_guarded("_".join([key, *map(str, index)])))
+    return names
 
 
 def write(path: Path, selection: Selection) -> None:
     arrays = tables.of_selection(selection, "CSV")
     widths = {key: math.prod(column.shape[1:]) for key, column in arrays.items()}
-    if (width := sum(widths.values())) > _MOST_COLUMNS:
+    width = sum(widths.values())
+    if width > _MOST_COLUMNS:
         raise ArgumentError(
             f"the table would have {width:,} columns, and a spreadsheet has {_MOST_COLUMNS:,}. "
             f"Leave {max(widths, key=widths.__getitem__)} out of --fields, or export to Parquet"
         )
-    names = ("_".join(map(str, (key, *at))) for key, column in arrays.items() for at in np.ndindex(*column.shape[1:]))
+    block_rows = max(1, _BLOCK_CELLS // width)
     with path.open("x", encoding="utf-8", newline="") as file:
-        writer, size = csv.writer(file), max(1, _BLOCK_CELLS // width)
-        writer.writerow(map(_guarded, names))
-        for start in range(0, len(selection.ids), size):
-            parts = (_cells(column[start : start + size]) for column in arrays.values())
-            writer.writerows([cell for part in row for cell in part] for row in zip(*parts, strict=True))
+        writer = csv.writer(file)
+        writer.writerow(_header(arrays))
+        for start in range(0, len(selection.ids), block_rows):
+            parts = (_cells(column[start : start + block_rows]) for column in arrays.values())
+            writer.writerows(list(chain.from_iterable(row)) for row in zip(*parts, strict=True))
     selection.record.listing = record.checksum(path)
     record.companion(path).write_text(selection.record.text())

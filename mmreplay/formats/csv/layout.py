@@ -17,15 +17,17 @@ from mmreplay.runtime import limits
 
 Block = tuple[list[int], list[tuple[str, ...]]]  # the line of each row, and the cells of each column
 _SEPARATORS = ",;\t|"
-_HEAD_LINES = 60
-_BLOCK_CELLS, _BLOCK_CHARACTERS = 1 << 18, 8 << 20
-_DATA = re.compile(r"\s*[\[(]*[-+−]?[0-9.,]+([eE][-+]?[0-9]+)?\s*($|[\]), ].*)", re.DOTALL)
+_HEAD_LINES = 60  # The header is looked for among this many.
+_BLOCK_CELLS = 1 << 18
+_BLOCK_CHARACTERS = 8 << 20
+_GZIP_MAGIC = b"\x1f\x8b"
+_DATA = re.compile(r"\s*[\[(]*[-+−]?[0-9.,]+([eE][-+]?[0-9]+)?\s*($|[\]), ].*)", re.DOTALL)  # a number, or a list
 
 
 def _lines(path: Path, report: Callable[[int], None] | None = None) -> Iterator[str]:
     """``report`` is told now and then how many of the file's bytes have been read."""
     with path.open("rb") as stored:
-        plain: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
+        plain: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(_GZIP_MAGIC) else stored
         file = io.TextIOWrapper(plain, "utf-8-sig", newline="")
         try:
             while lines := file.readlines(1 << 20):
@@ -45,12 +47,15 @@ class Layout(NamedTuple):
 
     def _rows(self, report: Callable[[int], None]) -> Iterator[tuple[int, list[str]]]:
         csv.field_size_limit(max(csv.field_size_limit(), 16 * limits.TEXT_BYTES))
-        lines, width = islice(_lines(self.path, report), self.header_line, None), len(self.names)
+        lines = islice(_lines(self.path, report), self.header_line, None)
+        width = len(self.names)
         reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
         try:
             for row in reader:
                 line = self.header_line + reader.line_num
-                if not any(map(str.strip, row)) or (len(row) < width and row[0].startswith("#")):
+                if not any(map(str.strip, row)):
+                    continue
+                if len(row) < width and row[0].startswith("#"):  # a comment
                     continue
                 if any(map(str.strip, row[width:])):
                     raise ArgumentError(
@@ -63,36 +68,56 @@ class Layout(NamedTuple):
             raise ArgumentError(f"{where}: {error}. A quote may be left open, or stand inside a cell") from None
 
     def blocks(self, report: Callable[[int], None]) -> Iterator[Block]:
-        lines, rows, size = list[int](), list[list[str]](), 0
+        lines: list[int] = []
+        rows: list[list[str]] = []
+        size = 0
         for line, row in self._rows(report):
             lines.append(line)
             rows.append(row)
             size += sum(map(len, row))
             if len(rows) * len(row) >= _BLOCK_CELLS or size >= _BLOCK_CHARACTERS:
                 yield lines, list(zip(*rows, strict=True))
-                lines, rows, size = [], [], 0
+                lines = []
+                rows = []
+                size = 0
         if rows:
             yield lines, list(zip(*rows, strict=True))
 
 
 def passes(path: Path, count: int, job: Job) -> list[Callable[[int], None]]:
     """For each pass over the file, what to report its progress to. Adding the steps then counts as one more."""
-    size, progress = path.stat().st_size, job.progress or (lambda done, total: None)
+    size = path.stat().st_size
+    progress = job.progress
 
     def report(number: int, done: int) -> None:
-        progress(number * size + done, (count + 1) * size)
+        if progress is not None:
+            progress(number * size + done, (count + 1) * size)
 
     job.progress = lambda steps, total: report(count, size * steps // total)
     return [partial(report, number) for number in range(count)]
 
 
 def _roles(names: list[str], named: Collection[str]) -> int:
+    """How many of the names are known, counting the columns of a vector or a dict as one."""
     stems = {re.sub(r"[\W_0-9]*([./].*)?$", "", name.lower(), count=1) for name in names}
     return sum(naming.role_of(stem) is not None or stem in named for stem in stems)
 
 
+def _names_in(line: str, separator: str) -> list[str] | None:
+    """None if the line is not a header with this separator."""
+    try:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:
+        return None
+    names = [cell.strip() for cell in cells]
+    if not any(names) or any(map(_DATA.fullmatch, names)):
+        return None
+    names[0] = names[0].removeprefix("#").strip()  # as numpy.savetxt writes it
+    return names
+
+
 def find(path: Path, named: Collection[str]) -> Layout:
-    """The header is the line of names that has the most known ones, and then the most of all.
+    """The header is the first line of names that has the most known ones, and then the most of all.
 
     Whatever stands above it is a title. ``named`` has the names that the caller knows.
     """
@@ -100,20 +125,15 @@ def find(path: Path, named: Collection[str]) -> Layout:
     for number, line in enumerate(islice(_lines(path), _HEAD_LINES), 1):
         if "\0" in line:
             raise ArgumentError(f'{path} is not UTF-8 text: it has NUL bytes, as UTF-16 does. Save it as "CSV UTF-8"')
-        for separator in _SEPARATORS if len(line) < csv.field_size_limit() * 8 else ():
-            try:
-                names = [
-                    name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-                ]
-            except csv.Error:
-                continue
-            if any(names) and not any(map(_DATA.fullmatch, names)):
-                names[0] = names[0].removeprefix("#").strip()  # as numpy.savetxt writes it
-                candidates.append(((_roles(names, named), sum(map(bool, names)), -number), separator, names))
+        if len(line) >= csv.field_size_limit() * 8:
+            continue
+        for separator in _SEPARATORS:
+            names = _names_in(line, separator)
+            if names is not None:
+                candidates.append(Layout(path, separator, number, names))
     if not candidates:
         raise ArgumentError(f"{path} has no header. Add a first line that names the columns, as in obs_0,obs_1,action")
-    (_, _, number), separator, names = max(candidates, key=lambda candidate: candidate[0])
-    return Layout(path, separator, -number, names)
+    return max(candidates, key=lambda layout: (_roles(layout.names, named), sum(map(bool, layout.names))))
 
 
 def title_of(layout: Layout) -> list[str]:

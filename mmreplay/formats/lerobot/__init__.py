@@ -1,7 +1,7 @@
 """``lerobot``: Parquet rows, a video or images for each camera, and ``meta/info.json``. It reads v2 and v3.0."""
 
 from mmreplay.formats.common.record import read_sidecar as record_of
-from mmreplay.formats.lerobot.reading import INFO, read
+from mmreplay.formats.lerobot.reading import read, recognises_folder
 from mmreplay.formats.lerobot.writing import write
 
-__all__ = ["INFO", "read", "record_of", "write"]
+__all__ = ["read", "recognises_folder", "record_of", "write"]

@@ -13,6 +13,7 @@ import numpy as np
 
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import arrow, columns, record, values, video
+from mmreplay.formats.common.candidates import Folder
 from mmreplay.formats.common.columns import Column, Lazy
 from mmreplay.formats.common.episodic import Episodes
 from mmreplay.formats.common.source import EPISODES, ImportStream, Job, by_number, other_files
@@ -34,16 +35,27 @@ class _Rows(NamedTuple):
     number: int
 
 
+def recognises_folder(folder: Folder) -> bool:
+    if (folder.path / INFO).is_file():
+        return True
+    if "meta_data" in folder.names:
+        raise ArgumentError(f"{folder.path} looks like a LeRobot dataset of version 1. Convert it with LeRobot first")
+    return False
+
+
 def _records(root: Path, name: str) -> tuple[list[dict[str, Any]], list[Path]]:
-    """The rows of one of the tables in ``meta``, and its files."""
-    if (file := root / "meta" / f"{name}.jsonl").is_file():
-        return [json.loads(line) for line in file.read_bytes().splitlines() if line.strip()], [file]
-    files, rows = [*root.glob(f"meta/{name}.parquet"), *sorted(root.glob(f"meta/{name}/*/*.parquet"))], []
+    """The rows of one of the tables in ``meta``, and its files. Version 2 has JSON lines, and version 3 Parquet."""
+    lines = root / "meta" / f"{name}.jsonl"
+    if lines.is_file():
+        return [json.loads(line) for line in lines.read_bytes().splitlines() if line.strip()], [lines]
+    files = [*root.glob(f"meta/{name}.parquet"), *sorted(root.glob(f"meta/{name}/*/*.parquet"))]
     if not files:
         raise ArgumentError(f"{root} lacks meta/{name}. If it is still being recorded, let that finish")
+    rows = []
     for file in files:
         with arrow.open_parquet(file) as table:
-            rows += table.read([key for key in table.schema_arrow.names if not key.startswith("stats/")]).to_pylist()
+            keys = [key for key in table.schema_arrow.names if not key.startswith("stats/")]
+            rows += table.read(keys).to_pylist()
     return rows, files
 
 
@@ -57,16 +69,19 @@ def _episodes_in(file: Path) -> Iterator[_Rows]:
 def _matched(root: Path, files: list[Path], listed: dict[int, dict[str, Any]], job: Job) -> dict[str, _Rows]:
     """The rows of each episode, which must be those that the metadata lists."""
     found: dict[int, _Rows] = {}
-    for rows in (rows for file in files for rows in _episodes_in(file)):
-        if found.setdefault(rows.number, rows) != rows:
-            raise ArgumentError(f"{rows.file}: the rows of episode {rows.number} are not all together")
+    for file in files:
+        for rows in _episodes_in(file):
+            if found.setdefault(rows.number, rows) != rows:
+                raise ArgumentError(f"{rows.file}: the rows of episode {rows.number} are not all together")
     for number, episode in listed.items():
-        if (count := found[number].stop - found[number].start if number in found else 0) != episode["length"]:
+        count = found[number].stop - found[number].start if number in found else 0
+        if count != episode["length"]:
             raise ArgumentError(
                 f"{root / 'data'} has {counted(count, 'row')} of episode {number}, whose length is given as "
                 f"{episode['length']:,}. A file may be missing, or the download unfinished"
             )
-    if unlisted := found.keys() - listed.keys():
+    unlisted = found.keys() - listed.keys()
+    if unlisted:
         job.notes.append(
             f"Left out {counted(len(unlisted), 'episode')} that meta does not list, such as {min(unlisted)}"
         )
@@ -85,9 +100,12 @@ def _places(keys: Collection[str]) -> dict[str, trees.Path]:
 
 
 def _frame_shape(feature: dict[str, Any]) -> tuple[int, ...]:
-    shape, probed = feature["shape"], feature.get("info") or {}
-    sides = shape[1:] if shape[0] in (1, 3) and shape[2] not in (1, 3) else shape[:2]
-    return probed.get("video.height", sides[0]), probed.get("video.width", sides[1]), 3
+    """As the video's own description has it, or else the feature's shape, whose channels may be first or last."""
+    shape = feature["shape"]
+    has_channels_first = shape[0] in (1, 3) and shape[2] not in (1, 3)
+    height, width = shape[1:3] if has_channels_first else shape[:2]
+    probed = feature.get("info") or {}
+    return probed.get("video.height", height), probed.get("video.width", width), 3
 
 
 def _is_depth(feature: dict[str, Any]) -> bool:
@@ -96,7 +114,8 @@ def _is_depth(feature: dict[str, Any]) -> bool:
 
 
 def _channels_first(column: Column) -> Column:
-    shape = (column.shape[0], column.shape[3], *column.shape[1:3])
+    rows, height, width, channels = column.shape
+    shape = (rows, channels, height, width)
     return Lazy(shape, column.dtype, lambda start, stop: column[start:stop].transpose(0, 3, 1, 2))
 
 
@@ -105,10 +124,36 @@ def _video_of(root: Path, info: dict[str, Any], episode: dict[str, Any], key: st
     number = episode["episode_index"]
     place = {name.rpartition("/")[2]: value for name, value in episode.items() if name.startswith(f"videos/{key}/")}
     place |= {"video_key": key, "episode_index": number, "episode_chunk": number // info["chunks_size"]}
-    name = re.sub(r"\{(\w+)(?::(0\dd))?\}", lambda part: format(place[part[1]], part[2] or ""), info["video_path"])
+
+    def fill_in(part: re.Match[str]) -> str:
+        return format(place[part["name"]], part["digits"] or "")
+
+    # Not str.format, with which the dataset's template could reach into objects or ask for any width.
+    name = re.sub(r"\{(?P<name>\w+)(?::(?P<digits>0\dd))?\}", fill_in, info["video_path"])
     if ".." in Path(name).parts or Path(name).is_absolute():
         raise ArgumentError(f"{root / INFO} names the video {name}, which is outside the dataset")
     return root / name, place.get("from_timestamp", 0)
+
+
+def _shaped(key: str, column: Column, about: record.Record | None) -> Column:
+    """An export's images as they were in the store; and a lone float of a state or an action as a vector."""
+    if about is not None and key in about.fields and list(column.shape[1:]) != about.fields[key]["shape"]:
+        return _channels_first(column) if len(column.shape) == 4 else column
+    if key.startswith(("action", "observation.")) and len(column.shape) == 1 and column.dtype.kind == "f":
+        return columns.recast(column, (1,))
+    return column
+
+
+def _meta(info: dict[str, Any], job: Job) -> dict[str, Any]:
+    """All but the layout of the files, and with the names of each feature's elements."""
+    meta = {key: value for key, value in info.items() if not _LAYOUT.fullmatch(key) and value is not None}
+    names = {}
+    for key, feature in info["features"].items():
+        if feature.get("names") and feature["dtype"] not in ("video", "image"):
+            names[key] = feature["names"]
+    if names:
+        meta["names"] = names
+    return values.as_meta(meta, job)
 
 
 def _tasks(numbers: Column, texts: dict[int, Any]) -> Column:
@@ -120,8 +165,10 @@ def _tasks(numbers: Column, texts: dict[int, Any]) -> Column:
 
 def read(path: Path, job: Job) -> ImportStream:
     root = path.parent.parent if path.is_file() else path
-    info, about = json.loads((root / INFO).read_bytes()), record.read_sidecar(root)
-    if not re.fullmatch(r"v2\.[01]|v3\.0", version := str(info.get("codebase_version"))):
+    info = json.loads((root / INFO).read_bytes())
+    about = record.read_sidecar(root)
+    version = str(info.get("codebase_version"))
+    if version not in ("v2.0", "v2.1", "v3.0"):
         raise ArgumentError(f"{root} is a LeRobot dataset of version {version}. Versions v2.0, v2.1 and v3.0 are read")
     if about is not None and about.listing != record.listing(root):
         about = None
@@ -136,7 +183,9 @@ def read(path: Path, job: Job) -> ImportStream:
     filmed = [key for key, feature in features.items() if feature["dtype"] == "video"]
     job.leave_out([key for key in filmed if _is_depth(features[key])], "depth as a video, whose scale is not undone")
     shapes = {key: _frame_shape(features[key]) for key in filmed if not _is_depth(features[key])}
-    cameras = {key: job.cleanup.enter_context(closing(video.Reader(s, info["fps"]))) for key, s in shapes.items()}
+    cameras = {}
+    for key, shape in shapes.items():
+        cameras[key] = job.cleanup.enter_context(closing(video.Reader(shape, info["fps"])))
 
     @lru_cache(1)
     def table_of(file: Path) -> dict[str, Column]:
@@ -152,26 +201,19 @@ def read(path: Path, job: Job) -> ImportStream:
 
     def opener(name: str, _: object) -> dict[str, Column]:
         rows = episodes[name]
-        arrays = {
-            key: columns.part(c, rows.start, rows.stop) for key, c in table_of(rows.file).items() if key not in filmed
-        }
-        arrays = {key: film(key, rows.number, arrays["timestamp"]) for key in cameras} | arrays
+        table = table_of(rows.file)
+        parts = {key: columns.part(table[key], rows.start, rows.stop) for key in table if key not in filmed}
+        films = {key: film(key, rows.number, parts["timestamp"]) for key in cameras}
+        arrays = films | parts
         arrays["task"] = _tasks(arrays.pop("task_index"), texts)
-        for key, column in arrays.items():
-            if about is not None and key in about.fields and list(column.shape[1:]) != about.fields[key]["shape"]:
-                arrays[key] = _channels_first(column) if len(column.shape) == 4 else column
-            elif key.startswith(("action", "observation.")) and len(column.shape) == 1 and column.dtype.kind == "f":
-                arrays[key] = columns.recast(column, (1,))
-        return {key: column for key, column in arrays.items() if key not in INDEXES}
+        return {key: _shaped(key, column, about) for key, column in arrays.items() if key not in INDEXES}
 
     def labels(name: str) -> dict[str, Any]:
         return {key: value for key, value in listed[episodes[name].number].items() if not _BOOKKEEPING.fullmatch(key)}
 
-    names = {key: f["names"] for key, f in features.items() if f.get("names") and f["dtype"] not in ("video", "image")}
-    meta = {key: value for key, value in info.items() if not _LAYOUT.fullmatch(key) and value is not None}
-    meta = values.as_meta(meta | ({"names": names} if names else {}), job)
-    used = [*(root / name for name in (INFO, *_STATS)), *task_files, *episode_files, *files]
-    used += root.glob("videos/**/*.mp4")
+    meta = _meta(info, job)
+    used = [root / name for name in (INFO, *_STATS)]
+    used += [*task_files, *episode_files, *files, *root.glob("videos/**/*.mp4")]
     job.leave_out([name for name in other_files(root, used) if name != "images"], "not part of the steps")
     job.route(INDEXES, EPISODES)
     job.route(["task_index"], "(the number of each step's task)")

@@ -17,22 +17,35 @@ class Statistics:
     """Of one feature, for each episode and for all. Those of an image are by channel, from 0 to 1."""
 
     def __init__(self, shape: tuple[int, ...], is_image: bool, lengths: list[int]) -> None:
-        elements, self._is_image, self._lengths = math.prod(shape), is_image, lengths
-        self._shape = (3, 1, 1) if is_image else shape if 1 < elements <= _MOST_ELEMENTS else (1,)
-        self._stride = max(1, elements // math.prod(self._shape) // _PIXELS) | 1
-        self._each = len(range(0, elements // math.prod(self._shape), self._stride))
-        self._all, self._episode = self._moments(lengths), self._moments(lengths[:1])
-        self._figures, self._done = np.empty((len(lengths), len(_NAMES), math.prod(self._shape))), 0
+        """``lengths`` has the number of steps of each episode."""
+        self._is_image = is_image
+        self._lengths = lengths
+        elements = math.prod(shape)
+        self._shape: tuple[int, ...] = (1,)  # of each figure
+        if is_image:
+            self._shape = (3, 1, 1)
+        elif 1 < elements <= _MOST_ELEMENTS:
+            self._shape = shape
+        self._width = math.prod(self._shape)
+        pixels = elements // self._width  # the values that one step has for each number of a figure
+        self._stride = max(1, pixels // _PIXELS) | 1  # An odd one does not fall in step with an image's width.
+        self._taken_a_step = len(range(0, pixels, self._stride))
+        self._all = self._moments(lengths)
+        self._episode = self._moments(lengths[:1])
+        self._figures = np.empty((len(lengths), len(_NAMES), self._width))
+        self._done = 0  # episodes
 
     def _moments(self, lengths: list[int]) -> Moments:
-        return Moments(sum(lengths) * self._each, math.prod(self._shape))
+        return Moments(sum(lengths) * self._taken_a_step, self._width)
 
     def add(self, values: np.ndarray) -> None:
         """The next rows of the current episode. Images have their channels last."""
-        width = math.prod(self._shape)
-        rows = values.reshape(len(values), -1, width)[:, :: self._stride].reshape(-1, width)
-        for moments in (self._all, self._episode):
-            moments.add(rows.T / 255 if self._is_image else rows.T)
+        taken = values.reshape(len(values), -1, self._width)[:, :: self._stride]
+        by_element = taken.reshape(-1, self._width).T
+        if self._is_image:
+            by_element = by_element / 255
+        self._all.add(by_element)
+        self._episode.add(by_element)
 
     def end_episode(self) -> None:
         self._figures[self._done] = self._episode.figures(list(_QUANTILES.values()))

@@ -10,54 +10,38 @@ import numpy as np
 
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import arrow, columns, pictures, video
-from mmreplay.formats.common.selection import Selection, safe
-from mmreplay.formats.lerobot.reading import INDEXES, INFO, PLACES
+from mmreplay.formats.common.selection import Selection
+from mmreplay.formats.lerobot import features
+from mmreplay.formats.lerobot.reading import INDEXES, INFO
 from mmreplay.formats.lerobot.statistics import Statistics
 from mmreplay.values.schema import Leaf
 from mmreplay.values.wording import listed
 
 _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
-_DATA_PATH, _VIDEO_PATH = f"data/{_FILE}.parquet", f"videos/{{video_key}}/{_FILE}.mp4"
-_CHUNK_FILES, _DATA_MB, _VIDEO_MB = 1000, 100, 200
+_DATA_PATH = f"data/{_FILE}.parquet"
+_VIDEO_PATH = f"videos/{{video_key}}/{_FILE}.mp4"
+_CHUNK_FILES = 1000  # in one folder
+_DATA_MB = 100  # A new file is begun past this size,
+_VIDEO_MB = 200  # or this.
 _VIDEO_SECONDS = 500  # LeRobot matches a frame's time to 0.1 ms in float32, which fails past about 1,000 s.
 _USUAL_FPS = 30
+_EPISODES_A_BATCH = 1024
+# The dtypes of the columns that every dataset has.
 _OWN = {"timestamp": "float32", **dict.fromkeys((*INDEXES, "task_index"), "int64")}
-_PANDAS = {"index_columns": ["task"], "column_indexes": [], "columns": [
-    {"name": name, "field_name": name, "pandas_type": kind, "numpy_type": dtype, "metadata": None}
-    for name, kind, dtype in (("task_index", "int64", "int64"), ("task", "unicode", "object"))
-]}  # fmt: skip
-
-
-def _sides(leaf: Leaf) -> tuple[int, ...] | None:
-    """The height and width, if the leaf is a colour image."""
-    if leaf.path[0] != "obs" or leaf.dtype != np.uint8 or len(leaf.shape) != 3 or leaf.stack > 1:
-        return None
-    sides = leaf.shape[:2] if leaf.shape[2] == 3 else leaf.shape[1:] if leaf.shape[0] == 3 else (0,)
-    return sides if min(sides) >= 8 else None
-
-
-def _key(leaf: Leaf) -> str:
-    head, *rest = map(safe, leaf.path)
-    if head == "obs" and _sides(leaf):
-        return ".".join(["observation", "images", *(rest[rest[:1] == ["images"] :] or ["image"])])
-    if head == "obs":
-        return ".".join(["observation", *(rest or ["state"])])
-    return ".".join([{name: key for key, name in PLACES.items()}.get(head, head), *rest])
-
-
-def _feature(leaf: Leaf, names: Any) -> dict[str, Any]:
-    if (sides := _sides(leaf)) is not None:
-        kind = "video" if video.can_encode(*sides) else "image"
-        return {"dtype": kind, "shape": [*sides, 3], "names": ["height", "width", "channels"]}
-    if leaf.dtype.kind == "c" or 0 in leaf.shape or len(leaf.shape) > (0 if leaf.dtype.hasobject else 5):
-        raise ArgumentError(
-            f"LeRobot has no feature for {leaf.label}, of {leaf.dtype} {leaf.shape}. Leave it out of --fields"
-        )
-    return {"dtype": "string" if leaf.dtype.hasobject else leaf.dtype.name, "shape": leaf.shape or (1,), "names": names}
+# LeRobot reads the tasks with pandas, and needs their texts to be the table's index.
+_PANDAS = {
+    "index_columns": ["task"],
+    "column_indexes": [],
+    "columns": [
+        {"name": name, "field_name": name, "pandas_type": kind, "numpy_type": dtype, "metadata": None}
+        for name, kind, dtype in (("task_index", "int64", "int64"), ("task", "unicode", "object"))
+    ],
+}
 
 
 def _place(number: int) -> dict[str, int]:
-    return dict(zip(("chunk_index", "file_index"), divmod(number, _CHUNK_FILES), strict=True))
+    """Where the file with this number lies."""
+    return {"chunk_index": number // _CHUNK_FILES, "file_index": number % _CHUNK_FILES}
 
 
 def _fps(selection: Selection) -> float:
@@ -70,97 +54,131 @@ def _fps(selection: Selection) -> float:
 
 class _Dataset:
     def __init__(self, root: Path, selection: Selection) -> None:
-        self._root, self._selection, self._fps = root, selection, _fps(selection)
+        self._root = root
+        self._selection = selection
+        self._fps = _fps(selection)
         self._lengths = [len(ids) for ids in selection.episodes]
-        self._leaves: dict[str, Leaf] = {}
-        self._tasks: dict[str, int] = {}
+        self._tasks: dict[str, int] = {}  # the number of each text
         self._episodes: dict[str, list[Any]] = {}  # the columns of meta/episodes
-        task, times = (selection.leaves.get((name,)) for name in ("task", "timestamp"))
-        self._task = task if task is not None and task.dtype.hasobject and not task.shape else None
-        own = {"task": self._task, "timestamp": times if times is not None and self._is_timestamp(times) else None}
-        for leaf in selection.leaves.values():
-            if leaf.path[0] != "next_obs" and leaf not in own.values():
-                key = _key(leaf)
-                while key.lower() in (*map(str.lower, self._leaves), *_OWN, "task"):
-                    key += "_"
-                self._leaves[key] = leaf
-        for key, found in (self._leaves | own).items():
-            selection.record.fillers.append(key) if found is None else selection.register(key, found)
-        names = names if isinstance(names := selection.record.meta.get("names"), dict) else {}
-        self._features = {key: _feature(leaf, names.get(key)) for key, leaf in self._leaves.items()}
+        self._task = self._task_leaf()
+        timestamp = self._timestamp_leaf()
+        self._leaves = self._by_key(without=(self._task, timestamp))
+        for key, leaf in {**self._leaves, "task": self._task, "timestamp": timestamp}.items():
+            if leaf is None:
+                selection.record.fillers.append(key)
+            else:
+                selection.register(key, leaf)
+        names = selection.record.meta.get("names")
+        if not isinstance(names, dict):
+            names = {}
+        self._features = {key: features.describe(leaf, names.get(key)) for key, leaf in self._leaves.items()}
         self._features |= {key: {"dtype": dtype, "shape": (1,), "names": None} for key, dtype in _OWN.items()}
-        numeric = {key: feature for key, feature in self._features.items() if feature["dtype"] != "string"}
-        self._statistics = {
-            key: Statistics(tuple(feature["shape"]), feature["dtype"] in ("video", "image"), self._lengths)
-            for key, feature in numeric.items()
-        }
+        self._statistics: dict[str, Statistics] = {}
+        for key, feature in self._features.items():
+            if feature["dtype"] != "string":
+                is_image = feature["dtype"] in ("video", "image")
+                self._statistics[key] = Statistics(tuple(feature["shape"]), is_image, self._lengths)
         self.filmed = [key for key, feature in self._features.items() if feature["dtype"] == "video"]
         selection.expect(self._leaves.values())
 
     def _times(self, start: int, stop: int) -> np.ndarray:
         return (np.arange(start, stop) / self._fps).astype(np.float32)
 
-    def _is_timestamp(self, leaf: Leaf) -> bool:
-        """Whether a field has the very times that LeRobot needs."""
-        if (leaf.dtype, leaf.shape) != (np.float32, ()):
-            return False
-        episodes = self._selection.episodes
-        return all((self._selection.column(leaf.path, ids)[:] == self._times(0, len(ids))).all() for ids in episodes)
+    def _by_key(self, without: tuple[Leaf | None, ...]) -> dict[str, Leaf]:
+        """The leaves that become features, under keys that differ even where letter case does not count."""
+        leaves = {}
+        taken = {*_OWN, "task"}
+        for leaf in self._selection.leaves.values():
+            if leaf.path[0] == "next_obs" or leaf in without:
+                continue
+            key = features.key_of(leaf)
+            while key.lower() in taken:
+                key += "_"
+            taken.add(key.lower())
+            leaves[key] = leaf
+        return leaves
+
+    def _task_leaf(self) -> Leaf | None:
+        """The field named task, if it is one text."""
+        leaf = self._selection.leaves.get(("task",))
+        if leaf is None or not leaf.dtype.hasobject or leaf.shape:
+            return None
+        return leaf
+
+    def _timestamp_leaf(self) -> Leaf | None:
+        """The field named timestamp, if it has the very times that LeRobot needs."""
+        leaf = self._selection.leaves.get(("timestamp",))
+        if leaf is None or leaf.dtype != np.float32 or leaf.shape:
+            return None
+        for ids in self._selection.episodes:
+            if (self._selection.column(leaf.path, ids)[:] != self._times(0, len(ids))).any():
+                return None
+        return leaf
 
     def _read(self, key: str, ids: np.ndarray) -> np.ndarray:
-        values = self._selection.column((leaf := self._leaves[key]).path, ids)[:]
-        return np.moveaxis(values, 1, -1) if _sides(leaf) and leaf.shape[2] != 3 else values
+        """Images get their channels last."""
+        leaf = self._leaves[key]
+        values = self._selection.column(leaf.path, ids)[:]
+        has_channels_first = features.image_sides(leaf) is not None and leaf.shape[2] != 3
+        return np.moveaxis(values, 1, -1) if has_channels_first else values
 
     def _spans(self, keys: list[str], ids: np.ndarray) -> Iterator[tuple[int, int]]:
         return columns.spans(len(ids), (self._selection.column(self._leaves[key].path, ids) for key in keys))
 
-    def _describe(self, values: dict[str, Any]) -> None:
+    def _describe(self, values: dict[str, Any], prefix: str = "") -> None:
+        """Add to the next row of meta/episodes."""
         for key, value in values.items():
-            self._episodes.setdefault(key, []).append(value)
+            self._episodes.setdefault(prefix + key, []).append(value)
 
     def write_video(self, key: str) -> None:
         """One camera at a time, as an encoder takes more memory than all else."""
-        feature, number, file = self._features[key], -1, None
+        feature = self._features[key]
+        file: video.Writer | None = None
+        number = -1  # of that file
         with ExitStack() as current:
             for ids in self._selection.episodes:
                 if file is None or file.bytes > _VIDEO_MB << 20 or file.frames + len(ids) > _VIDEO_SECONDS * self._fps:
                     current.close()
-                    name = _VIDEO_PATH.format(video_key=key, **_place(number := number + 1))
-                    file = current.enter_context(
-                        video.Writer(self._root / name, feature["shape"], self._fps, video.FOR_LEROBOT)
-                    )
+                    number += 1
+                    path = self._root / _VIDEO_PATH.format(video_key=key, **_place(number))
+                    file = current.enter_context(video.Writer(path, feature["shape"], self._fps, video.FOR_LEROBOT))
                 times = {
                     "from_timestamp": file.frames / self._fps,
                     "to_timestamp": (file.frames + len(ids)) / self._fps,
                 }
-                self._describe({f"videos/{key}/{name}": value for name, value in (_place(number) | times).items()})
+                self._describe(_place(number) | times, f"videos/{key}/")
                 for start, stop in self._spans([key], ids):
-                    file.write(frames := self._read(key, ids[start:stop]))
+                    frames = self._read(key, ids[start:stop])
+                    file.write(frames)
                     self._statistics[key].add(frames)
                 self._statistics[key].end_episode()
-        height, width, channels = feature["shape"]
-        probed = {"height": height, "width": width, "codec": video.CODEC, "pix_fmt": video.PIXELS}
-        probed |= {"is_depth_map": False, "fps": self._fps, "channels": channels}
-        feature["info"] = {**{f"video.{name}": value for name, value in probed.items()}, "has_audio": False}
+        feature["info"] = features.video_info(feature, self._fps)
 
     def _array(self, key: str, values: np.ndarray) -> Any:
         if key in self._statistics:
             self._statistics[key].add(values)
         if self._features[key]["dtype"] == "image":
-            kind = (library := arrow.library()).struct({"bytes": library.binary(), "path": library.string()})
+            library = arrow.library()
+            kind = library.struct({"bytes": library.binary(), "path": library.string()})
             return library.array([{"bytes": pictures.png(pixels)} for pixels in values], kind)
-        return arrow.from_numpy(values.ravel() if values.shape[1:] == (1,) else values, fixed=values.ndim < 3)
+        if values.shape[1:] == (1,):
+            values = values.ravel()
+        return arrow.from_numpy(values, fixed=values.ndim < 3)
 
     def _write_episode(self, file: arrow.Writer, episode: int, first: int, task: str) -> None:
-        ids, used = self._selection.episodes[episode], dict[str, None]()
+        """``first`` is its first row in the dataset. ``task`` is for steps with none of their own."""
+        ids = self._selection.episodes[episode]
+        used: dict[str, None] = {}  # its tasks, as an ordered set
         keys = [key for key in self._leaves if key not in self.filmed]
         for start, stop in self._spans(keys, ids):
-            part, frames = ids[start:stop], np.arange(start, stop)
+            part = ids[start:stop]
             texts = self._selection.column(self._task.path, part)[:] if self._task else [task] * len(part)
             used |= dict.fromkeys(texts)
             rows = {key: self._read(key, part) for key in keys}
-            rows |= {"timestamp": self._times(start, stop), "episode_index": np.full(len(part), episode)}
-            rows |= {"frame_index": frames, "index": first + frames}
+            rows["timestamp"] = self._times(start, stop)
+            rows["episode_index"] = np.full(len(part), episode)
+            rows["frame_index"] = np.arange(start, stop)
+            rows["index"] = first + rows["frame_index"]
             rows["task_index"] = np.array([self._tasks.setdefault(text, len(self._tasks)) for text in texts])
             file.write({key: self._array(key, values) for key, values in rows.items()})
         for key in self._statistics.keys() - self.filmed:
@@ -170,28 +188,30 @@ class _Dataset:
 
     def write_rows(self) -> None:
         """Without a text field named task, an episode's label of that name is its task."""
-        labels, number, file = dict(self._selection.record.labels), -1, None
+        labels = dict(self._selection.record.labels)  # by each episode's last row
+        file: arrow.Writer | None = None
+        number = -1  # of that file
         with ExitStack() as current:
             for episode, end in enumerate(self._selection.ends.tolist()):
                 if file is None or file.bytes > _DATA_MB << 20:
                     current.close()
-                    name = _DATA_PATH.format(**_place(number := number + 1))
-                    file = current.enter_context(arrow.Writer(self._root / name))
-                self._write_episode(
-                    file, episode, end - self._lengths[episode], str(labels.get(end - 1, {}).get("task", ""))
-                )
-                self._describe({f"data/{name}": value for name, value in _place(number).items()})
-                self._describe({f"meta/episodes/{name}": value for name, value in _place(0).items()})
+                    number += 1
+                    file = current.enter_context(arrow.Writer(self._root / _DATA_PATH.format(**_place(number))))
+                task = str(labels.get(end - 1, {}).get("task", ""))
+                self._write_episode(file, episode, end - self._lengths[episode], task)
+                self._describe(_place(number), "data/")
+                self._describe(_place(0), "meta/episodes/")
         if list(self._tasks) == [""]:
             self._selection.notes.append("There is no text field or label named task, so the task is empty")
 
     def write_meta(self) -> None:
         with arrow.Writer(self._root / "meta/episodes" / f"{_FILE.format(**_place(0))}.parquet") as file:
-            for part in (slice(at, at + 1024) for at in range(0, len(self._lengths), 1024)):
+            for start in range(0, len(self._lengths), _EPISODES_A_BATCH):
+                part = slice(start, start + _EPISODES_A_BATCH)
                 rows = {key: column[part] for key, column in self._episodes.items()}
                 for key, statistics in self._statistics.items():
-                    figures = statistics.by_episode(part).items()
-                    rows |= {f"stats/{key}/{name}": arrow.from_numpy(values, fixed=False) for name, values in figures}
+                    for name, values in statistics.by_episode(part).items():
+                        rows[f"stats/{key}/{name}"] = arrow.from_numpy(values, fixed=False)
                 file.write(rows)
         with arrow.Writer(self._root / "meta/tasks.parquet", {"pandas": json.dumps(_PANDAS)}) as file:
             file.write({"task_index": list(self._tasks.values()), "task": list(self._tasks)})
@@ -219,8 +239,9 @@ class _Dataset:
 def write(path: Path, selection: Selection) -> None:
     if not selection.has("obs"):
         raise ArgumentError("a LeRobot dataset needs observations. Add obs to --fields")
-    arrow.library()
-    dataset, about = _Dataset(path, selection), selection.record
+    arrow.library()  # If it is missing, that is said before any video is encoded.
+    dataset = _Dataset(path, selection)
+    about = selection.record
     for key in dataset.filmed:
         dataset.write_video(key)
     dataset.write_rows()
