@@ -7,7 +7,7 @@ from types import FrameType
 
 import click
 
-from . import converting, curating, inspecting, maintaining, terminal
+from . import import_export, inspection, label_drop, maintenance, terminal
 
 _EXAMPLES = """\b
 Examples:
@@ -24,15 +24,15 @@ def command() -> None:
     """Look inside, curate, convert and maintain replay buffers on disk."""
 
 
-command.add_command(inspecting.inspect)
-command.add_command(converting.import_)
-command.add_command(converting.export)
-command.add_command(curating.label)
-command.add_command(curating.drop)
-command.add_command(maintaining.compact)
-command.add_command(maintaining.merge)
-command.add_command(maintaining.verify)
-command.add_command(maintaining.repair)
+command.add_command(inspection.inspect)
+command.add_command(import_export.import_)
+command.add_command(import_export.export)
+command.add_command(label_drop.label)
+command.add_command(label_drop.drop)
+command.add_command(maintenance.compact)
+command.add_command(maintenance.merge)
+command.add_command(maintenance.verify)
+command.add_command(maintenance.repair)
 
 
 def _stop(number: int, frame: FrameType | None) -> None:
@@ -41,7 +41,8 @@ def _stop(number: int, frame: FrameType | None) -> None:
 
 
 def _run(arguments: Sequence[str] | None) -> int:
-    if not (sys.argv[1:] if arguments is None else arguments):  # Versions of click differ on this.
+    given = sys.argv[1:] if arguments is None else arguments
+    if not given:  # Versions of click differ on this.
         click.echo(click.Context(command, info_name="mmreplay", **command.context_settings).get_help(), err=True)
         return 2
     try:
@@ -49,7 +50,9 @@ def _run(arguments: Sequence[str] | None) -> int:
     except click.UsageError as error:
         where = error.ctx.command_path if error.ctx else "mmreplay"
         message = error.format_message()
-        terminal.tell(f"error: {message}{'' if message.endswith(('.', '?', '?)')) else '.'} See '{where} --help'")
+        if not message.endswith((".", "?", "?)")):
+            message += "."
+        terminal.tell(f"error: {message} See '{where} --help'")
         return error.exit_code
     except click.Abort:
         terminal.tell("interrupted")

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-_RANGE = re.compile(r"(-?[0-9]{1,18})?(:(-?[0-9]{1,18})?)?")
+_RANGE = re.compile(r"(?P<start>-?[0-9]{1,18})?(?:(?P<colon>:)(?P<stop>-?[0-9]{1,18})?)?")
 
 
 class Count(click.ParamType):
@@ -20,8 +20,10 @@ class Count(click.ParamType):
         text = str(value).lower()
         if re.fullmatch(r"[0-9]{1,3}(,[0-9]{3})+", text):
             text = text.replace(",", "")
+        text = re.sub("k$", "e3", text)
+        text = re.sub("m$", "e6", text)
         try:
-            number = Decimal(re.sub("k$", "e3", re.sub("m$", "e6", text)))
+            number = Decimal(text)
             if 1 <= number < 10**18 and number == int(number):
                 return int(number)
         except InvalidOperation:
@@ -37,10 +39,15 @@ class Ranges(click.ParamType):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[int | slice]:
         parts: list[int | slice] = []
         for text in str(value).split(","):
-            if not text.strip() or not (match := _RANGE.fullmatch(text.strip())):
+            match = _RANGE.fullmatch(text.strip())
+            if match is None or not text.strip():
                 self.fail(f"got {value!r}, expected numbers and ranges, such as 3 or 0:10 or 0,5,-2:", param, ctx)
-            start, stop = (None if part is None else int(part) for part in (match[1], match[3]))
-            parts.append(slice(start, stop) if match[2] or start is None else start)
+            if match["colon"]:
+                start = int(match["start"]) if match["start"] else None
+                stop = int(match["stop"]) if match["stop"] else None
+                parts.append(slice(start, stop))
+            else:
+                parts.append(int(match["start"]))
         return parts
 
 
@@ -54,9 +61,14 @@ def step_id(ids: Sequence[int], number: int) -> int:
 def step_range(ids: Sequence[int], part: int | slice) -> Sequence[int]:
     """Like a slice of a list, a range is cut to what there is."""
     if isinstance(part, int):
-        return range(step_id(ids, part), step_id(ids, part) + 1)
-    start, stop = (end if end is None or end < 0 else bisect_left(ids, end) for end in (part.start, part.stop))
-    return ids[start:stop]
+        step = step_id(ids, part)
+        return range(step, step + 1)
+
+    def place(end: int | None) -> int | None:
+        """An id's place among the ids. A negative number is a place already."""
+        return end if end is None or end < 0 else bisect_left(ids, end)
+
+    return ids[place(part.start) : place(part.stop)]
 
 
 class _Codec(click.ParamType):
@@ -67,7 +79,8 @@ class _Codec(click.ParamType):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, str]:
         key, equals, name = str(value).rpartition("=")
-        if (equals and not key) or name.lower().partition(":")[0] not in self.choices:
+        family, _, _ = name.lower().partition(":")  # as in jpeg:95
+        if (equals and not key) or family not in self.choices:
             names = ", ".join(self.choices)
             self.fail(f"got {value!r}, expected NAME or KEY=NAME, with one of {names} or jpeg:Q", param, ctx)
         return key or "*", name

@@ -11,7 +11,9 @@ import click
 
 def plain(text: str) -> str:
     """Text with its control characters spelled out, so that a name from a file cannot drive the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character).strip("'") for character in text)
 
 
 def can_show(text: str) -> bool:
@@ -37,7 +39,7 @@ def tell(message: str) -> None:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def size(count: float) -> str:
@@ -52,14 +54,17 @@ def table(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[st
     """Aligned lines that are never wrapped or cut, so that grep and awk can read them."""
     from rich.cells import cell_len
 
-    cells = [[plain(cell) for cell in row] for row in rows]
+    cells = [list(map(plain, row)) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
 
     def padded(index: int, cell: str) -> str:
         padding = " " * (widths[index] - cell_len(cell))
         return padding + cell if index in right else cell + padding
 
-    return ["  ".join(padded(index, cell) for index, cell in enumerate(row)).rstrip() for row in cells]
+    def line(row: list[str]) -> str:
+        return "  ".join(padded(index, cell) for index, cell in enumerate(row)).rstrip()
+
+    return [line(row) for row in cells]
 
 
 @contextmanager

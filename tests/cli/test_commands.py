@@ -1,8 +1,10 @@
 """The other commands, and what all commands have in common."""
 
 import ast
+import importlib
 import json
 import os
+import pkgutil
 import pty
 import signal
 import subprocess
@@ -10,13 +12,13 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import mmreplay_cli
 import numpy as np
 import pytest
-from mmreplay_cli import converting
 
 import mmreplay
+import mmreplay_cli
 from mmreplay.formats import catalog
+from mmreplay_cli import import_export
 from tests.formats.samples import assert_holds, contents, files
 from tests.snippets import run_page
 
@@ -143,8 +145,15 @@ def test_help_imports_nothing_heavy():
     assert "click" in imported and not imported & {"numpy", "rich", "mmreplay"}
 
 
+def test_the_catalog_lists_what_each_module_can_do():
+    modules = {info.name.replace("_", "-"): info.name for info in pkgutil.iter_modules(mmreplay.formats.__path__)}
+    modules = {name: importlib.import_module(f"mmreplay.formats.{module}") for name, module in modules.items()}
+    assert set(catalog.READERS) == {name for name, module in modules.items() if hasattr(module, "read")}
+    assert set(catalog.WRITERS) == {name for name, module in modules.items() if hasattr(module, "write")}
+
+
 def test_the_command_knows_every_format():
-    assert (list(catalog.READERS), list(catalog.WRITERS)) == (converting.READABLE, converting.WRITABLE)
+    assert (list(catalog.READERS), list(catalog.WRITERS)) == (import_export.READABLE, import_export.WRITABLE)
 
 
 def test_the_command_uses_only_the_public_api():

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from mmreplay_cli import choosing
 
 import mmreplay
 from mmreplay.reports import summary
+from mmreplay_cli import episode_filters
 from tests.formats.samples import episodes, flat
 from tests.model import ATARI
 from tests.snippets import DOCS
@@ -134,7 +134,7 @@ def test_no_object_is_made_for_each_episode(run, monkeypatch):
 
 
 def test_choosing_by_number_makes_no_other_episode(run, monkeypatch):
-    monkeypatch.setattr(choosing, "_MANY_STEPS", 0)
+    monkeypatch.setattr(episode_filters, "_MANY_STEPS", 0)
     made, finish = set(), mmreplay.Episode.__post_init__
     monkeypatch.setattr(mmreplay.Episode, "__post_init__", lambda self, *rest: made.add(self.id) or finish(self, *rest))
     lines = "export pong a.npz --episodes 1", "label pong --episodes 1 a=1", "drop pong --episodes 1 --yes"

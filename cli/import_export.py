@@ -1,29 +1,28 @@
 """``import`` and ``export``."""
 
+import importlib.util
+import json
 import re
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import click
 
-from . import choosing, terminal
+from . import episode_filters, terminal
 from .options import Count, Ranges, codec_option, step_range
 
-_BOTH_WAYS = [
-    "npz",
-    "zarr",
-    "d4rl",
-    "minari",
-    "episode-npz",
-    "diffusion-policy",
-    "npy-dir",
-    "lerobot",
-    "csv",
-    "parquet",
-]
-_READ_ONLY = "robomimic dopamine sb3 frame-deque aloha maniskill dreamerv3 d3rlpy tianshou imitation"
-READABLE = [*_BOTH_WAYS, *_READ_ONLY.split()]
-WRITABLE = [*_BOTH_WAYS, "gif", "dreamerv2", "mp4", "html"]
+
+def _catalog() -> dict[str, list[str]]:
+    """The package's list of formats, with "import", "export" or both for each. Finding it imports nothing."""
+    package = importlib.util.find_spec("mmreplay")
+    assert package is not None and package.origin is not None
+    return json.loads((Path(package.origin).parent / "formats/catalog.json").read_bytes())
+
+
+_CATALOG = _catalog()
+READABLE = [name for name, ways in _CATALOG.items() if "import" in ways]
+WRITABLE = [name for name, ways in _CATALOG.items() if "export" in ways]
 
 _IMPORT_EXAMPLES = """\b
 Examples:
@@ -47,34 +46,46 @@ Examples:
 """
 
 
+def _amount(transfer: Any) -> str:
+    return f"{terminal.counted(transfer.steps, 'step')} in {terminal.counted(transfer.episodes, 'episode')}"
+
+
 def _report(verb: str, transfer: Any, where: str) -> None:
     for note in transfer.notes:
         terminal.tell(f"note: {note}")
-    steps, episodes = terminal.counted(transfer.steps, "step"), terminal.counted(transfer.episodes, "episode")
-    terminal.show(f"{verb} {steps} in {episodes} ({transfer.format}) to {where}")
+    terminal.show(f"{verb} {_amount(transfer)} ({transfer.format}) to {where}")
 
 
 def _renames(context: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str | None]:
+    renames: dict[str, str | None] = {}
     for pair in pairs:
-        if "=" not in pair:
+        old, equals, new = pair.rpartition("=")
+        if not equals:
             raise click.BadParameter(f"got {pair!r}, expected ARRAY=FIELD, such as img=obs")
-    return {old: new or None for old, _, new in (pair.rpartition("=") for pair in pairs)}
+        renames[old] = new or None
+    return renames
 
 
 def _size(context: click.Context, param: click.Parameter, text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
-    if not (match := re.fullmatch(r"([1-9][0-9]{0,4})[xX×]([1-9][0-9]{0,4})", text)):
+    match = re.fullmatch(r"(?P<height>[1-9][0-9]{0,4})[xX×](?P<width>[1-9][0-9]{0,4})", text)
+    if match is None:
         raise click.BadParameter(f"got {text!r}, expected a height and a width, such as 224x224")
-    return int(match[1]), int(match[2])
+    return int(match["height"]), int(match["width"])
 
 
 def _show_plan(transfer: Any, where: str) -> None:
-    steps, episodes = terminal.counted(transfer.steps, "step"), terminal.counted(transfer.episodes, "episode")
-    facts = [("Format", transfer.format), ("Steps", f"{steps} in {episodes}")]
-    terminal.show(*terminal.table([*facts, ("On disk", f"about {terminal.size(transfer.disk_bytes)}")]), "")
+    facts = [
+        ("Format", transfer.format),
+        ("Steps", _amount(transfer)),
+        ("On disk", f"about {terminal.size(transfer.disk_bytes)}"),
+    ]
+    terminal.show(*terminal.table(facts), "")
     terminal.show(*terminal.table([("Array", "Goes to"), *transfer.arrays.items()]), "")
-    terminal.show(*(f"note: {note}" for note in transfer.notes), f"Nothing was written to {where}")
+    for note in transfer.notes:
+        terminal.show(f"note: {note}")
+    terminal.show(f"Nothing was written to {where}")
 
 
 @click.command("import", epilog=_IMPORT_EXAMPLES, short_help="Read another project's files into a store.")
@@ -119,9 +130,17 @@ def _fields(path: str, texts: tuple[str, ...]) -> list[tuple[str, ...]]:
     """A name may itself have commas and slashes, so the store's own names are tried first."""
     import mmreplay
 
-    leaves = [field["path"] for field in mmreplay.inspect(path)["fields"]]
-    known = {"/".join(leaf[:n]): tuple(leaf[:n]) for leaf in leaves for n in range(1, len(leaf) + 1)}
-    names = [name for text in texts for name in ([text] if text in known else map(str.strip, text.split(",")))]
+    known = {}  # the keys of each field, and of each dict around one, by their name
+    for field in mmreplay.inspect(path)["fields"]:
+        for depth in range(1, len(field["path"]) + 1):
+            keys = tuple(field["path"][:depth])
+            known["/".join(keys)] = keys
+    names = []
+    for text in texts:
+        if text in known:
+            names.append(text)
+        else:
+            names += [name.strip() for name in text.split(",")]
     for name in names:
         if known and name not in known:
             raise click.ClickException(f"--fields: got {name!r}, expected some of {', '.join(list(known)[:32])}")
@@ -137,8 +156,8 @@ def _fields(path: str, texts: tuple[str, ...]) -> list[tuple[str, ...]]:
     metavar="NAME",
     help=f"Follows from the suffix of OUT unless given: {', '.join(WRITABLE)}.",
 )
-@choosing.episodes_option
-@choosing.where_option
+@episode_filters.episodes_option
+@episode_filters.where_option
 @click.option("--steps", type=Ranges(), help="By id: 500, 0:1000, or -1000: for the newest.")
 @click.option("--fields", multiple=True, metavar="NAMES", help="Between commas, such as obs/pixels,action.")
 @click.option(
@@ -149,7 +168,7 @@ def export(
     path: str,
     out: str,
     episodes: list[int | slice] | None,
-    where: choosing.Conditions,
+    where: episode_filters.Conditions,
     steps: list[int | slice] | None,
     fields: tuple[str, ...],
     **options: Any,
@@ -163,12 +182,13 @@ def export(
 
     with mmreplay.open(path) as buffer, terminal.progress("Exporting") as progress:
         if episodes is not None or where:
-            chosen = choosing.choose_in(buffer, episodes, where)
+            chosen = episode_filters.choose_in(buffer, episodes, where)
             if where:
-                choosing.require_some(chosen)
+                episode_filters.require_some(chosen)
             options["episodes"] = [episode for _, episode in chosen]
         if steps is not None:
-            options["steps"] = np.fromiter(chain.from_iterable(step_range(buffer.ids, p) for p in steps), np.int64)
+            ranges = [step_range(buffer.ids, part) for part in steps]
+            options["steps"] = np.fromiter(chain.from_iterable(ranges), np.int64)
         if fields:
             options["fields"] = _fields(path, fields)
         transfer = mmreplay.export(buffer, out, progress=progress, **options)

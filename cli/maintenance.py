@@ -34,7 +34,8 @@ _MOST_RANGES = 20
 
 
 def _described(summary: dict[str, Any]) -> list[str]:
-    disk, steps = terminal.size(summary["disk_bytes"]), counted(summary["steps"], "step")
+    disk = terminal.size(summary["disk_bytes"])
+    steps = counted(summary["steps"], "step")
     capacity = "never evicts" if summary["capacity"] is None else f"capacity {summary['capacity']:,}"
     return [disk, steps, capacity, summary["codec"]]
 
@@ -83,7 +84,8 @@ def merge(paths: tuple[str, ...], **options: Any) -> None:
     for note in notes:
         terminal.tell(f"note: {note.message}")
     merged = mmreplay.inspect(out)
-    steps, episodes = counted(merged["steps"], "step"), counted(merged["episodes"], "episode")
+    steps = counted(merged["steps"], "step")
+    episodes = counted(merged["episodes"], "episode")
     terminal.show(f"Merged {steps} in {episodes} to {out} ({terminal.size(merged['disk_bytes'])})")
 
 
@@ -99,8 +101,10 @@ def verify(context: click.Context, path: str, as_json: bool) -> None:
         found = mmreplay.verify(path, progress=progress)
     if as_json:
         terminal.show_json([asdict(damage) for damage in found])
+    elif found:
+        terminal.show(*(f"{damage.file}: {damage.problem}" for damage in found))
     else:
-        terminal.show(*[f"{damage.file}: {damage.problem}" for damage in found] or [f"{path} is sound"])
+        terminal.show(f"{path} is sound")
     if found:
         advice = f"To save what can still be read, run: mmreplay repair {shlex.quote(path)} NEW"
         terminal.tell(f"error: found {counted(len(found), 'problem')}. {advice}")
@@ -121,5 +125,6 @@ def repair(path: str, out: str) -> None:
     terminal.show(f"Kept {counted(result.kept, 'step')} in {out}, and dropped {sum(map(len, result.dropped)):,}")
     if result.dropped:
         shown = ", ".join(f"{ids.start}:{ids.stop}" for ids in result.dropped[:_MOST_RANGES])
-        more = len(result.dropped) - _MOST_RANGES
-        terminal.show(f"Dropped ids: {shown}" + (f" and {counted(more, 'more range')}" if more > 0 else ""))
+        if len(result.dropped) > _MOST_RANGES:
+            shown += f" and {counted(len(result.dropped) - _MOST_RANGES, 'more range')}"
+        terminal.show(f"Dropped ids: {shown}")

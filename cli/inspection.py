@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from . import choosing, terminal
+from . import episode_filters, terminal
 
 _EXAMPLES = """\b
 Examples:
@@ -41,10 +41,11 @@ def _as_json(value: Any) -> Any:
 def _step(path: str, number: int, as_json: bool) -> None:
     import mmreplay
 
-    from . import report
+    from . import inspection_text
 
     summary = mmreplay.inspect(path, step=number)
-    facts, index = summary["step"], summary["step"].pop("number")
+    facts = summary["step"]
+    episode_number = facts.pop("number")
     with mmreplay.open(path) as buffer:
         batch = buffer.get(facts["id"])
         facts["priority"] = None if summary["alpha"] is None else float(buffer.priorities([facts["id"]])[0])
@@ -52,22 +53,23 @@ def _step(path: str, number: int, as_json: bool) -> None:
         terminal.show_json({**facts, "fields": _as_json(batch)})
     else:
         values = {field["name"]: reduce(getitem, field["path"], batch) for field in summary["fields"]}
-        terminal.show(*report.step(facts, index, values))
+        terminal.show(*inspection_text.step(facts, episode_number, values))
 
 
 def _episode(path: str, number: int, as_json: bool) -> None:
     """A block of steps at a time, however long the episode is."""
     import mmreplay
 
-    from . import report
+    from . import inspection_text
 
     summary = mmreplay.inspect(path, episode=number)
-    facts, paths = summary["episode"], [tuple(field["path"]) for field in summary["fields"] if not field["image"]]
+    facts = summary["episode"]
+    paths = [tuple(field["path"]) for field in summary["fields"] if not field["image"]]
     pictures = ["/".join(field["path"]) for field in summary["fields"] if field["image"]]
-    if as_json:
+    if as_json:  # The object is left open, so that the steps can be printed as they are read.
         click.echo(json.dumps({**facts, "left_out": pictures}).removesuffix("}") + ', "steps": [')
     else:
-        terminal.show(*report.episodes([(facts["number"], facts)], summary["flagged"]))
+        terminal.show(*inspection_text.episodes([(facts["number"], facts)], summary["flagged"]))
         paths = [path for path in paths if path[0] != "next_obs"]  # It is the obs of the row below.
     with mmreplay.open(path) as buffer:
         for episode in buffer.view([facts["id"]]).episodes():
@@ -78,7 +80,7 @@ def _episode(path: str, number: int, as_json: bool) -> None:
                 if as_json:
                     _show_steps(times, batch.ids.tolist(), values, more=start + _BLOCK_STEPS < len(episode))
                 else:
-                    terminal.show("", *report.steps(times, batch.ids, values))
+                    terminal.show("", *inspection_text.steps(times, batch.ids, values))
     if as_json:
         click.echo("]}")
     elif pictures:
@@ -86,17 +88,20 @@ def _episode(path: str, number: int, as_json: bool) -> None:
 
 
 def _show_steps(times: range, ids: list[int], values: dict[str, Any], *, more: bool) -> None:
+    """As items of a JSON list, one to a line. ``more`` says that others will follow."""
     columns = _as_json(values)
-    rows = (
-        {"id": ids[n], "t": t, "fields": {key: rows[n] for key, rows in columns.items()}} for n, t in enumerate(times)
-    )
-    click.echo(",\n".join(map(json.dumps, rows)) + "," * more)
+    lines = []
+    for row, t in enumerate(times):
+        fields = {key: column[row] for key, column in columns.items()}
+        lines.append(json.dumps({"id": ids[row], "t": t, "fields": fields}))
+    end = "," if more else ""
+    click.echo(",\n".join(lines) + end)
 
 
 @click.command(epilog=_EXAMPLES, short_help="Summarise a store, or show its episodes, steps or statistics.")
 @click.argument("path")
 @click.option("--episodes", is_flag=True, help="List every episode.")
-@choosing.where_option
+@episode_filters.where_option
 @click.option(
     "--episode", type=int, metavar="N", help="Show the steps of the episode with this number. -1 is the newest."
 )
@@ -106,7 +111,7 @@ def _show_steps(times: range, ids: list[int], values: dict[str, Any], *, more: b
 def inspect(
     path: str,
     episodes: bool,
-    where: choosing.Conditions,
+    where: episode_filters.Conditions,
     episode: int | None,
     step: int | None,
     stats: bool,
@@ -116,7 +121,8 @@ def inspect(
     if where and not episodes:
         raise click.UsageError("--where chooses what --episodes lists. Pass that too")
     modes = {"--episodes": episodes, "--episode": episode is not None, "--step": step is not None, "--stats": stats}
-    if len(given := [name for name, on in modes.items() if on]) > 1:
+    given = [name for name, on in modes.items() if on]
+    if len(given) > 1:
         raise click.UsageError(f"{' and '.join(given)} show different things. Choose one")
     if step is not None:
         return _step(path, step, as_json)
@@ -124,16 +130,18 @@ def inspect(
         return _episode(path, episode, as_json)
     import mmreplay
 
-    from . import report
+    from . import inspection_text
 
     with terminal.progress("Reading") if stats else nullcontext() as progress:
         summary = mmreplay.inspect(path, episodes=episodes, stats=stats, progress=progress)
     if episodes:
-        chosen = choosing.choose(summary["episode_list"], None, where, itemgetter("labels"))
+        chosen = episode_filters.choose(summary["episode_list"], None, where, itemgetter("labels"))
         summary["episode_list"] = [episode for _, episode in chosen]
     if as_json:
         terminal.show_json(summary)
     elif episodes:
-        terminal.show(*report.episodes(chosen, summary["flagged"]))
+        terminal.show(*inspection_text.episodes(chosen, summary["flagged"]))
+    elif stats:
+        terminal.show(*inspection_text.stats(summary))
     else:
-        terminal.show(*(report.stats(summary) if stats else report.summary(summary)))
+        terminal.show(*inspection_text.summary(summary))
