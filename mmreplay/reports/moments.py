@@ -14,25 +14,38 @@ class Moments:
     def __init__(self, expected: int, elements: int, *, sampled: bool = True) -> None:
         """``expected`` is about how many values each element will get. Quantiles need them ``sampled``."""
         self._sampled = sampled
-        self._stride = max(1, min(math.ceil(expected * elements / _SAMPLE_NUMBERS), expected // _LEAST_SAMPLE)) | 1
-        self._seen, self._sample = 0, [np.empty((elements, 0))]
-        self._count, self._mean, self._squares = np.zeros((3, elements))
-        self._low, self._high = np.full((2, elements), np.nan)
+        stride = min(math.ceil(expected * elements / _SAMPLE_NUMBERS), expected // _LEAST_SAMPLE)
+        self._stride = max(1, stride) | 1  # An odd one falls in step with fewer periods.
+        self._sample = [np.empty((elements, 0))]
+        self._seen = 0  # values of each element
+        # Of each element's finite values:
+        self._count = np.zeros(elements)
+        self._mean = np.zeros(elements)
+        self._squares = np.zeros(elements)  # the sum of their squared distances from the mean
+        self._low = np.full(elements, np.nan)
+        self._high = np.full(elements, np.nan)
 
     def add(self, values: np.ndarray) -> None:
         """``values`` is shaped (elements, n)."""
         values = np.ascontiguousarray(values, np.float64)
-        count = (finite := np.isfinite(values)).sum(axis=1)
-        whole = count.sum() == values.size
-        values = values if whole else np.where(finite, values, np.nan)
+        finite = np.isfinite(values)
+        count = finite.sum(axis=1)
+        all_finite = count.sum() == values.size
+        if not all_finite:
+            values = np.where(finite, values, np.nan)
         if self._sampled:
-            self._sample.append(values[:, -self._seen % self._stride :: self._stride].copy())
-        self._seen, total = self._seen + values.shape[1], np.sum if whole else np.nansum
+            first = -self._seen % self._stride
+            self._sample.append(values[:, first :: self._stride].copy())
+        self._seen += values.shape[1]
+        total = np.sum if all_finite else np.nansum  # The first is quicker.
         with np.errstate(all="ignore"):
+            # The new values' own mean and squares are merged with those so far, which loses no precision.
             mean = total(values, axis=1) / np.maximum(count, 1)
+            squares = total((values - mean[:, None]) ** 2, axis=1)
             self._count += count
-            shift, share = mean - self._mean, count / np.maximum(self._count, 1)
-            self._squares += total((values - mean[:, None]) ** 2, axis=1) + count * shift**2 * (1 - share)
+            shift = mean - self._mean
+            share = count / np.maximum(self._count, 1)
+            self._squares += squares + count * shift**2 * (1 - share)
             self._mean += shift * share
         self._low = np.fmin(self._low, np.fmin.reduce(values, axis=1))
         self._high = np.fmax(self._high, np.fmax.reduce(values, axis=1))
@@ -44,14 +57,23 @@ class Moments:
     def sample(self) -> np.ndarray:
         return np.concatenate(self._sample, axis=1)
 
+    def _quantiles(self, quantiles: Sequence[float]) -> np.ndarray:
+        sample = self.sample()
+        if not sample.size:
+            sample = np.full((len(sample), 1), np.nan)
+        quantile = np.nanquantile if self.nonfinite else np.quantile
+        return quantile(sample, quantiles, axis=1)
+
     def figures(self, quantiles: Sequence[float]) -> np.ndarray:
         """A row each for min, max, mean and std, and then for the quantiles. NaN where an element had no value."""
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # for an element with no finite value
-            sample, mean = self.sample(), np.where(self._count > 0, self._mean, np.nan)
-            sample = sample if sample.size else np.full((len(mean), 1), np.nan)
-            found = (np.nanquantile if self.nonfinite else np.quantile)(sample, quantiles, axis=1) if quantiles else ()
-            return np.stack([self._low, self._high, mean, np.sqrt(self._squares / self._count), *found])
+            mean = np.where(self._count > 0, self._mean, np.nan)
+            std = np.sqrt(self._squares / self._count)
+            rows = [self._low, self._high, mean, std]
+            if quantiles:
+                rows.extend(self._quantiles(quantiles))
+            return np.stack(rows)
 
 
 class Histogram:
@@ -69,13 +91,18 @@ class Histogram:
             counts += pairs.sum(axis=0) + pairs.sum(axis=1) + np.bincount(row[even:], minlength=256)
 
     def figures(self, quantiles: Sequence[float]) -> np.ndarray:
-        levels, rows = np.arange(256), []
+        levels = np.arange(256)
+        rows = []
         for counts in self._counts:
-            if not (total := counts.sum()):
+            total = counts.sum()
+            if not total:
                 return np.full((4 + len(quantiles), len(self._counts)), np.nan)
+            # Where the min, the max and each quantile would lie if the values were sorted, and the values around that.
             places = np.array([0, 1, *quantiles]) * (total - 1)
-            below, above = (counts.cumsum().searchsorted(at(places), side="right") for at in (np.floor, np.ceil))
+            below = counts.cumsum().searchsorted(np.floor(places), side="right")
+            above = counts.cumsum().searchsorted(np.ceil(places), side="right")
             low, high, *found = below + (above - below) * (places % 1)
             mean = counts @ levels / total
-            rows.append([low, high, mean, math.sqrt(counts @ (levels - mean) ** 2 / total), *found])
+            std = math.sqrt(counts @ (levels - mean) ** 2 / total)
+            rows.append([low, high, mean, std, *found])
         return np.array(rows).T

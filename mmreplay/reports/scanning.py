@@ -32,7 +32,8 @@ class Scan(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         """Of its elements."""
-        at, shape = images.sides_at(self.leaf), self.leaf.shape
+        shape = self.leaf.shape
+        at = images.sides_at(self.leaf)
         return shape if at is None else shape[:at] + shape[at + 2 :]
 
     @property
@@ -41,17 +42,25 @@ class Scan(NamedTuple):
 
     def thinned(self, most_numbers: int) -> Scan:
         """Evenly spaced steps. An odd stride falls in step with fewer numbers of environments."""
-        return self._replace(ids=self.ids[:: math.ceil(self.numbers / most_numbers) | 1])
+        stride = math.ceil(self.numbers / most_numbers) | 1
+        return self._replace(ids=self.ids[::stride])
 
     def pieces(self, advance: Callable[[int], None] | None = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Ids, and values shaped (elements, steps, pixels). ``advance`` is told how many numbers each piece had."""
-        width, at = math.prod(self.leaf.shape), images.sides_at(self.leaf)
-        for start in range(0, len(self.ids) if width else 0, size := max(1, _PIECE_NUMBERS // max(1, width))):
+        width = math.prod(self.leaf.shape)
+        if not width:
+            return
+        at = images.sides_at(self.leaf)
+        size = max(1, _PIECE_NUMBERS // width)
+        for start in range(0, len(self.ids), size):
             part = self.ids[start : start + size]
             wanted = np.arange(part.start, part.stop, part.step) if isinstance(part, range) else part
             ids, values = self.read(self.leaf, wanted)
             if len(ids):
-                values = np.moveaxis(values, *(([0], [-1]) if at is None else ([0, at + 1, at + 2], [-3, -2, -1])))
+                if at is None:
+                    values = np.moveaxis(values, 0, -1)
+                else:  # The steps, the height and the width go last.
+                    values = np.moveaxis(values, [0, at + 1, at + 2], [-3, -2, -1])
                 yield ids, np.ascontiguousarray(values).reshape(math.prod(self.shape), len(ids), -1)
             if advance is not None:
                 advance(len(wanted) * width)
@@ -61,7 +70,9 @@ class Tally:
     """A field's statistics."""
 
     def __init__(self, scan: Scan) -> None:
-        elements, self._shape, self._steps = math.prod(scan.shape), scan.shape, 0
+        self._shape = scan.shape
+        self._steps = 0
+        elements = math.prod(scan.shape)
         by_level = scan.leaf.dtype == np.uint8 and images.is_image(scan.leaf)
         self.moments = Histogram(elements) if by_level else Moments(scan.numbers // max(1, elements), elements)
 
@@ -78,12 +89,14 @@ class Tally:
 
 def advancing(scans: Sequence[Scan], progress: Callable[[int, int], None] | None) -> Callable[[int], None]:
     """A function for ``pieces`` that reports the progress of all these scans."""
-    done, total = 0, max(1, sum(scan.numbers for scan in scans))
+    done = 0
+    total = max(1, sum(scan.numbers for scan in scans))
 
     def advance(numbers: int) -> None:
         nonlocal done
+        done += numbers
         if progress is not None:
-            progress(done := done + numbers, total)
+            progress(done, total)
 
     return advance
 

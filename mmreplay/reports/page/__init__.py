@@ -4,7 +4,6 @@ import importlib.util
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from mmreplay.reports.page.content import Report
 from mmreplay.reports.summary import strict
@@ -16,7 +15,8 @@ _SCRIPTS = ("elements.js", "charts.js", "player.js", "episodes.js", "page.js")
 
 def _plotting() -> Path:
     """The folder with uPlot. Importing its package would import IPython."""
-    if (spec := importlib.util.find_spec("uplot")) is None or spec.origin is None:
+    spec = importlib.util.find_spec("uplot")
+    if spec is None or spec.origin is None:
         return Path(checks.require("uplot", "report").__path__[0], "static")
     return Path(spec.origin).with_name("static")
 
@@ -28,7 +28,7 @@ def _text(*files: Path) -> str:
 def render(report: Report, comment: str) -> str:
     """The whole page, with ``comment`` in an HTML comment near its start."""
     library = _plotting()
-    data: Any = json.dumps(strict(report.content(), 5), separators=(",", ":"), allow_nan=False)
+    data = json.dumps(strict(report.content(), 5), separators=(",", ":"), allow_nan=False)
     parts = {
         "record": comment,
         "style": _text(library / "uPlot.min.css", _HERE / "page.css"),
