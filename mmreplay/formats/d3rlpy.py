@@ -10,7 +10,7 @@ import numpy as np
 
 from mmreplay.errors import FieldError
 from mmreplay.formats import d4rl
-from mmreplay.formats.common import columns, flat, hdf5, values
+from mmreplay.formats.common import columns, flat, hdf5, single_values
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.source import ImportStream, Job
 from mmreplay.values.wording import counted
@@ -45,7 +45,7 @@ def read(path: Path, job: Job) -> ImportStream:
     count = int(np.asarray(others.pop("num_episodes", most_found)))
     job.leave_out([name for name, column in others.items() if column.shape], "not among the episodes")
     single = {name: column for name, column in others.items() if not column.shape}
-    meta = values.as_meta({**file.attrs, **single}, job)
+    meta = single_values.as_meta({**file.attrs, **single}, job)
     for key, found in names.items():
         odd = found.keys() ^ set(range(count))
         if odd:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.formats.common import flat, hdf5, record, values
+from mmreplay.formats.common import flat, hdf5, record, single_values
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import ImportStream, Job
 from mmreplay.values.schema import STANDARD
@@ -28,7 +28,7 @@ def recognises_hdf5(root: Any) -> bool:
 
 def read(path: Path, job: Job) -> ImportStream:
     file = job.cleanup.enter_context(hdf5.open_file(path))
-    arrays, meta = values.split(hdf5.arrays(file), job, hdf5.attributes(file))
+    arrays, meta = single_values.split(hdf5.arrays(file), job, hdf5.attributes(file))
     weights = [key for key in arrays if key.startswith("metadata/")]
     job.leave_out(weights, "metadata that is not a single value", most=3)
     arrays = {key: column for key, column in arrays.items() if key not in weights}

@@ -7,7 +7,7 @@ import numpy as np
 
 from mmreplay.errors import ArgumentError
 from mmreplay.formats import zarr
-from mmreplay.formats.common import flat, values, zarr_groups
+from mmreplay.formats.common import flat, single_values, zarr_groups
 from mmreplay.formats.common.candidates import Folder, Zip
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import EPISODES, ImportStream, Job
@@ -40,7 +40,7 @@ def read(path: Path, job: Job) -> ImportStream:
     others = [key for key in found if not key.startswith("data/")]
     job.leave_out(others, "not among the steps' data")
     data = {key.removeprefix("data/"): found[key] for key in found if key not in others}
-    arrays, meta = values.split(data, job, zarr_groups.attributes(path))
+    arrays, meta = single_values.split(data, job, zarr_groups.attributes(path))
     return flat.read(arrays, job, zarr_groups.record_of(group), meta, is_observed=bool, ends=ends)
 
 

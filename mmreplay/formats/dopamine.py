@@ -8,7 +8,7 @@ from typing import IO, NamedTuple, cast
 import numpy as np
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import columns, flat, naming, npy, pickles
+from mmreplay.formats.common import columns, field_names, flat, npy, pickles
 from mmreplay.formats.common.candidates import File, Folder
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.source import ImportStream, Job
@@ -154,7 +154,7 @@ def read(path: Path, job: Job) -> ImportStream:
     others = [name for name in saved if name not in _BOOKKEEPING and not name.startswith(_ARRAY)]
     job.leave_out(sorted(others), "not among the steps' data")
     checkpoints = [_load(number, found[number], job) for number in sorted(found)]
-    names = naming.resolve(checkpoints[0].arrays, job, None, own=_OWN)
+    names = field_names.resolve(checkpoints[0].arrays, job, None, own=_OWN)
     for checkpoint in checkpoints:
         flat.fit(names, checkpoint.arrays, job)
     steps = flat.Successors()
@@ -163,7 +163,7 @@ def read(path: Path, job: Job) -> ImportStream:
         arrays = {key: _joined(run, key) for key in checkpoints[0].arrays}
         terminated = columns.flags(arrays["terminal"], "terminal")
         cut = columns.joined([(checkpoint.ends, start, stop) for checkpoint, start, stop in run])[:]
-        fields = {field: naming.tidy(field, key, arrays[key], None) for field, key in names.fields.items()}
+        fields = {field: field_names.tidy(field, key, arrays[key], None) for field, key in names.fields.items()}
         steps.add(fields, terminated, cut, _real(arrays, terminated | cut, stack - 1))
     job.notes += steps.notes()
     if stack > 1:

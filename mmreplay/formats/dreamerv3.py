@@ -16,7 +16,7 @@ import numpy as np
 
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.formats import episode_npz
-from mmreplay.formats.common import columns, naming
+from mmreplay.formats.common import columns, field_names
 from mmreplay.formats.common.candidates import Folder, Zip
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
@@ -121,9 +121,9 @@ def read(path: Path, job: Job) -> ImportStream:
         start, stop = episodes[name]
         parts = {key: columns.part(column, start, stop) for key, column in arrays.items()}
         for key, column in arrays.items():
-            role = naming.role_of(job.rename.get(key) or key)
+            role = field_names.role_of(job.rename.get(key) or key)
             is_outcome = role == "reward" or key == "discount" or key.startswith(("log_", "log/"))
-            is_logged = role != "obs" and key not in job.rename and not naming.is_not_logged(key)
+            is_logged = role != "obs" and key not in job.rename and not field_names.is_not_logged(key)
             if is_outcome:
                 parts[key] = columns.part(column, start + 1, stop)
             elif role == "action" or is_logged:
@@ -137,5 +137,7 @@ def read(path: Path, job: Job) -> ImportStream:
             f"Dropped the last action of {counted(unfinished, 'unfinished episode')}: no chunk has its outcome"
         )
     job.route(["is_first"], EPISODES)
-    reader = Episodes(list(episodes), opener, job, None, "final obs", is_observed=naming.is_not_logged, before=("",))
+    reader = Episodes(
+        list(episodes), opener, job, None, "final obs", is_observed=field_names.is_not_logged, before=("",)
+    )
     return reader.source({})

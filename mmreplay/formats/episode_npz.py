@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import columns, naming, npy, record
+from mmreplay.formats.common import columns, field_names, npy, record
 from mmreplay.formats.common.candidates import Folder, Zip
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
@@ -55,7 +55,7 @@ def recognises_zip(archive: Zip) -> bool:
     if not archive.is_foreign_npz:
         return False
     arrays = {key.lower(): column for key, column in archive.arrays().items() if column.shape}
-    roles = {naming.role_of(key): column for key, column in arrays.items() if key != "is_last"}
+    roles = {field_names.role_of(key): column for key, column in arrays.items() if key != "is_last"}
     if roles.keys() & {"next_obs", "done", "not_done"} or not (_DISCOUNT in arrays or "is_last" in arrays):
         return False
     roles = {role: column for role, column in roles.items() if columns.is_numeric(column)}
@@ -78,11 +78,11 @@ def recognises_folder(folder: Folder) -> bool:
 
 def _check_layout(name: str, arrays: dict[str, Column]) -> None:
     """Refuse a file whose first row is a real step."""
-    if any(naming.role_of(key) == "next_obs" for key in arrays):
+    if any(field_names.role_of(key) == "next_obs" for key in arrays):
         raise ArgumentError(f"{name} has next observations, so it holds flat steps. Import each file, with --append")
     rows = max((column.shape[0] for column in arrays.values() if column.shape), default=0)
     for key, column in arrays.items():
-        is_action = naming.role_of(key) == "action" and columns.is_numeric(column)
+        is_action = field_names.role_of(key) == "action" and columns.is_numeric(column)
         if is_action and column.shape[:1] == (rows,) and column[:1].any():
             raise ArgumentError(f"{name} has an action in its first row, so that is not a dummy row. {_OTHER_LAYOUTS}")
 
@@ -103,7 +103,7 @@ def read(path: Path, job: Job) -> ImportStream:
             if discount.size == len(discount):
                 discount = discount.reshape(-1)
             arrays[_DISCOUNT] = discount
-            if not any(naming.role_of(key) == "terminated" for key in arrays):
+            if not any(field_names.role_of(key) == "terminated" for key in arrays):
                 arrays["is_terminal"] = discount == 0
             if not keep_discount:
                 del arrays[_DISCOUNT]
@@ -113,7 +113,7 @@ def read(path: Path, job: Job) -> ImportStream:
     names = [file.name for file in files]
     if path.is_dir():
         job.leave_out(other_files(folder, files), "not episodes")
-    return Episodes(names, opener, job, about, "dummy row", is_observed=naming.is_not_logged).source({})
+    return Episodes(names, opener, job, about, "dummy row", is_observed=field_names.is_not_logged).source({})
 
 
 def episodes_of(path: Path, selection: Selection, reserved: Iterable[str] = ()) -> Iterator[dict[str, Column]]:

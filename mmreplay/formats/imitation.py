@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import ArgumentError, FieldError
-from mmreplay.formats.common import arrow, columns, npy, values
+from mmreplay.formats.common import arrow, columns, npy, single_values
 from mmreplay.formats.common.candidates import Folder, Zip
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
@@ -44,7 +44,7 @@ def _with_flag(arrays: dict[str, Column], terminal: Any) -> dict[str, Column]:
 def _read_archive(path: Path, job: Job) -> ImportStream:
     """Its arrays have one episode after another, and obs has one more row for each."""
     archive = job.cleanup.enter_context(zipfile.ZipFile(path))
-    arrays, meta = values.split(npy.members(archive, job.cleanup), job)
+    arrays, meta = single_values.split(npy.members(archive, job.cleanup), job)
     job.leave_out(npy.others(archive), "not arrays")
     steps = arrays["acts"].shape[0]
     terminal = columns.flags(arrays.pop("terminal"), "terminal")

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from mmreplay.formats.common import hdf5, values
+from mmreplay.formats.common import hdf5, single_values
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
 from mmreplay.formats.common.source import ImportStream, Job, by_number
@@ -53,7 +53,7 @@ def read(path: Path, job: Job) -> ImportStream:
         return hdf5.attributes(file[name]) | known
 
     places = _states_as_obs(opener(names[0], None), job) if names else {}
-    meta = values.as_meta({**file.attrs, **described}, job)
+    meta = single_values.as_meta({**file.attrs, **described}, job)
     own = ("obs", "actions", "rewards")
     reader = Episodes(names, opener, job, None, "final obs", labels=labels, own=own, places=places, before=(_STATES,))
     return reader.source(meta)

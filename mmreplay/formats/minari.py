@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import arrow, columns, hdf5, record, spaces, values
+from mmreplay.formats.common import arrow, columns, hdf5, record, single_values, spaces
 from mmreplay.formats.common.candidates import Folder
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes, Opener
@@ -157,7 +157,7 @@ def read(path: Path, job: Job) -> ImportStream:
     for key in _SPACES:
         if key in meta:
             meta[key] = json.dumps(spaces.shortened(json.loads(meta[key])))
-    meta = values.as_meta(meta, job)
+    meta = single_values.as_meta(meta, job)
     reader = Episodes(
         form.names, form.opener, job, about, "final obs", labels=labels, own=_HEADS.values(), actions=False
     )

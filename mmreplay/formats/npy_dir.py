@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import columns, flat, npy, record, rings, values
+from mmreplay.formats.common import columns, flat, npy, record, rings, single_values
 from mmreplay.formats.common.candidates import File, Folder
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.selection import Selection
@@ -44,7 +44,7 @@ def read(path: Path, job: Job) -> ImportStream:
     counters = {key: found.pop(key) for key in list(found) if key.lower() == _COUNTERS}
     job.route(counters, "(rows in use)")
     job.leave_out(other_files(path, files.values()), "not arrays")
-    arrays, meta = values.split(found, job)
+    arrays, meta = single_values.split(found, job)
     about = record_of(path)
     ring_list = _ring(next(iter(counters.values()))) if counters else None
     return flat.read(arrays, job, about, meta, ring_list=ring_list)

@@ -4,7 +4,7 @@ import zipfile
 from pathlib import Path
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import flat, npy, record, values
+from mmreplay.formats.common import flat, npy, record, single_values
 from mmreplay.formats.common.candidates import Zip
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import ImportStream, Job
@@ -19,7 +19,7 @@ def recognises_zip(archive: Zip) -> bool:
 
 def read(path: Path, job: Job) -> ImportStream:
     archive = job.cleanup.enter_context(zipfile.ZipFile(path))
-    arrays, meta = values.split(npy.members(archive, job.cleanup), job)
+    arrays, meta = single_values.split(npy.members(archive, job.cleanup), job)
     job.leave_out(npy.others(archive), "not arrays")
     text = archive.read(record.SIDECAR) if record.SIDECAR in archive.namelist() else archive.comment
     return flat.read(arrays, job, record.parse(text), meta)

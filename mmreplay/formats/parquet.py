@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from mmreplay.formats.common import arrow, columns, flat, record, tables, values
+from mmreplay.formats.common import arrow, columns, flat, record, single_values, tables
 from mmreplay.formats.common.candidates import File
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import ImportStream, Job
@@ -31,7 +31,7 @@ def read(path: Path, job: Job) -> ImportStream:
         job.notes.append("This export has had rows added or removed, so its labels and meta are left out")
     if about is None:
         arrays = tables.gathered(arrays, job, tables.Spool(job.cleanup))
-    meta = values.as_meta({key: value for key, value in metadata.items() if key not in _ABOUT_COLUMNS}, job)
+    meta = single_values.as_meta({key: value for key, value in metadata.items() if key not in _ABOUT_COLUMNS}, job)
     return flat.read(arrays, job, about, meta)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import hdf5, values
+from mmreplay.formats.common import hdf5, single_values
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.episodic import Episodes
 from mmreplay.formats.common.source import ImportStream, Job, by_number
@@ -26,7 +26,7 @@ def read(path: Path, job: Job) -> ImportStream:
     others = [name for name in file if name != "data"]
     others += [f"data/{name}" for name in sorted(set(data) - set(demos))]
     job.leave_out(others, "not among the demonstrations")
-    meta = values.as_meta({**file.attrs, **data.attrs}, job)
+    meta = single_values.as_meta({**file.attrs, **data.attrs}, job)
     if any(_SCENE in data[name].attrs for name in demos):
         job.leave_out([_SCENE], "the simulator's scene")
     miscounted: set[str] = set()

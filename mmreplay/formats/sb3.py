@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import columns, flat, naming, pickles
+from mmreplay.formats.common import columns, field_names, flat, pickles
 from mmreplay.formats.common.candidates import File, Zip
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.source import EPISODES, TERMINATED, TRUNCATED, ImportStream, Job, Piece, twin
@@ -107,7 +107,7 @@ def read(path: Path, job: Job) -> ImportStream:
     timeout = np.zeros_like(done)
     if "timeouts" in state:
         timeout = in_order(state["timeouts"].column(file))[:] != 0
-    names = naming.resolve(arrays, job, None)
+    names = field_names.resolve(arrays, job, None)
     flags = [name for name in ("dones", "timeouts") if name in state]
     job.route(flags, EPISODES)
     held = [name for name, value in state.items() if isinstance(value, pickles.Array)]

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from mmreplay.formats.common import flat, record, values, zarr_groups
+from mmreplay.formats.common import flat, record, single_values, zarr_groups
 from mmreplay.formats.common.candidates import Folder, Zip
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import ImportStream, Job
@@ -21,7 +21,7 @@ def recognises_zip(archive: Zip) -> bool:
 
 def read(path: Path, job: Job) -> ImportStream:
     group = zarr_groups.open_group(path, job.cleanup)
-    arrays, meta = values.split(zarr_groups.arrays(path, group), job, zarr_groups.attributes(path))
+    arrays, meta = single_values.split(zarr_groups.arrays(path, group), job, zarr_groups.attributes(path))
     return flat.read(arrays, job, zarr_groups.record_of(group), meta)
 
 

@@ -16,7 +16,7 @@ from PIL import Image
 
 import mmreplay
 from mmreplay import ArgumentError
-from mmreplay.formats.lerobot import writing
+from mmreplay.formats.lerobot import writer
 from tests.formats.samples import assert_holds, contents
 from tests.model import KINDS, ListBuffer, World, assert_same, play
 
@@ -123,8 +123,8 @@ def test_a_missing_part_is_named(tmp_path, path, harm, message):
 
 
 def test_an_export_has_lerobots_layout_and_comes_back(tmp_path, path, monkeypatch):
-    monkeypatch.setattr(writing, "_VIDEO_SECONDS", 1.6)
-    monkeypatch.setattr(writing, "_DATA_MB", 0)
+    monkeypatch.setattr(writer, "_VIDEO_SECONDS", 1.6)
+    monkeypatch.setattr(writer, "_DATA_MB", 0)
     mmreplay.import_from(save(tmp_path / "set", "v2.1", "image"), path)
     out = tmp_path / "out"
     assert "lossy" in mmreplay.export(path, out, format="lerobot").notes[0]

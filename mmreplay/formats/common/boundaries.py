@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import columns, naming, suspects
+from mmreplay.formats.common import columns, field_names, unclear_arrays
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.source import EPISODES, Job
 from mmreplay.values.wording import counted
@@ -27,7 +27,7 @@ class ShortArray(NamedTuple):
 
 
 Lists = dict[str, ShortArray]  # by key
-# These match names as naming.plain gives them: in lower case, with no punctuation.
+# These match names as field_names.plain gives them: in lower case, with no punctuation.
 _EPISODE = r"(episode|ep|trajectory|traj|rollout|demo)s?"
 _INDEX = re.compile(rf"(?!demos?$){_EPISODE}(index|indices|idx|id|ids|number|num|no|nr)?")
 _STEP = re.compile(rf"(step|frame)(index|idx)|{_EPISODE}(step|timestep)")
@@ -61,7 +61,7 @@ class Boundaries:
         self.first[:1] = True  # Or it would continue the last episode of a store that it is appended to.
 
 
-def take_lists(names: naming.Names, arrays: Mapping[str, Column], rows: int) -> Lists:
+def take_lists(names: field_names.Names, arrays: Mapping[str, Column], rows: int) -> Lists:
     """Take the short arrays of whole numbers out of ``names``. Each may have a number for each episode."""
     found: Lists = {}
     extras = {key: path[-1] for path, key in names.extras().items()}
@@ -73,7 +73,7 @@ def take_lists(names: naming.Names, arrays: Mapping[str, Column], rows: int) -> 
             continue
         numbers = column[:].ravel()
         is_whole = numbers.dtype.kind in "iuf" and (numbers.round() == numbers).all()
-        if is_whole and (key in extras or (_LIST.fullmatch(naming.plain(key)) and numbers.max() > 1)):
+        if is_whole and (key in extras or (_LIST.fullmatch(field_names.plain(key)) and numbers.max() > 1)):
             found[key] = ShortArray(name, np.clip(numbers, -1, 2 * rows).astype(np.int64))
     names.remove(found)
     return found
@@ -112,16 +112,16 @@ def _numbered_starts(key: str, numbers: np.ndarray, job: Job, has_next: bool) ->
     return None
 
 
-def _follow_indexes(names: naming.Names, arrays: Mapping[str, Column], found: Boundaries, job: Job) -> None:
+def _follow_indexes(names: field_names.Names, arrays: Mapping[str, Column], found: Boundaries, job: Job) -> None:
     """Begin episodes where an episode's number changes, or a step's number goes back. These arrays stay fields too."""
     for path, key in names.extras().items():
-        name = naming.plain(path[-1])
+        name = field_names.plain(path[-1])
         if math.prod(arrays[key].shape[1:]) != 1 or not (_INDEX.fullmatch(name) or _STEP.fullmatch(name)):
             continue
         values = arrays[key][:].ravel()
         if _INDEX.fullmatch(name):
             first = _numbered_starts(key, values, job, names.has("next_obs"))
-        elif values.dtype.kind in "iuf" and (key in job.settled or suspects.restarts(values) is not None):
+        elif values.dtype.kind in "iuf" and (key in job.settled or unclear_arrays.restarts(values) is not None):
             first = np.append(True, values[1:] <= values[:-1])
         else:
             continue
@@ -136,10 +136,10 @@ def _follow_indexes(names: naming.Names, arrays: Mapping[str, Column], found: Bo
 
 
 def _without_unused(
-    names: naming.Names, arrays: Mapping[str, Column], found: Boundaries, job: Job
+    names: field_names.Names, arrays: Mapping[str, Column], found: Boundaries, job: Job
 ) -> tuple[Mapping[str, Column], Boundaries]:
     """Keeps the rows that ``used`` or ``unused`` calls steps. A gap ends an episode."""
-    used, keys = suspects.used_rows(names, arrays, job)
+    used, keys = unclear_arrays.used_rows(names, arrays, job)
     names.remove(keys)
     if used is None or used.all():
         return arrays, found
@@ -169,7 +169,7 @@ def _cut_at_length(found: Boundaries, length: int) -> None:
 
 
 def _check_the_rest(
-    names: naming.Names,
+    names: field_names.Names,
     arrays: Mapping[str, Column],
     lists: Lists,
     meta: Mapping[str, Any],
@@ -179,19 +179,19 @@ def _check_the_rest(
     """Stop at any array or value that is not understood, and may say something else about the episodes."""
     has_both_flags = found.terminated is not None and found.truncated is not None
     is_marked = found.first is not None or (has_both_flags and bool(found.ended().any()))
-    known = suspects.Known(found.starts(), is_marked, names.has("next_obs"), found.terminated is not None)
+    known = unclear_arrays.Known(found.starts(), is_marked, names.has("next_obs"), found.terminated is not None)
     for key, short in lists.items():
         known.check_list(key, short.numbers, job)
     job.leave_out(lists, "not numbers or text with a row for each step")
     for key in names.extras().values():
         known.check_column(key, arrays[key], job)
     for key, value in meta.items():
-        if _LENGTH.fullmatch(naming.plain(key)) and isinstance(value, int | float):
+        if _LENGTH.fullmatch(field_names.plain(key)) and isinstance(value, int | float):
             known.check_length(key, value, job)
 
 
 def find(
-    names: naming.Names,
+    names: field_names.Names,
     arrays: Mapping[str, Column],
     lists: Lists,
     cuts: np.ndarray,
@@ -202,7 +202,7 @@ def find(
     is_export: bool,
 ) -> tuple[Mapping[str, Column], Boundaries]:
     """The arrays without their unused rows, and what they say about episodes."""
-    terminated, truncated = naming.endings(names, arrays)
+    terminated, truncated = field_names.endings(names, arrays)
     found = Boundaries(terminated, truncated, None, cuts)
     rows = len(cuts)
     if "first" in names.hints:
@@ -213,7 +213,7 @@ def find(
     if is_export or not rows:
         return arrays, found
     for key, short in list(lists.items()):
-        match = _LIST.fullmatch(naming.plain(short.name))
+        match = _LIST.fullmatch(field_names.plain(short.name))
         if match:
             found.begin_at(_listed_starts(key, match["kind"], short.numbers, rows))
             job.route([key], EPISODES)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mmreplay.errors import ArgumentError, FieldError
-from mmreplay.formats.common import columns, flat, naming, suspects, values
+from mmreplay.formats.common import columns, field_names, flat, single_values, unclear_arrays
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.pictures import Pictures
 from mmreplay.formats.common.record import Record
@@ -53,7 +53,7 @@ class Episodes:
         self._extra_rows = 0 if layout == "steps" else 1  # that the observations have, beyond one for each step
         self._before = before
         self._actions = actions
-        self._names = naming.Names()
+        self._names = field_names.Names()
         self._steps: dict[str, int] = {}  # of each episode that has any
         self._short: set[str] = set()  # the episodes that lack their final observation
         self._with_outcome: set[str] = set()  # the keys that have a row more than the steps, where that can be told
@@ -76,7 +76,9 @@ class Episodes:
                     known = set(usable)
                     others = (arrays.keys() | single.keys()) - known
                     job.rename = {old: new for old, new in job.rename.items() if new or old not in others}
-                    self._names = naming.resolve(usable, job, record, own=own, places=places, is_observed=is_observed)
+                    self._names = field_names.resolve(
+                        usable, job, record, own=own, places=places, is_observed=is_observed
+                    )
                 self._take_labels(episode, {key: value for key, value in single.items() if key not in unwanted})
                 self._unfit |= dict.fromkeys(key for key in arrays if key not in known and arrays[key].shape)
                 self._survey(episode, usable)
@@ -84,7 +86,7 @@ class Episodes:
         self._write_notes(len(episodes) - len(self._steps), unused_rows)
 
     def _take_labels(self, episode: str, single: Mapping[str, Any]) -> None:
-        labels = values.as_json(single, limits.LABEL_BYTES)
+        labels = single_values.as_json(single, limits.LABEL_BYTES)
         self._labels[episode] = labels
         self._not_json |= dict.fromkeys(single.keys() - labels.keys())
         self._job.route(labels, "(labels)")
@@ -100,7 +102,7 @@ class Episodes:
         if unused_rows:
             job.notes.append(f"Left out {counted(unused_rows, 'unused row')}")
         job.leave_out(self._unfit, "not numbers or text with a row for every step")
-        job.leave_out(self._not_json, values.NOT_JSON)
+        job.leave_out(self._not_json, single_values.NOT_JSON)
 
     def _survey(self, episode: str, arrays: Mapping[str, Column]) -> None:
         """Count an episode's steps, and check its arrays against those of the episodes before it."""
@@ -163,8 +165,8 @@ class Episodes:
             return 0
         arrays = {key: columns.part(column, 0, steps) for key, column in self._aligned(stored).items()}
         for key in self._names.extras().values():
-            suspects.check_mask(key, arrays[key], np.arange(steps) == steps - 1, self._job)
-        used, keys = suspects.used_rows(self._names, arrays, self._job)
+            unclear_arrays.check_mask(key, arrays[key], np.arange(steps) == steps - 1, self._job)
+        used, keys = unclear_arrays.used_rows(self._names, arrays, self._job)
         count = steps if used is None else int(used.sum())
         if used is not None and not used[:count].all():
             raise ArgumentError(f"{episode}: {keys[0]} has unused rows before used ones. Only an end can be unused")
@@ -177,7 +179,7 @@ class Episodes:
         """The flags. Unless the file is an export, an episode that has none is truncated at its end."""
         rows = steps + 1 if episode in self._short else steps
         cut = {key: columns.part(column, 0, min(rows, column.shape[0])) for key, column in arrays.items()}
-        terminated, truncated = naming.endings(self._names, cut)
+        terminated, truncated = field_names.endings(self._names, cut)
         first = self._names.hints.get("first")
         if first and columns.flags(cut[first], first)[1:steps].any():
             raise ArgumentError(f"{episode}: {first} begins an episode in the middle, so this is not one episode")
@@ -197,9 +199,9 @@ class Episodes:
         fields: flat.Fields = {}
         jpegs: dict[trees.Path, Pictures] = {}  # the fields whose files can be stored as they are
         for path, key in self._names.fields.items():
-            if record is None and path in suspects.MASKS:
+            if record is None and path in unclear_arrays.MASKS:
                 continue
-            fields[path] = naming.tidy(path, key, arrays[key], record, actions=self._actions)
+            fields[path] = field_names.tidy(path, key, arrays[key], record, actions=self._actions)
             original = stored[key]
             if isinstance(original, Pictures) and original.is_jpeg and not self._extra_rows:
                 jpegs[path] = original

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import ArgumentError, FieldError
-from mmreplay.formats.common import boundaries, columns, naming, rings
+from mmreplay.formats.common import boundaries, columns, field_names, rings
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.record import Record
 from mmreplay.formats.common.source import ACTION, TERMINATED, TRUNCATED, ImportStream, Job, Piece, twin
@@ -17,11 +17,11 @@ from mmreplay.values.wording import counted
 Fields = dict[trees.Path, Column]
 
 
-def rows_of(names: naming.Names, arrays: Mapping[str, Column]) -> int:
+def rows_of(names: field_names.Names, arrays: Mapping[str, Column]) -> int:
     return arrays[names.obs_keys()[0]].shape[0]
 
 
-def fit(names: naming.Names, arrays: Mapping[str, Column], job: Job) -> None:
+def fit(names: field_names.Names, arrays: Mapping[str, Column], job: Job) -> None:
     """Drop the extra arrays that lack a row for each step or cannot be stored, and refuse other such."""
     obs = names.obs_keys()[0]
     rows = rows_of(names, arrays)
@@ -51,11 +51,11 @@ def flag_fields(terminated: np.ndarray | None, truncated: np.ndarray | None) -> 
     return {path: values for path, values in flags.items() if values is not None}
 
 
-def _refuse_dummy_rows(names: naming.Names, arrays: Mapping[str, Column], job: Job) -> None:
+def _refuse_dummy_rows(names: field_names.Names, arrays: Mapping[str, Column], job: Job) -> None:
     """In Dreamer's and RLDS's layout, an episode's last row holds only its final observation."""
     last = names.hints.get("done", "")
     action = names.fields.get(ACTION, "")
-    if naming.plain(last) != "islast" or last in job.settled or names.has("next_obs") or not action:
+    if field_names.plain(last) != "islast" or last in job.settled or names.has("next_obs") or not action:
         return
     ends = columns.flags(arrays[last], last)
     column = arrays[action]
@@ -207,7 +207,7 @@ def read(
     ``ends`` has the row after each episode's last. With ``successors``, a file with no next observations takes
     them from the rows that follow.
     """
-    names = naming.resolve(arrays, job, record, own=own, is_observed=is_observed)
+    names = field_names.resolve(arrays, job, record, own=own, is_observed=is_observed)
     capacity = rows_of(names, arrays)
     lists: boundaries.Lists = {}
     if record is None:
@@ -227,7 +227,7 @@ def read(
     arrays = {key: columns.selected(column, ranges) for key, column in arrays.items()}
 
     arrays, found = boundaries.find(names, arrays, lists, cuts, ends, meta, job, is_export=record is not None)
-    fields = {path: naming.tidy(path, key, arrays[key], record) for path, key in names.fields.items()}
+    fields = {path: field_names.tidy(path, key, arrays[key], record) for path, key in names.fields.items()}
     check_twins(fields)
     terminated = found.terminated
     truncated = found.truncated

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import naming
+from mmreplay.formats.common import field_names
 from mmreplay.formats.common.source import Job
 from mmreplay.values.wording import counted
 
@@ -44,7 +44,7 @@ def starts(ring_list: Sequence[SavedRing], rows: int) -> np.ndarray:
 def _refuse_other_counters(values: dict[str, Any], rows: int, job: Job) -> None:
     for key, value in values.items():
         is_count = isinstance(value, int | float) and value is not True and value % 1 == 0 and 0 < value < rows
-        if is_count and _LIKE_A_COUNTER.fullmatch(naming.plain(key)) and key not in job.settled:
+        if is_count and _LIKE_A_COUNTER.fullmatch(field_names.plain(key)) and key not in job.settled:
             raise ArgumentError(
                 f"{key} is {value:,.0f}, and there are {rows:,} rows, so some may be unused. If only that many are in "
                 f"use, pass --map {key}=size; if it is where a full ring writes next, also save full=True and pass "

@@ -12,7 +12,7 @@ from functools import cache
 import numpy as np
 
 from mmreplay.errors import ArgumentError, FieldError
-from mmreplay.formats.common import columns, naming
+from mmreplay.formats.common import columns, field_names
 from mmreplay.formats.common.columns import Column, Lazy
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.common.source import Job
@@ -67,7 +67,7 @@ def stacked(members: list[Column], shape: Iterable[int]) -> Column:
 
 def _is_vector(stem: str, group: dict[tuple[int, ...], str]) -> bool:
     """Not so for s1 and s2, which are two observations, nor for a lone column, unless its number is 0."""
-    if sorted(group.values()) == [f"{stem}1", f"{stem}2"] and naming.role_of(stem) == "obs":
+    if sorted(group.values()) == [f"{stem}1", f"{stem}2"] and field_names.role_of(stem) == "obs":
         return False
     return len(group) > 1 or not any(min(group))
 
@@ -81,7 +81,7 @@ def vectors(names: Iterable[str]) -> dict[str, dict[tuple[int, ...], str]]:
             continue
         stem = match["stem"]
         index = tuple(map(int, re.findall(r"[0-9]+", match["numbers"])))
-        if len(index) > 1 and match["numbers"].startswith("2") and naming.role_of(f"{stem}2") == "next_obs":
+        if len(index) > 1 and match["numbers"].startswith("2") and field_names.role_of(f"{stem}2") == "next_obs":
             stem += "2"  # as in obs2_0
             index = index[1:]
         other = groups.setdefault(stem, {}).setdefault(index, name)
@@ -107,7 +107,7 @@ def _shape(group: Mapping[tuple[int, ...], str]) -> tuple[int, ...] | str:
 def _nested(name: str) -> str:
     """Within a standard field, a dot parts keys, as in obs.pixels."""
     head = re.split(r"[./]", name)[0]
-    return name.replace(".", "/") if naming.role_of(head) in ("obs", "next_obs", "action", "reward") else name
+    return name.replace(".", "/") if field_names.role_of(head) in ("obs", "next_obs", "action", "reward") else name
 
 
 def gathered(table: Mapping[str, Column], job: Job, spool: Spool | None = None) -> dict[str, Column]:
@@ -125,7 +125,7 @@ def gathered(table: Mapping[str, Column], job: Job, spool: Spool | None = None) 
         if stem in arrays:
             shape_or_problem = f"stand beside one that is named just {stem}"
         if isinstance(shape_or_problem, str):
-            if naming.role_of(_nested(stem)) is None:  # Each stays an extra field of its own.
+            if field_names.role_of(_nested(stem)) is None:  # Each stays an extra field of its own.
                 continue
             raise FieldError(f"the columns {', '.join(names[:3])}, ... {shape_or_problem}")
         for name in names:

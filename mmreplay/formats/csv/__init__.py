@@ -1,7 +1,7 @@
 """``csv``: a table of text with a row for each step. Vectors are numbered columns, or lists in a cell."""
 
 from mmreplay.formats.csv.exports import record_of, write
-from mmreplay.formats.csv.reading import read, recognises_file, recognises_zip
+from mmreplay.formats.csv.reader import read, recognises_file, recognises_zip
 
 SUFFIXES = (".csv",)
 

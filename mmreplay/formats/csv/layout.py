@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import naming
+from mmreplay.formats.common import field_names
 from mmreplay.formats.common.source import Job
 from mmreplay.runtime import limits
 
@@ -100,7 +100,7 @@ def passes(path: Path, count: int, job: Job) -> list[Callable[[int], None]]:
 def _roles(names: list[str], named: Collection[str]) -> int:
     """How many of the names are known, counting the columns of a vector or a dict as one."""
     stems = {re.sub(r"[\W_0-9]*([./].*)?$", "", name.lower(), count=1) for name in names}
-    return sum(naming.role_of(stem) is not None or stem in named for stem in stems)
+    return sum(field_names.role_of(stem) is not None or stem in named for stem in stems)
 
 
 def _names_in(line: str, separator: str) -> list[str] | None:

@@ -7,7 +7,7 @@ import numpy as np
 from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import video
 from mmreplay.formats.common.selection import safe
-from mmreplay.formats.lerobot.reading import PLACES
+from mmreplay.formats.lerobot.reader import PLACES
 from mmreplay.values.schema import Leaf
 
 _KEYS = {name: key for key, name in PLACES.items()}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mmreplay.errors import ArgumentError, FieldError
-from mmreplay.formats.common import columns, flat, naming, record, tables
+from mmreplay.formats.common import columns, field_names, flat, record, tables
 from mmreplay.formats.common.candidates import File, Zip
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.source import ImportStream, Job
@@ -66,7 +66,7 @@ def _columns(found: layout.Layout, job: Job) -> dict[str, Column]:
     for place, survey in surveys.items():
         stem = stems.get(survey.name, survey.name)
         target = job.rename.get(survey.name, job.rename.get(stem, stem.replace(".", "/")))
-        is_needed = target is not None and naming.role_of(target) in (*STANDARD, *naming.HINTS)
+        is_needed = target is not None and field_names.role_of(target) in (*STANDARD, *field_names.HINTS)
         if survey.counts["empty"] == rows and not is_needed:
             job.leave_out([survey.name], "every cell is empty")
             continue

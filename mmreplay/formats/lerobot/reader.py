@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import arrow, columns, record, values, video
+from mmreplay.formats.common import arrow, columns, record, single_values, video
 from mmreplay.formats.common.candidates import Folder
 from mmreplay.formats.common.columns import Column, Lazy
 from mmreplay.formats.common.episodic import Episodes
@@ -153,7 +153,7 @@ def _meta(info: dict[str, Any], job: Job) -> dict[str, Any]:
             names[key] = feature["names"]
     if names:
         meta["names"] = names
-    return values.as_meta(meta, job)
+    return single_values.as_meta(meta, job)
 
 
 def _tasks(numbers: Column, texts: dict[int, Any]) -> Column:

@@ -12,7 +12,7 @@ from mmreplay.errors import ArgumentError
 from mmreplay.formats.common import arrow, columns, pictures, video
 from mmreplay.formats.common.selection import Selection
 from mmreplay.formats.lerobot import features
-from mmreplay.formats.lerobot.reading import INDEXES, INFO
+from mmreplay.formats.lerobot.reader import INDEXES, INFO
 from mmreplay.formats.lerobot.statistics import Statistics
 from mmreplay.values.schema import Leaf
 from mmreplay.values.wording import listed

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import rings, suspects
+from mmreplay.formats.common import rings, unclear_arrays
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.source import LEFT_OUT, Job
 from mmreplay.runtime import limits
@@ -68,7 +68,7 @@ def split(
             key = f"{key} (attribute)"
         numbers = _plain(value)
         is_list = isinstance(numbers, list) and len(numbers) > 1 and all(type(number) is int for number in numbers)
-        if is_list and suspects.speaks_of_episodes(key):
+        if is_list and unclear_arrays.speaks_of_episodes(key):
             rows[key] = np.array(numbers)
         else:
             single[key] = value

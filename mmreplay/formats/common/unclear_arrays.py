@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmreplay.errors import ArgumentError
-from mmreplay.formats.common import columns, naming
+from mmreplay.formats.common import columns, field_names
 from mmreplay.formats.common.columns import Column
 from mmreplay.formats.common.source import Job
 from mmreplay.values.wording import counted
@@ -25,11 +25,11 @@ _ABOUT_SPLITS = re.compile(r".*(ends|starts|lens|lengths|splits|offsets|indices|
 
 
 def _name(key: str) -> str:
-    return naming.plain(key.rpartition("/")[2])
+    return field_names.plain(key.rpartition("/")[2])
 
 
 def speaks_of_episodes(key: str) -> bool:
-    return bool(re.search(r"episode|traj|rollout|^ep(end|start|len)", naming.plain(key)))
+    return bool(re.search(r"episode|traj|rollout|^ep(end|start|len)", field_names.plain(key)))
 
 
 def restarts(values: np.ndarray) -> np.ndarray | None:
@@ -81,7 +81,7 @@ def check_mask(key: str, column: Column, lasts: np.ndarray, job: Job) -> None:
     )
 
 
-def used_rows(names: naming.Names, arrays: Mapping[str, Column], job: Job) -> tuple[np.ndarray | None, list[str]]:
+def used_rows(names: field_names.Names, arrays: Mapping[str, Column], job: Job) -> tuple[np.ndarray | None, list[str]]:
     """Which rows are steps, if any arrays say so; and their keys."""
     paths = {key: path for path, key in names.fields.items() if path in MASKS}
     job.route(paths, "(rows in use)")
