@@ -11,8 +11,8 @@ CORE := --ignore tests/store/test_stock_readers.py tests/store tests/sampling te
 	tests/test_merge.py tests/test_mix.py tests/formats/test_flat_files.py tests/formats/test_exporting.py
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 # The parts that tests/soak.py names. The tests of the first ones start workers of their own.
-SOAK_FORKING := faults interrupts edits stress
-SOAK_PARTS := $(SOAK_FORKING) crossing cuts fuzz training rest
+SOAK_FORKING := cuts calls damage interrupts edits stress
+SOAK_PARTS := $(SOAK_FORKING) crossing recovery fuzz training rest
 
 .PHONY: demo test test-oldest lint soak $(SOAK_PARTS:%=soak-%) bench
 

@@ -5,7 +5,19 @@ import pytest
 from tests import rotation
 
 # The Makefile has a target for each. A soak test with no ``soak_part`` mark is in the last, so none can be lost.
-PARTS = ("crossing", "cuts", "faults", "interrupts", "edits", "fuzz", "stress", "training", "rest")
+PARTS = (
+    "crossing",  # random histories against the list model
+    "cuts",  # a power cut at every point
+    "recovery",  # a cut in the recovery from one, and each fsync removed
+    "calls",  # each system call fails
+    "damage",  # each file is damaged
+    "interrupts",  # at each line of an add, a commit or a refresh
+    "edits",  # the same, for each edit
+    "fuzz",  # garbled chunks, indexes and manifests
+    "stress",  # kills, readers and threads, in real time
+    "training",  # the examples, and agents that must learn
+    "rest",  # the largest sizes, and the repeats that ``one_in`` leaves out
+)
 COUNTS = "soak counts"  # the name of a test's property that says how much it did
 
 

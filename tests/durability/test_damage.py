@@ -18,7 +18,7 @@ from tests.durability.processes import in_child, share_out
 from tests.durability.workloads import Script, check_readable, edited, filled, same_few, some
 from tests.model import assert_same
 
-pytestmark = [pytest.mark.usefixtures("tiny_chunks", "no_fsync"), pytest.mark.soak_part("faults")]
+pytestmark = [pytest.mark.usefixtures("tiny_chunks", "no_fsync"), pytest.mark.soak_part("damage")]
 HARMS = ("flip", "flip header", "flip index", "zero", "cut", "empty", "append", "delete", "folder", "swap", "foreign")
 
 

@@ -19,7 +19,7 @@ from tests.durability.processes import in_child, share_out
 from tests.durability.workloads import Script, check_readable, check_resumable, check_state, some
 from tests.model import ADDED
 
-pytestmark = [pytest.mark.usefixtures("tiny_chunks", "no_fsync"), pytest.mark.soak_part("faults")]
+pytestmark = [pytest.mark.usefixtures("tiny_chunks", "no_fsync"), pytest.mark.soak_part("calls")]
 NEEDS_SPACE = ("create", "write", "fsync", "mkdir", "rename", "link")
 
 

@@ -88,6 +88,7 @@ def recovery(base, history, time, tree=None):
 
 @pytest.mark.parametrize("ending", ["kill", "cut"])
 @pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.soak_part("recovery")
 def test_a_cut_in_the_recovery(name, ending, tmp_path, path, depth):
     history, rng, checked = History(tmp_path / "live", WORKLOADS[name]), random.Random(2), 0
     times = some(range(len(history.log)), depth(1, 6))
@@ -147,6 +148,7 @@ def test_the_workloads_reach_every_sync_in_the_source(tmp_path):
 
 
 @pytest.mark.soak
+@pytest.mark.soak_part("recovery")
 def test_removing_any_one_fsync_fails(tmp_path, path, depth):
     histories = histories_with_every_sync(tmp_path / "live")
     everywhere = set().union(*map(sites, histories))
