@@ -2,10 +2,10 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,13 @@ from mmreplay.values.schema import Leaf, Schema
 from mmreplay.view import View, reader_of, store_of
 
 
+class _Run(NamedTuple):
+    """Chosen steps that follow one another in an episode. The export has each as an episode."""
+
+    ids: np.ndarray
+    episode: Episode
+
+
 def _is_export(path: Path) -> bool:
     """Whether this is an export, with no file added to it since."""
     try:
@@ -39,11 +46,18 @@ def _is_export(path: Path) -> bool:
     return about is not None and (path.is_file() or about.listing == record.listing(path))
 
 
+def _is_expendable(path: Path) -> bool:
+    """Whether this is an empty file or an earlier export."""
+    if not (path.is_file() or path.is_dir()) or manifest.is_store(path):
+        return False
+    is_empty_file = path.is_file() and not path.stat().st_size
+    return is_empty_file or _is_export(path)
+
+
 def _check_replaceable(target: Path, force: bool) -> None:
     if not target.exists() or (target.is_dir() and not fs.names(target)):
         return
-    ordinary = (target.is_file() or target.is_dir()) and not manifest.is_store(target)
-    if not ordinary or not ((target.is_file() and not target.stat().st_size) or _is_export(target)):
+    if not _is_expendable(target):
         raise StoreExistsError(
             f"{target} exists, and is not just an earlier export, so even --force will not replace it. "
             "Choose another path, or remove it"
@@ -68,7 +82,8 @@ def _staged(target: Path, force: bool) -> Iterator[Path]:
     _check_replaceable(target, force)
     fs.make_path(target.parent)
     stage = target.with_name(f".{target.name[:48]}.{fs.TEMPORARY}{secrets.token_hex(4)}")
-    new, old = stage / "new", stage / "old"
+    new = stage / "new"
+    old = stage / "old"  # where an earlier export waits, if one rename cannot replace it
     try:
         with fs.reporting("write", target):
             stage.mkdir()
@@ -91,22 +106,31 @@ def _staged(target: Path, force: bool) -> Iterator[Path]:
             fs.remove(stage)
 
 
-def _chosen(view: View, episodes: Any, steps: Any) -> tuple[list[tuple[np.ndarray, Episode]], bool]:
-    """Each run of chosen ids with its episode, and whether the episodes come from more than one environment."""
-    listed = (view if episodes is None else view.view(episodes)).episodes()
-    runs = [(episode.ids, episode) for episode in listed]
-    if runs and (steps is not None or not reader_of(view).has_whole_episodes):
-        every = np.concatenate([episode.ids for episode in listed])
-        ids = every if steps is None else as_ids(steps).reshape(-1)
-        store = store_of(view)
-        store.check_live(store.undropped(ids))
-        times = store.links(every).t
-        ends = np.cumsum(list(map(len, listed)))[:-1]
-        parts, runs = zip(listed, np.split(np.isin(every, ids), ends), np.split(times, ends), strict=True), []
-        for episode, mask, t in parts:
-            # Where steps are skipped, what follows must not pass for their continuation.
-            gaps = np.flatnonzero(np.diff(t[mask]) > 1) + 1
-            runs += [(run, episode) for run in np.split(episode.ids[mask], gaps) if len(run)]
+def _runs_within(view: View, listed: Sequence[Episode], steps: Any) -> list[_Run]:
+    """The parts of these episodes that are among the steps, if any are given."""
+    every = np.concatenate([episode.ids for episode in listed])
+    ids = every if steps is None else as_ids(steps).reshape(-1)
+    store = store_of(view)
+    store.check_live(store.undropped(ids))
+    ends = np.cumsum([len(episode) for episode in listed])[:-1]
+    masks = np.split(np.isin(every, ids), ends)
+    times = np.split(store.links(every).t, ends)
+    runs = []
+    for episode, mask, t in zip(listed, masks, times, strict=True):
+        # Where steps are skipped, what follows must not pass for their continuation.
+        gaps = np.flatnonzero(np.diff(t[mask]) > 1) + 1
+        runs += [_Run(part, episode) for part in np.split(episode.ids[mask], gaps) if len(part)]
+    return runs
+
+
+def _chosen(view: View, episodes: Any, steps: Any) -> tuple[list[_Run], bool]:
+    """The runs to export, and whether the episodes come from more than one environment."""
+    chosen_view = view if episodes is None else view.view(episodes)
+    listed = chosen_view.episodes()
+    if listed and (steps is not None or not reader_of(view).has_whole_episodes):
+        runs = _runs_within(view, listed, steps)
+    else:
+        runs = [_Run(episode.ids, episode) for episode in listed]
     if not runs:
         advice = f". {IDS_ARE_MEANT}" if episodes is not None and not listed else ""
         raise EmptyError(f"no steps are chosen, so there is nothing to export{advice}")
@@ -114,7 +138,8 @@ def _chosen(view: View, episodes: Any, steps: Any) -> tuple[list[tuple[np.ndarra
 
 
 def _leaves(schema: Schema, fields: Any) -> tuple[Leaf, ...]:
-    if not (leaves := drafts.chosen(schema, fields)):
+    leaves = drafts.chosen(schema, fields)
+    if not leaves:
         raise ArgumentError("fields: got none, expected at least one")
     return leaves
 
@@ -122,10 +147,13 @@ def _leaves(schema: Schema, fields: Any) -> tuple[Leaf, ...]:
 def _report(
     view: View, target: Path, episodes: Any, steps: Any, fields: Any, fps: Any, force: bool, progress: Progress | None
 ) -> Transfer:
-    schema, runs = store_of(view).schema, None
+    schema = store_of(view).schema
+    played = None
     if episodes is not None or steps is not None:
-        runs = [(ids, episode.id) for ids, episode in _chosen(view, episodes, steps)[0]]
-    report = Report(reader_of(view), _leaves(schema, fields) if schema else (), runs, fps, progress)
+        runs, _ = _chosen(view, episodes, steps)
+        played = [(run.ids, run.episode.id) for run in runs]
+    leaves = _leaves(schema, fields) if schema else ()
+    report = Report(reader_of(view), leaves, played, fps, progress)
     with _staged(target, force) as path:
         html.write(path, report)
     return Transfer("html", report.steps, report.episodes, report.notes)
@@ -173,16 +201,19 @@ def export(
             return _report(view, target, episodes, steps, fields, fps, force, progress)
         if store.schema is None:
             raise EmptyError(f"{store.location} has no steps to export")
-        leaves, (runs, many_envs) = _leaves(store.schema, fields), _chosen(view, episodes, steps)
-        parts = [ids for ids, _ in runs]
-        selection = Selection(view, leaves, parts, target, progress)
+        leaves = _leaves(store.schema, fields)
+        runs, many_envs = _chosen(view, episodes, steps)
+        selection = Selection(view, leaves, [run.ids for run in runs], target, progress)
         selection.fps = fps
-        ends = zip(selection.ends.tolist(), runs, strict=True)
-        selection.record.labels = [(end - 1, labels) for end, (_, episode) in ends if (labels := episode.labels)]
+        for end, run in zip(selection.ends.tolist(), runs, strict=True):
+            labels = run.episode.labels
+            if labels:
+                selection.record.labels.append((end - 1, labels))
         with _staged(target, force) as path:
             catalog.WRITERS[format].write(path, selection)
-    if format not in ("gif", "mp4") and store.manifest.alpha is not None:
+    holds_steps = format not in ("gif", "mp4")
+    if holds_steps and store.manifest.alpha is not None:
         selection.notes.append("Left out the priorities: the format has no place for them")
-    if format not in ("gif", "mp4") and many_envs:
+    if holds_steps and many_envs:
         selection.notes.append("Left out which environment played each episode: episodes follow one another")
-    return Transfer(format, len(selection.ids), len(parts), selection.notes)
+    return Transfer(format, len(selection.ids), len(runs), selection.notes)

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmreplay.errors import ArgumentError, EmptyError, MMReplayError, StorageError, StoreExistsError, StoreNotFoundError
 from mmreplay.fields import choices
 from mmreplay.formats import catalog, new_steps
-from mmreplay.formats.common import pictures, stacking
-from mmreplay.formats.common.review import ImportReview
+from mmreplay.formats.common import frame_stacks, pictures
+from mmreplay.formats.common.import_review import ImportReview
 from mmreplay.formats.common.source import REWARD, ImportStream, Job, Piece, Transfer, ahead
 from mmreplay.runtime import limits
 from mmreplay.store import Manifest, Progress, StrPath, as_root, claimed, folder, manifest
@@ -21,6 +21,16 @@ from mmreplay.values.schema import Schema
 from mmreplay.values.wording import counted, listed
 
 _DRY_RUN_BYTES = 256 << 20  # what a dry run reads of a source whose episodes it knows without reading
+_LARGEST_SIDE = 16_384
+
+
+class _Storing(NamedTuple):
+    """What the caller said about how to store the steps. None leaves it to be worked out."""
+
+    capacity: int | None
+    frame_stack: Any
+    stack_axis: Any
+    codecs: Any
 
 
 @contextmanager
@@ -29,16 +39,19 @@ def _reading(path: Path, format: str | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if (pointer := catalog.pointer_in(path)) is not None:
-            more = f". Reading {path} stopped with: {error!s:.300}" if pointer != path else ""
-            advice = "Fetch that with git lfs pull"
-            raise ArgumentError(f"{pointer} is a Git LFS pointer, and not the data. {advice}{more}") from error
+        pointer = catalog.pointer_in(path)
+        if pointer is not None:
+            message = f"{pointer} is a Git LFS pointer, and not the data. Fetch that with git lfs pull"
+            if pointer != path:
+                message += f". Reading {path} stopped with: {error!s:.300}"
+            raise ArgumentError(message) from error
         if isinstance(error, MMReplayError):
             raise
         if isinstance(error, OSError) and error.errno and error.filename:
             raise StorageError(error.errno, f"cannot read {error.filename}: {error.strerror}") from error
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
-        raise ArgumentError(f"cannot read {path}{f' as {format}' if format else ''}: {reason:.300}") from error
+        what = f"{path} as {format}" if format else path
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise ArgumentError(f"cannot read {what}: {reason or type(error).__name__:.300}") from error
 
 
 def _guarded(pieces: Iterator[Piece], path: Path, format: str) -> Iterator[Piece]:
@@ -53,7 +66,8 @@ def _open(origin: Path, format: str | None, job: Job) -> tuple[ImportStream, str
         raise ArgumentError(f"{origin} is a {format} file, which can be exported but not imported")
     with _reading(origin, format):
         source: ImportStream = catalog.READERS[format].read(origin, job)
-        source.labels += [(row, labels) for row, labels in source.record.labels] if source.record else []
+        if source.record is not None:  # JSON gave back lists. Unpacking them here reports any that is not a pair.
+            source.labels += [(row, labels) for row, labels in source.record.labels]
     if not source.steps:
         raise EmptyError(". ".join([f"{origin} has no steps to import", *job.notes]))
     if job.episode_length is not None:
@@ -62,27 +76,38 @@ def _open(origin: Path, format: str | None, job: Job) -> tuple[ImportStream, str
     return source, format
 
 
-def _settings(source: ImportStream, frame_stack: Any, stack_axis: Any, notes: list[str]) -> Settings:
-    (first,), dtypes = ahead(source, 1), {}
-    if source.record is not None:  # An undeclared reward of integers would become float64.
-        whole = {p: v.dtype for p, v in first.values.items() if p[:1] == REWARD and v.dtype.kind not in "fc"}
-        dtypes = trees.build(whole.items())
-    if frame_stack is not None:
-        return Settings.checked(frame_stack, 0 if stack_axis is None else stack_axis, dtypes)
-    stacks, source.pieces = stacking.detect(source.pieces)
-    stacks |= stacking.recorded(source.record, first) if source.record else {}
+def _reward_dtypes(piece: Piece) -> dict[str, Any]:
+    """Those of an export's rewards that are not floats. Undeclared, they would become float64."""
+    dtypes = {}
+    for path, values in piece.values.items():
+        if path[:1] == REWARD and values.dtype.kind not in "fc":
+            dtypes[path] = values.dtype
+    return trees.build(dtypes.items())
+
+
+def _settings(source: ImportStream, storing: _Storing, notes: list[str]) -> Settings:
+    (first,) = ahead(source, 1)
+    dtypes = {} if source.record is None else _reward_dtypes(first)
+    if storing.frame_stack is not None:
+        stack_axis = 0 if storing.stack_axis is None else storing.stack_axis
+        return Settings.checked(storing.frame_stack, stack_axis, dtypes)
+    stacks, source.pieces = frame_stacks.detect(source.pieces)
+    if source.record is not None:
+        stacks |= frame_stacks.recorded(source.record, first)
     for path, (frames, axis) in stacks.items():
         notes.append(
             f"{trees.label(path)} is a stack, stored a frame at a time: frame_stack={frames}, stack_axis={axis}"
         )
-    return Settings.checked(*stacking.settings(stacks), dtypes)
+    frame_stack, stack_axis = frame_stacks.settings(stacks)
+    return Settings.checked(frame_stack, stack_axis, dtypes)
 
 
 def _without_new_text(pieces: Iterator[Piece], schema: Schema, notes: list[str]) -> Iterator[Piece]:
     """A store with no place for some text still takes the rest of a file."""
     left_out: set[str] = set()
     for piece in pieces:
-        for path in [path for path, v in piece.values.items() if v.dtype.kind in "OUT"]:
+        texts = [path for path, values in piece.values.items() if values.dtype.kind in "OUT"]
+        for path in texts:
             if path not in schema.by_path:
                 left_out.add(trees.label(path))
                 del piece.values[path]
@@ -91,30 +116,28 @@ def _without_new_text(pieces: Iterator[Piece], schema: Schema, notes: list[str])
         notes.append(f"Left out {listed(sorted(left_out))}: the store has no such text. To keep it, see add_field")
 
 
-def _for_new_store(source: ImportStream, capacity: int | None, layout: Any, notes: list[str]) -> Manifest:
-    """``layout`` has the caller's frame_stack, stack_axis and codec."""
-    settings = replace(_settings(source, layout[0], layout[1], notes), codecs=layout[2])
-    size = capacity or min(limits.CAPACITY, max(source.steps, source.capacity))
+def _for_new_store(source: ImportStream, storing: _Storing, notes: list[str]) -> Manifest:
+    settings = replace(_settings(source, storing, notes), codecs=storing.codecs)
+    size = storing.capacity or min(limits.CAPACITY, max(source.steps, source.capacity))
     if size < source.steps:
         notes.append(f"Kept the newest {size:,} of {source.steps:,} steps to stay within the capacity")
     return Manifest(size, settings, dict(checks.generator(None).bit_generator.state))
 
 
-def _for_appending(
-    stored: Manifest, source: ImportStream, capacity: int | None, layout: Any, notes: list[str]
-) -> Manifest:
-    (frame_stack, stack_axis, codec), settings = layout, stored.settings
+def _for_appending(stored: Manifest, source: ImportStream, storing: _Storing, notes: list[str]) -> Manifest:
     wanted = stored.stop - stored.start + source.steps
-    size = capacity or min(limits.CAPACITY, max(stored.capacity, wanted))
-    if frame_stack is not None or (stored.schema is None and settings.frame_stack == 1):
-        settings = replace(_settings(source, frame_stack, stack_axis, notes), dtypes=settings.dtypes)
+    size = storing.capacity or min(limits.CAPACITY, max(stored.capacity, wanted))
+    settings = stored.settings
+    is_undecided = stored.schema is None and settings.frame_stack == 1
+    if storing.frame_stack is not None or is_undecided:
+        settings = replace(_settings(source, storing, notes), dtypes=settings.dtypes)
     if stored.schema is not None:
         source.pieces = _without_new_text(source.pieces, stored.schema, notes)
     if size > stored.capacity:
         notes.append(f"The capacity grew from {stored.capacity:,} to {size:,}")
     if wanted > size:
         notes.append(f"Evicted the oldest {counted(wanted - size, 'step')} to stay within the capacity")
-    return replace(stored, capacity=size, settings=replace(settings, codecs=codec))
+    return replace(stored, capacity=size, settings=replace(settings, codecs=storing.codecs))
 
 
 def _append(root: Path, asked: Manifest, source: ImportStream, progress: Progress | None) -> None:
@@ -138,16 +161,30 @@ def _read_through(source: ImportStream, review: ImportReview, is_known: bool, pr
 
 
 def _lossy_notes(commit: Manifest) -> Iterator[str]:
-    for leaf, array in choices.mapped_arrays(commit.schema).items() if commit.schema else ():
-        if (codec := commit.arrays[array.name].spec.codec).lossy:
+    if commit.schema is None:
+        return
+    for leaf, array in choices.mapped_arrays(commit.schema).items():
+        codec = commit.arrays[array.name].spec.codec
+        if codec.lossy:
             yield f"{leaf.label} is stored as {codec.label}, which is lossy: its pixels are not exactly the source's"
 
 
+def _check_source(origin: Path) -> None:
+    if not origin.exists():
+        raise StoreNotFoundError(f"{origin} does not exist")
+    if not origin.is_file() and not origin.is_dir():
+        raise ArgumentError(f"{origin} is not a file or a folder. Save the data to a file first")
+    if (origin / "_writer").is_dir() and manifest.is_store(origin):
+        raise ArgumentError(f"{origin} is an mmreplay store already. Use merge, or compact with --out")
+
+
 def _checked_rename(rename: Any) -> dict[str, str | None]:
-    pairs = rename.items() if isinstance(rename, Mapping) else [] if rename is None else [(None, None)]
-    if not all(isinstance(old, str) and isinstance(new, str | None) for old, new in pairs):
+    if rename is None:
+        return {}
+    is_mapping = isinstance(rename, Mapping)
+    if not is_mapping or not all(isinstance(old, str) and isinstance(new, str | None) for old, new in rename.items()):
         raise ArgumentError(f"rename: got {rename!r:.80}, expected a dict such as {{'img': 'obs', 'debug': None}}")
-    return dict(rename or {})
+    return dict(rename)
 
 
 def _checked_size(size: Any) -> tuple[int, int] | None:
@@ -155,7 +192,8 @@ def _checked_size(size: Any) -> tuple[int, int] | None:
         return None
     if not isinstance(size, tuple | list) or len(size) != 2:
         raise ArgumentError(f"resize: got {size!r:.80}, expected (height, width)")
-    return checks.whole("resize", size[0], 1, 16_384), checks.whole("resize", size[1], 1, 16_384)
+    height, width = size
+    return checks.whole("resize", height, 1, _LARGEST_SIDE), checks.whole("resize", width, 1, _LARGEST_SIDE)
 
 
 def import_from(
@@ -194,38 +232,38 @@ def import_from(
 
     Returns a Transfer, with ``notes`` on what was left out, filled in, or looks wrong.
     """
-    origin, root = as_root(source), as_root(path)
+    origin = as_root(source)
+    root = as_root(path)
     checks.one_of("format", format, *catalog.READERS, None)
     capacity = None if capacity is None else checks.whole("capacity", capacity, 1)
     length = None if episode_length is None else checks.whole("episode_length", episode_length, 1)
     resize = _checked_size(resize)
-    choices.require(codec := choices.checked(codec, "codec"))
+    codecs = choices.checked(codec, "codec")
+    choices.require(codecs)
+    storing = _Storing(capacity, frame_stack, stack_axis, codecs)
     if append and force:
         raise ArgumentError("--append adds to a store and --force replaces it. Choose one")
     if stack_axis is not None and frame_stack is None:
         raise ArgumentError("--stack-axis needs --frame-stack. Leave out both to have them detected")
-    if not origin.exists():
-        raise StoreNotFoundError(f"{origin} does not exist")
-    if not origin.is_file() and not origin.is_dir():
-        raise ArgumentError(f"{origin} is not a file or a folder. Save the data to a file first")
-    if (origin / "_writer").is_dir() and manifest.is_store(origin):
-        raise ArgumentError(f"{origin} is an mmreplay store already. Use merge, or compact with --out")
+    _check_source(origin)
     destinations.check_apart(root, origin)
-    if (exists := manifest.is_store(root)) and not (append or force):
+    exists = manifest.is_store(root)
+    if exists and not (append or force):
         raise StoreExistsError(f"{root} already holds a store. Add to it with --append, or replace it with --force")
     if dry_run and not exists:
         folder.check_vacant(root)
     with ExitStack() as cleanup:
-        job, layout = Job(_checked_rename(rename), cleanup, length, progress), (frame_stack, stack_axis, codec)
+        job = Job(_checked_rename(rename), cleanup, length, progress)
         found, format = _open(origin, format, job)
         if resize is not None:
             found.pieces = pictures.resizing(found.pieces, resize, job.notes)
         review = ImportReview(found)
         if exists and append:
-            asked = _for_appending(manifest.read(root), found, capacity, layout, job.notes)
+            asked = _for_appending(manifest.read(root), found, storing, job.notes)
         else:
-            asked = _for_new_store(found, capacity, layout, job.notes)
-        steps, episodes = min(found.steps, asked.capacity), None
+            asked = _for_new_store(found, storing, job.notes)
+        steps = min(found.steps, asked.capacity)
+        episodes = None  # unless a dry run can tell without reading every step
         new_steps.check_room(root, found, asked)
         if dry_run:
             size, commit = new_steps.trial(found, asked)
@@ -238,6 +276,7 @@ def import_from(
                 meta = checks.meta(found.record.meta if found.record else found.meta)
                 with destinations.destination(root, [origin], force) as partial:
                     new_steps.fill(partial, asked, found, meta, job.progress)
-            size, commit = new_steps.disk_bytes(root), manifest.read(root)
+            size = new_steps.disk_bytes(root)
+            commit = manifest.read(root)
     notes = [*job.notes, *_lossy_notes(commit), *review.notes()]
     return Transfer(format, steps, episodes or review.episodes(steps), notes, job.routes, size)

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mmreplay.disk.local import LocalStorage
 from mmreplay.errors import StorageError
 from mmreplay.fields import choices
@@ -18,20 +20,31 @@ from mmreplay.values import checks, trees
 from mmreplay.values.casting import squeezed
 from mmreplay.values.schema import STANDARD, Schema
 
-_SAMPLE_BYTES = 32 << 20
+_SAMPLE_BYTES = 32 << 20  # of the steps that a trial stores
 _INDEX_BYTES = 64  # more than a step's links and references take on disk
+
+
+def _shaped_for(schema: Schema | None, piece: Piece) -> dict[trees.Path, np.ndarray]:
+    """A column of (N, 1) fits a store of scalars, and the other way round."""
+    values = dict(piece.values)
+    if schema is None:
+        return values
+    for leaf in schema.leaves:
+        value = values.get(leaf.path)
+        if value is not None and squeezed(value.shape[1:]) == squeezed(leaf.shape):
+            values[leaf.path] = value.reshape(len(value), *leaf.shape)
+    return values
 
 
 def _add(target: StoreReader, piece: Piece) -> None:
     adder = target.writer().adder
-    values, schema = dict(piece.values), target.schema
-    for leaf in schema.leaves if schema else ():  # A column of (N, 1) fits a store of scalars, and the other way round.
-        if (value := values.get(leaf.path)) is not None and squeezed(value.shape[1:]) == squeezed(leaf.shape):
-            values[leaf.path] = value.reshape(len(value), *leaf.shape)
+    values = _shaped_for(target.schema, piece)
 
     def arguments(rows: slice) -> tuple[list[Any], dict[str, Any] | None]:
+        """The standard fields of these rows, and the others."""
         fields = trees.build((path, value[rows]) for path, value in values.items())
-        return [fields.pop(name, None) for name in STANDARD], fields or None
+        standard = [fields.pop(name, None) for name in STANDARD]
+        return standard, fields or None
 
     if piece.files and piece.first is not None:  # One at a time, as the next step may send this one to be encoded.
         for row in range(piece.steps):
@@ -79,34 +92,40 @@ def disk_bytes(root: Path) -> int:
     return Footprint(LocalStorage(root), manifest.read(root)).disk_bytes
 
 
+def _stored_codecs(asked: Manifest, schema: Schema, piece: Piece) -> dict[str, Any] | None:
+    """The codecs that a store has for the piece's fields, as the ``codecs`` setting."""
+    chosen = {}
+    for leaf, array in choices.mapped_arrays(schema).items():
+        if leaf.path in piece.values:
+            chosen[leaf.path] = asked.arrays[array.name].spec.choice
+    return trees.build(chosen.items()) or None
+
+
 def trial(source: ImportStream, asked: Manifest) -> tuple[int, Manifest]:
     """Store the first steps in a temporary folder. Returns the bytes that all which stay would take, and the commit."""
-    pieces, settings = ahead(source, _SAMPLE_BYTES), asked.settings
+    pieces = ahead(source, _SAMPLE_BYTES)
     steps = sum(piece.steps for piece in pieces)
+    settings = asked.settings
     if asked.schema is not None and settings.codecs is None:
-        arrays = choices.mapped_arrays(asked.schema).items()
-        chosen = ((leaf.path, asked.arrays[array.name].spec.choice) for leaf, array in arrays)
-        kept = trees.build((path, choice) for path, choice in chosen if path in pieces[0].values)
-        settings = replace(settings, codecs=kept or None)
+        settings = replace(settings, codecs=_stored_codecs(asked, asked.schema, pieces[0]))
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder, "store")
-        fill(
-            root,
-            Manifest(steps, settings, asked.generator),
-            ImportStream(steps, iter(pieces)),
-            None,
-            None,
-            asked.schema,
-        )
-        return disk_bytes(root) * min(source.steps, asked.capacity) // steps, manifest.read(root)
+        sample = ImportStream(steps, iter(pieces))
+        fill(root, Manifest(steps, settings, asked.generator), sample, meta=None, progress=None, like=asked.schema)
+        staying = min(source.steps, asked.capacity)
+        return disk_bytes(root) * staying // steps, manifest.read(root)
 
 
 def check_room(root: Path, source: ImportStream, asked: Manifest) -> None:
     """Refuse an import that cannot fit on the disk. There is no trial if it would fit with no compression."""
-    free = shutil.disk_usage(next(folder for folder in (root, *root.parents) if folder.exists())).free
+    existing = next(folder for folder in (root, *root.parents) if folder.exists())
+    free = shutil.disk_usage(existing).free
     (first,) = ahead(source, 1)
     step_bytes = sum(value.nbytes for value in first.values.values()) / first.steps + _INDEX_BYTES
-    if 2 * step_bytes * min(source.steps, asked.capacity) > free and (size := trial(source, asked)[0]) > free:
+    if 2 * step_bytes * min(source.steps, asked.capacity) <= free:
+        return
+    size, _ = trial(source, asked)
+    if size > free:
         raise StorageError(
             errno.ENOSPC,
             f"the steps would take about {size / 1e6:,.1f} MB, but the disk of {root} has {free / 1e6:,.1f} MB free. "

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +21,7 @@ FIRST = "is_first"
 
 
 def safe(name: str) -> str:
+    """A name that is short and plain, is not hidden or reserved, and does not end like a container's own files."""
     return re.sub(r"^(\.|__)|[^A-Za-z0-9_.\-]|\.(?=(json|npy)$)", "_", name[:64]) or "_"
 
 
@@ -35,13 +35,26 @@ class Keys:
 
     def __getitem__(self, path: trees.Path) -> str:
         if path not in self._keys:
-            # A dict that is named like the group for extra fields is that group, and does not go inside it.
-            parent = path[0] if len(path) == 2 and path[0] == self._keys[()] != "" else self[path[:-1]]
-            stem = f"{parent}/{safe(path[-1])}".removeprefix("/")
-            key = next(key for n in count(1) if (key := stem if n == 1 else f"{stem}_{n}").lower() not in self._used)
-            self._used.add(key.lower())
-            self._keys[path] = key
+            stem = f"{self._group_of(path)}/{safe(path[-1])}".removeprefix("/")
+            self._keys[path] = self._take(stem)
         return self._keys[path]
+
+    def _group_of(self, path: trees.Path) -> str:
+        """A dict that is named like the group for extra fields is that group, and does not go inside it."""
+        extras = self._keys[()]
+        if extras and path[:-1] == (extras,):
+            return extras
+        return self[path[:-1]]
+
+    def _take(self, stem: str) -> str:
+        """The first of stem, stem_2, stem_3 and so on that is free."""
+        key = stem
+        number = 1
+        while key.lower() in self._used:
+            number += 1
+            key = f"{stem}_{number}"
+        self._used.add(key.lower())
+        return key
 
 
 class Selection:
@@ -50,17 +63,23 @@ class Selection:
     def __init__(
         self, view: View, leaves: Iterable[Leaf], episodes: list[np.ndarray], target: Path, progress: Progress | None
     ) -> None:
-        self._store, self._progress = store_of(view), progress
+        self._store = store_of(view)
+        self._progress = progress
         self._stored = {leaf.path: leaf for leaf in leaves}
-        halves = {p: replace(x, dtype=np.dtype(np.float32)) for p, x in self._stored.items() if bfloat16.is_it(x.dtype)}
-        self.leaves = self._stored | halves
-        self.episodes, self.target, self.name = episodes, target, target.name
+        widened = {}
+        for path, leaf in self._stored.items():
+            if bfloat16.is_it(leaf.dtype):
+                widened[path] = replace(leaf, dtype=np.dtype(np.float32))
+        self.leaves = self._stored | widened  # as they are exported
+        self.episodes = episodes
+        self.target = target
+        self.name = target.name
         self.fps: float | None = None
         self.ids = np.concatenate(episodes)
         self.ends = np.cumsum([len(ids) for ids in episodes])
         self.notes: list[str] = []
-        if halves:
-            self.notes.append(f"Widened {listed(map('/'.join, halves))} from bfloat16 to float32, which is exact")
+        if widened:
+            self.notes.append(f"Widened {listed(map('/'.join, widened))} from bfloat16 to float32, which is exact")
         self.record = Record(has_next_obs=self.has("next_obs"), meta=self._store.manifest.meta)
         self._done = 0
         self.expect(self.leaves.values())
@@ -73,10 +92,12 @@ class Selection:
         return any(path[0] == name for path in self.leaves)
 
     def column(self, path: trees.Path, ids: np.ndarray | None = None) -> Column:
-        leaf, chosen = self.leaves[path], self.ids if ids is None else ids
+        """A leaf's values at these steps, or at all the chosen ones."""
+        leaf = self.leaves[path]
+        chosen = self.ids if ids is None else ids
 
         def read(start: int, stop: int) -> np.ndarray:
-            (stored,) = self._store.scan([leaf], chosen[start:stop])
+            (stored,) = self._store.scan([self._stored[path]], chosen[start:stop])
             values = bfloat16.widened(stored)
             self._done += values.nbytes
             if self._progress is not None:
@@ -91,9 +112,13 @@ class Selection:
         self.record.fields[key] = {**described, "dtype": "text" if leaf.dtype.hasobject else leaf.dtype.name}
 
     def _register(self, keys: Keys, leaves: Iterable[Leaf]) -> dict[str, trees.Path]:
-        for leaf in (leaves := list(leaves)):
-            self.register(keys[leaf.path], leaf)
-        return {keys[leaf.path]: leaf.path for leaf in leaves}
+        """Returns the path of each leaf, by its key."""
+        paths = {}
+        for leaf in leaves:
+            key = keys[leaf.path]
+            self.register(key, leaf)
+            paths[key] = leaf.path
+        return paths
 
     def fill(self, key: str, field: str, dtype: type = np.float32) -> Column:
         """An array of zeros that stands in for a field."""
@@ -111,10 +136,13 @@ class Selection:
     ) -> dict[str, Column]:
         """An array for each leaf. ``heads`` renames standard fields, and ``extras`` is a group for the others."""
         keys = Keys({name: name for name in STANDARD} | dict(heads or {}), [first, *reserved], extras)
-        arrays = {key: self.column(path) for key, path in self._register(keys, self.leaves.values()).items()}
+        paths = self._register(keys, self.leaves.values())
+        arrays = {key: self.column(path) for key, path in paths.items()}
         if first:
-            arrays[first] = starts = np.zeros(len(self.ids), bool)
-            starts[0] = starts[self.ends[:-1]] = True
+            starts = np.zeros(len(self.ids), bool)
+            starts[0] = True
+            starts[self.ends[:-1]] = True
+            arrays[first] = starts
             self.record.first = first
         return arrays
 
@@ -126,7 +154,8 @@ class Selection:
         Observations end with the last next_obs. Everything else starts with a row of zeros.
         """
         leaves = [leaf for path, leaf in self.leaves.items() if path[0] != "next_obs"]
-        paths, gaps = self._register(Keys(heads, reserved, extras), leaves), set[int]()
+        paths = self._register(Keys(heads, reserved, extras), leaves)
+        gaps: set[int] = set()
         for ids in self.episodes:
             arrays = {}
             for key, path in paths.items():
@@ -144,14 +173,19 @@ class Selection:
             self.notes.append(f"Left out the next_obs of {counted(len(gaps), 'step')}: it is not the following obs")
 
     def _observations(self, path: trees.Path, ids: np.ndarray, gaps: set[int]) -> Column:
-        obs, steps = self.column(path, ids), len(ids)
+        """T + 1 rows. As they are read, ``gaps`` gets the ids of the steps whose next_obs is not the row after."""
+        obs = self.column(path, ids)
+        steps = len(ids)
         if twin(path) not in self.leaves:
             return columns.joined([(obs, 0, steps), (obs, steps - 1, steps)])
         after = self.column(twin(path), ids)
 
         def checked(start: int, stop: int) -> np.ndarray:
-            values, low = obs[start:stop], max(start, 1)
-            gaps.update(ids[low - 1 : stop - 1][columns.differ(values[low - start :], after[low - 1 : stop - 1])])
+            values = obs[start:stop]
+            low = max(start, 1)  # The first row follows no step.
+            steps_before = slice(low - 1, stop - 1)
+            is_gap = columns.differ(values[low - start :], after[steps_before])
+            gaps.update(ids[steps_before][is_gap])
             return values
 
         return columns.joined([(Lazy(obs.shape, obs.dtype, checked), 0, steps), (after, steps - 1, steps)])
