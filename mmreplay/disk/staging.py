@@ -71,6 +71,12 @@ class Staging:
             self._encoding.append((start, task))
             self.queued = start + self.block_rows
 
+    def wait_for_worker(self, most_blocks: int) -> None:
+        """Until it has no more than this many still to encode."""
+        if len(self._encoding) > most_blocks:
+            _, task = self._encoding[-most_blocks - 1]
+            task.wait()
+
     def written_shards(self, worker: Worker) -> Iterator[int]:
         """Swap the blocks that are encoded for their smaller forms, and yield each shard that is now on disk.
 

@@ -146,6 +146,8 @@ class UpdatableField(HeapField):
         with host.lock:
             host.check_writable()
             uncommitted.stop()
+            if uncommitted.lag:
+                uncommitted.awaits_commit = True
         while uncommitted.lag:
             with host.lock:
                 host.check_writable()

@@ -7,6 +7,8 @@ from mmreplay.disk.output import Checkpoint
 from mmreplay.fields.updatable.uncommitted import UncommittedRows
 from mmreplay.index.steps import Steps
 
+_MOST_QUEUED_BLOCKS = 2  # of those in scratch files, which take room on disk until the worker is done with them
+
 
 class ValueLog:
     """A step's entry in the ``column`` is 1 more than its row. 0 stands for the default, which takes no room."""
@@ -38,12 +40,21 @@ class ValueLog:
 
     def flush(self) -> None:
         final = self.uncommitted.advance(self._settled)
+        staging = self.heap.staging
+        if staging.queued < self.uncommitted.spilled:
+            staging.wait_for_worker(_MOST_QUEUED_BLOCKS)
         self.heap.flush(max(final, self.oldest), self.oldest)
 
     def checkpoint(self, whole: bool) -> Checkpoint:
         head = self.heap.head
         self.uncommitted.captured = head
-        return self.heap.checkpoint(range(self.oldest, head), whole, final=self.uncommitted.spilled)
+        checkpoint = self.heap.checkpoint(range(self.oldest, head), whole, final=self.uncommitted.spilled)
+
+        def clean_up() -> None:
+            checkpoint.clean_up()
+            self.uncommitted.awaits_commit = False
+
+        return checkpoint._replace(clean_up=clean_up)
 
     def space_amplification(self) -> float:
         """The rows that are held, over those of one value for each step. Anything up to a block counts as nothing."""

@@ -33,6 +33,8 @@ class UncommittedRows:
         self._fixed = 0  # Rows below this never change,
         self.captured = 0  # nor do those below this, which a signal handler's commit may set at any moment.
         self.lag = 0  # once holding has stopped: how many rows the worker is still to be given
+        # Holding waits for a commit to end, since until then the disk has the files of two.
+        self.awaits_commit = False
         self.spilled = 0  # The blocks below this row are in scratch files, or with the worker.
 
     @property
@@ -43,7 +45,7 @@ class UncommittedRows:
         return FULL
 
     def hold(self) -> None:
-        if self._is_possible and not self._is_holding and not self.lag:
+        if self._is_possible and not (self._is_holding or self.lag or self.awaits_commit):
             self._fixed = self._heap.head
             self._forks = interruptions.forks
             self._is_holding = True
