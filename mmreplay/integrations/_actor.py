@@ -18,8 +18,8 @@ from mmreplay.view import store_of
 
 OPENINGS = "openings"  # A fact of each batch: for each row, the token of the opening that it was sampled from.
 _CALLS = "ray_calls"  # In the store's notes: the number of each writer's last call.
-_MOST_WRITERS = 1024
-_LOCK_WAIT = 30.0
+_MOST_WRITERS = 1024  # The notes remember this many writers: those that wrote last.
+_LOCK_WAIT = 30.0  # Seconds that a restarted actor waits for its old process to let go of the store.
 
 
 def _open(path: str, capacity: int | None, options: dict[str, Any]) -> ReplayBuffer:
@@ -61,17 +61,19 @@ class StoreActor:
         return self._opened
 
     def status(self, with_schema: bool) -> tuple[int, Schema | None]:
-        return len(self._buffer), store_of(self._buffer).schema if with_schema else None
+        schema = store_of(self._buffer).schema if with_schema else None
+        return len(self._buffer), schema
 
     def write(self, writer: str, call: int, method: str, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         store = store_of(self._buffer)
         with store.writer().without_timed_commits():  # A commit has both the steps and the call's number, or neither.
             calls = dict(store.manifest.notes.get(_CALLS, {}))
-            if calls.pop(writer, -1) >= call:
+            last_call = calls.pop(writer, -1)
+            if last_call >= call:  # Ray is repeating a call whose steps were committed.
                 return
             getattr(self._buffer, method)(*args, **options)
-            recent = {writer: call, **dict(islice(calls.items(), _MOST_WRITERS - 1))}
-            store.writer().note({_CALLS: recent})
+            other_writers = dict(islice(calls.items(), _MOST_WRITERS - 1))
+            store.writer().note({_CALLS: {writer: call, **other_writers}})
 
     def sample(self, method: str, count: int, options: dict[str, Any]) -> Batch:
         batch = getattr(self._buffer, method)(count, **options)
@@ -89,7 +91,7 @@ class StoreActor:
 
     def update(self, ids: np.ndarray, openings: np.ndarray, values: dict[Any, Any]) -> None:
         ids = ids.copy()
-        ids[openings != self._token] = -1
+        ids[openings != self._token] = -1  # As for padding, which update skips.
         self._buffer.update(ids, values)
 
     def commit(self) -> None:

@@ -31,7 +31,8 @@ class Slots:
         return store_of(self.buffer)
 
     def _range(self) -> range:
-        if not isinstance(ids := self.buffer.ids, range):
+        ids = self.buffer.ids
+        if not isinstance(ids, range):
             path = self.buffer.path
             raise StateError(f"{path} has dropped episodes, and a ring has no gaps. Run: mmreplay compact {path}")
         return ids
@@ -57,7 +58,8 @@ class Slots:
 
     def _shown(self) -> range:
         """The ids of the steps that are in a slot."""
-        return range(max((ids := self._range()).start, self._origin), ids.stop)
+        ids = self._range()
+        return range(max(ids.start, self._origin), ids.stop)
 
     def __len__(self) -> int:
         return len(self._shown())

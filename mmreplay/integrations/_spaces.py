@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -14,19 +14,30 @@ from mmreplay.values.schema import Schema
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
+class _Form(NamedTuple):
+    """Of one array of a step."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
 class Field:
     """A field whose values come from a space. A Tuple's parts get the keys "0", "1" and so on."""
 
     def __init__(self, name: str, space: Any) -> None:
-        self._name, self._space = name, space
+        self._name = name
+        self._space = space
+        # The dtype and the shape of each array. They are plain tuples, since SB3's saved buffers hold them.
         self.leaves: dict[trees.Path, tuple[np.dtype, tuple[int, ...]]] = {}
         self._collect((name,), space)
 
     def _collect(self, path: trees.Path, space: Any) -> None:
         if isinstance(space, _ARRAYS):
-            self.leaves[path] = casting.as_dtype(space.dtype, trees.label(path)), tuple(space.shape or ())
+            dtype = casting.as_dtype(space.dtype, trees.label(path))
+            self.leaves[path] = dtype, tuple(space.shape or ())
         elif isinstance(space, spaces.Dict | spaces.Tuple) and len(space):
-            for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+            for key, part in parts:
                 self._collect((*path, str(key)), part)
         else:
             raise ArgumentError(
@@ -36,7 +47,8 @@ class Field:
 
     def arrays(self, value: Any, envs: int | None = None) -> Any:
         """A copy of ``value`` in the space's dtypes and shapes, behind an axis of ``envs`` if given. Floats round."""
-        return self._convert((self._name,), self._space, value, () if envs is None else (envs,))
+        lead = () if envs is None else (envs,)
+        return self._convert((self._name,), self._space, value, lead)
 
     def as_they_are(self, value: Any, envs: int) -> Any:
         """As ``arrays``, with no copy of an array that needs no change."""
@@ -46,12 +58,15 @@ class Field:
 
     def _convert(self, path: trees.Path, space: Any, value: Any, lead: tuple[int, ...]) -> Any:
         if path in self.leaves:
-            return _array(trees.label(path), value, *self.leaves[path], lead)
+            dtype, shape = self.leaves[path]
+            return _array(trees.label(path), value, dtype, lead + shape)
         keys: list[Any]
         if isinstance(space, spaces.Dict):
-            keys, fits = list(space), isinstance(value, Mapping) and value.keys() == space.keys()
+            keys = list(space)
+            fits = isinstance(value, Mapping) and value.keys() == space.keys()
         else:
-            keys, fits = list(range(len(space))), isinstance(value, Sequence | np.ndarray) and len(value) == len(space)
+            keys = list(range(len(space)))
+            fits = isinstance(value, Sequence | np.ndarray) and len(value) == len(space)
         if not fits:
             got = f"the keys {list(value)}" if isinstance(value, Mapping) else f"{value!r:.80}"
             raise FieldError(f"{trees.label(path)}: got {got}, but its space has the parts {keys}")
@@ -61,24 +76,35 @@ class Field:
         """Refuse a store that holds this field in other shapes, or in dtypes that cannot hold the space's."""
         if schema is None:
             return
-        stored = {leaf.path: (leaf.dtype, leaf.shape) for leaf in schema.under(self._name)}
-        for path in {**self.leaves, **stored}:
-            mine, theirs = self.leaves.get(path), stored.get(path)
-            if mine and theirs and mine[1] == theirs[1] and (mine[0].kind == "f") == (theirs[0].kind == "f"):
-                continue  # Each value is checked when it is added.
-            wanted, found = ("none" if leaf is None else f"{leaf[0]} {leaf[1]}" for leaf in (mine, theirs))
-            raise FieldError(
-                f"{trees.label(path)}: the environment's space has {wanted}, but {root} has {found}. "
-                "Choose another path, or the environment that the store was made with"
-            )
+        in_space = {path: _Form(dtype, shape) for path, (dtype, shape) in self.leaves.items()}
+        in_store = {leaf.path: _Form(leaf.dtype, leaf.shape) for leaf in schema.under(self._name)}
+        for path in in_space | in_store:
+            wanted = in_space.get(path)
+            found = in_store.get(path)
+            if not _are_alike(wanted, found):
+                raise FieldError(
+                    f"{trees.label(path)}: the environment's space has {_described(wanted)}, but {root} has "
+                    f"{_described(found)}. Choose another path, or the environment that the store was made with"
+                )
 
 
-def _array(label: str, value: Any, dtype: np.dtype, shape: tuple[int, ...], lead: tuple[int, ...]) -> np.ndarray:
+def _are_alike(one: _Form | None, other: _Form | None) -> bool:
+    """Whether they have one shape, and both or neither are floats. Each value is checked when it is added."""
+    if one is None or other is None:
+        return False
+    return one.shape == other.shape and (one.dtype.kind == "f") == (other.dtype.kind == "f")
+
+
+def _described(form: _Form | None) -> str:
+    return "none" if form is None else f"{form.dtype} {form.shape}"
+
+
+def _array(label: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     array = casting.as_array(value, label)
-    if array.shape != lead + shape:
-        if casting.squeezed(array.shape) != casting.squeezed(lead + shape):
-            raise FieldError(f"{label}: got shape {array.shape}, but its space calls for {lead + shape}")
-        array = array.reshape(lead + shape)
+    if array.shape != shape:
+        if casting.squeezed(array.shape) != casting.squeezed(shape):
+            raise FieldError(f"{label}: got shape {array.shape}, but its space calls for {shape}")
+        array = array.reshape(shape)
     result, lost = casting.cast(array, dtype, rounds=True)
     if lost is not None:
         raise FieldError(f"{label}: got the {array.dtype} value {lost[0]}, which its space's {dtype} cannot hold")

@@ -4,6 +4,7 @@ A key that is both at the root and under "next" is an observation, so it is stor
 two flags become the standard fields, and everything else goes under the extra field "tensordict".
 """
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ from mmreplay.values.schema import FIXED, FLAGS, Schema
 
 _REST = "tensordict"
 _PLAIN_OBS = "observation"
-_NOT_OBSERVED = ("reward", "done", *FLAGS)
+_OUTCOMES = ("reward", *FLAGS)  # TorchRL has these under "next", with a last axis of 1 that a store does not keep.
+_NOT_OBSERVED = (*_OUTCOMES, "done")
 _DONE = ("next", "done")
 _OF_A_SAMPLE = {("index",), ("index_generation",), ("_weight",), ("priority_weight",)}  # TorchRL adds these to a batch.
 
@@ -31,21 +33,12 @@ def to_fields(data: TensorDictBase) -> dict[str, Any]:
     if not rest:
         raise FieldError("got a tensordict with no keys, expected at least one tensor")
     fields: dict[str, Any] = {}
-    for name in ("reward", *FLAGS):
-        value = rest.get(("next", name))
-        kind = value is not None and value.shape[1:] == (1,) and bfloat16.widened(value[:0]).dtype.kind
-        if kind == ("f" if name == "reward" else "b"):
+    for name in _OUTCOMES:
+        if _is_standard(name, rest.get(("next", name))):
             fields[name] = rest.pop(("next", name))[:, 0]
     if ("action",) in rest:
         fields["action"] = rest.pop(("action",))
-    observed = [
-        path
-        for path, value in rest.items()
-        if (twin := rest.get(("next", *path))) is not None
-        and (twin.shape, twin.dtype) == (value.shape, value.dtype)
-        and path[-1] not in _NOT_OBSERVED
-        and path[0] != "next"
-    ]
+    observed = [path for path in rest if _is_observation(path, rest)]
     if observed:
         fields["next_obs"] = _observation({path: rest.pop(("next", *path)) for path in observed})
     elif not rest:
@@ -53,7 +46,26 @@ def to_fields(data: TensorDictBase) -> dict[str, Any]:
     else:  # A store needs an obs, and that is the field that it compresses best.
         observed = [max(sorted(rest), key=lambda path: rest[path].nbytes)]
     fields["obs"] = _observation({path: rest.pop(path) for path in observed})
-    return {**fields, "extras": {_REST: trees.build(rest.items())} if rest else None}
+    if rest:
+        fields["extras"] = {_REST: trees.build(rest.items())}
+    return fields
+
+
+def _is_standard(name: str, values: np.ndarray | None) -> bool:
+    """Whether these are what the standard field holds: one float for each step's reward, or one bool for its flag."""
+    if values is None or values.shape[1:] != (1,):
+        return False
+    kind = bfloat16.widened(values[:0]).dtype.kind
+    return kind == ("f" if name == "reward" else "b")
+
+
+def _is_observation(path: trees.Path, arrays: dict[trees.Path, np.ndarray]) -> bool:
+    """Whether this key at the root has its like under "next"."""
+    if path[0] == "next" or path[-1] in _NOT_OBSERVED:
+        return False
+    now = arrays[path]
+    following = arrays.get(("next", *path))
+    return following is not None and following.shape == now.shape and following.dtype == now.dtype
 
 
 def _leaves(data: TensorDictBase, prefix: trees.Path = ()) -> list[tuple[trees.Path, Any]]:
@@ -71,21 +83,32 @@ def _leaves(data: TensorDictBase, prefix: trees.Path = ()) -> list[tuple[trees.P
 
 
 def _observation(leaves: dict[trees.Path, np.ndarray]) -> Any:
-    return leaves[(_PLAIN_OBS,)] if list(leaves) == [(_PLAIN_OBS,)] else trees.build(leaves.items())
+    if list(leaves) == [(_PLAIN_OBS,)]:
+        return leaves[(_PLAIN_OBS,)]
+    return trees.build(leaves.items())
+
+
+def _key_of(path: trees.Path) -> trees.Path:
+    """TorchRL's key for the array at this path of a store."""
+    name = path[0]
+    below = path[1:]
+    if name == "obs":
+        return below or (_PLAIN_OBS,)
+    if name == "next_obs":
+        return ("next", *(below or (_PLAIN_OBS,)))
+    if name in _OUTCOMES:
+        return ("next", *path)
+    if name == _REST and below:
+        return below
+    return path
 
 
 def layout(schema: Schema) -> Layout:
-    keys: Layout = {}
-    for leaf in schema.leaves:
-        name, *below = leaf.path
-        if name in ("obs", "next_obs"):
-            key = (*["next"] * (name == "next_obs"), *(below or [_PLAIN_OBS]))
-        elif name in ("reward", *FLAGS):
-            key = ("next", *leaf.path)
-        else:
-            key = tuple(below) if name == _REST and below else leaf.path
-        keys[key] = [leaf.path]
-    if flags := [leaf.path for flag in FLAGS for leaf in schema.under(flag)]:
+    keys: Layout = {_key_of(leaf.path): [leaf.path] for leaf in schema.leaves}
+    flags: list[trees.Path] = []
+    for flag in FLAGS:
+        flags += [leaf.path for leaf in schema.under(flag)]
+    if flags:
         keys.setdefault(_DONE, flags)
     return keys
 
@@ -99,34 +122,44 @@ def _texts(array: Any, axes: int) -> Any:
 
 def changes(buffer: ReplayBuffer, keys: Layout, ids: np.ndarray, data: TensorDictBase) -> dict[trees.Path, Any]:
     """The values for ``update`` that give these steps the keys of ``data``. Refuses a change to what cannot change."""
-    values = {}
+    values: dict[trees.Path, Any] = {}
     for key, value in _leaves(data):
         if key in _OF_A_SAMPLE:
             continue
         if key not in keys:
             raise FieldError(f"{trees.label(key)} is not a key of the storage. To make it one, call buffer.add_field")
-        path, array = keys[key][0], casting.as_values(value, trees.label(key))
-        if path[0] not in FIXED:
-            values[path] = array[..., 0] if path == ("reward",) and array.shape == (*ids.shape, 1) else array
-            continue
-        ((_, stored),) = _leaves(read(buffer, {key: keys[key]}, ids))
-        if not np.array_equal(stored := casting.as_values(stored, ""), array, equal_nan=casting.is_float(stored.dtype)):
-            raise FieldError(f"{trees.label(key)}: got other values, but observations and flags cannot change")
+        path = keys[key][0]
+        array = casting.as_values(value, trees.label(key))
+        if path[0] in FIXED:
+            _check_unchanged(key, read(buffer, {key: keys[key]}, ids), array)
+        elif path == ("reward",) and array.shape == (*ids.shape, 1):
+            values[path] = array[..., 0]
+        else:
+            values[path] = array
     return values
+
+
+def _check_unchanged(key: trees.Path, stored: TensorDict, given: np.ndarray) -> None:
+    before = casting.as_values(dict(_leaves(stored))[key], trees.label(key))
+    if not np.array_equal(before, given, equal_nan=casting.is_float(before.dtype)):
+        raise FieldError(f"{trees.label(key)}: got other values, but observations and flags cannot change")
 
 
 def read(buffer: ReplayBuffer, keys: Layout, ids: np.ndarray) -> TensorDict:
     """These keys of these steps, with the shape of ``ids`` as the batch size."""
-    batch = buffer.get(ids.reshape(-1), fields=[path for paths in keys.values() for path in paths])
+    batch = buffer.get(ids.reshape(-1), fields=list(chain.from_iterable(keys.values())))
     arrays = dict(trees.walk(batch))
 
     def tensor(paths: list[trees.Path]) -> Any:
+        name, *below = paths[0]
         array = arrays[paths[0]]
         if array.dtype.hasobject:
             return _texts(array.reshape(ids.shape + array.shape[1:]), ids.ndim)
-        if paths[0][0] in FLAGS:
+        if name in FLAGS:
             array = np.logical_or.reduce([arrays[path] for path in paths])
-        shape = array.shape[1:] or (1,) * (paths[0] in (("reward",), *((flag,) for flag in FLAGS)))
+        shape = array.shape[1:]
+        if name in _OUTCOMES and not below and not shape:
+            shape = (1,)
         return as_tensor(array.reshape(ids.shape + shape))
 
     return TensorDict(trees.build((key, tensor(paths)) for key, paths in keys.items()), ids.shape)

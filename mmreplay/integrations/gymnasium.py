@@ -43,48 +43,66 @@ def record(env: Any, buffer: ReplayBuffer, *, first_env: int = 0) -> Any:
     store_of(buffer).check_writable()
     count = env.num_envs if isinstance(env, VectorEnv) else 1
     first_env = checks.whole("first_env", first_env, 0, limits.ENVS - count)
-    return _VectorRecorder(env, buffer, first_env) if isinstance(env, VectorEnv) else _Recorder(env, buffer, first_env)
+    if isinstance(env, VectorEnv):
+        return _VectorRecorder(env, buffer, first_env)
+    return _Recorder(env, buffer, first_env)
 
 
 def _fields(buffer: ReplayBuffer, observation_space: Any, action_space: Any) -> tuple[Field, Field]:
-    fields, schema = (Field("obs", observation_space), Field("action", action_space)), store_of(buffer).schema
+    """Those of the observations and the actions. Refuses a store that does not take the steps that are recorded."""
+    fields = Field("obs", observation_space), Field("action", action_space)
+    schema = store_of(buffer).schema
+    if schema is None:
+        return fields
     for field in fields:
         field.check_stored(buffer.path, schema)
-    needed = {leaf.path[0] for leaf in schema.leaves if leaf.default is None} if schema else set()
-    if schema is not None and not needed <= set(STANDARD) <= set(schema.fields):
+    without_default = {leaf.path[0] for leaf in schema.leaves if leaf.default is None}
+    if not without_default <= set(STANDARD) <= set(schema.fields):
         raise FieldError(f"record adds {', '.join(STANDARD)}, but {buffer.path} has {', '.join(schema.fields)}")
     return fields
 
 
 def _resets_itself(env: Any) -> bool:
-    return isinstance(env, gym.Wrapper) and (isinstance(env, gym.wrappers.Autoreset) or _resets_itself(env.env))
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.Autoreset):
+            return True
+        env = env.env
+    return False
 
 
 class _Recorder(gym.Wrapper):
     def __init__(self, env: gym.Env, buffer: ReplayBuffer, number: int) -> None:
         super().__init__(env)
         self._obs_field, self._action_field = _fields(buffer, env.observation_space, env.action_space)
-        self._buffer, self._number, self._autoresets = buffer, number, _resets_itself(env)
-        self._obs: Any = None
-        self._first, self._ended = True, False
+        self._buffer = buffer
+        self._number = number
+        self._autoresets = _resets_itself(env)
+        self._obs: Any = None  # of the next step
+        self._first = True  # whether the next step starts an episode
+        self._ended = False  # whether the last step ended one
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        result = self.env.reset(seed=seed, options=options)
-        self._obs, self._first, self._ended = self._obs_field.arrays(result[0]), True, False
-        return result
+        seen, info = self.env.reset(seed=seed, options=options)
+        self._obs = self._obs_field.arrays(seen)
+        self._first = True
+        self._ended = False
+        return seen, info
 
     def step(self, action: Any) -> Any:
         if self._obs is None:
             raise StateError(_NOT_RESET)
         is_reset = self._ended and self._autoresets
         taken = None if is_reset else self._action_field.arrays(action)  # An environment may clip it in place.
-        result = next_obs, reward, terminated, truncated, _ = self.env.step(action)
-        obs, first = self._obs, self._first
-        self._obs, self._ended = self._obs_field.arrays(next_obs), bool(terminated or truncated)
+        result = self.env.step(action)
+        seen, reward, terminated, truncated, _ = result
+        obs = self._obs
+        first = self._first
+        self._obs = self._obs_field.arrays(seen)
+        self._ended = bool(terminated or truncated)
         self._first = True  # Stays so if this step is not stored.
         if not is_reset:
-            step = obs, taken, np.asarray(reward, np.float64), self._obs, terminated, truncated
-            self._buffer.add(*step, env=self._number, first=first)
+            stored_reward = np.asarray(reward, np.float64)
+            self._buffer.add(obs, taken, stored_reward, self._obs, terminated, truncated, env=self._number, first=first)
             self._first = self._ended
         return result
 
@@ -109,21 +127,24 @@ class _VectorRecorder(VectorWrapper):
     def __init__(self, env: VectorEnv, buffer: ReplayBuffer, first_env: int) -> None:
         super().__init__(env)
         self._obs_field, self._action_field = _fields(buffer, env.single_observation_space, env.single_action_space)
-        self._buffer, self._mode = buffer, _autoreset_mode(env)
+        self._buffer = buffer
+        self._mode = _autoreset_mode(env)
         self._numbers = np.arange(env.num_envs) + first_env if first_env else None
         self._obs: Any = None
-        self._first, self._ended = np.ones(env.num_envs, bool), np.zeros(env.num_envs, bool)
+        self._first = np.ones(env.num_envs, bool)
+        self._ended = np.zeros(env.num_envs, bool)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         mask = (options or {}).get("reset_mask", slice(None))  # The environment pops it.
-        result = self.env.reset(seed=seed, options=options)
-        obs = self._obs_field.arrays(result[0], self.num_envs)
+        seen, info = self.env.reset(seed=seed, options=options)
+        obs = self._obs_field.arrays(seen, self.num_envs)
         if self._obs is None:
             self._obs = obs
         else:  # A wrapper that normalizes may report another value for an environment that was left alone.
             trees.apply(lambda old, new: _set_row(mask, old, new[mask]), self._obs, obs)
-        self._first[mask], self._ended[mask] = True, False
-        return result
+        self._first[mask] = True
+        self._ended[mask] = False
+        return seen, info
 
     def _true_next_obs(self, obs: Any, info: dict[str, Any] | list[dict[str, Any]]) -> Any:
         if self._mode != AutoresetMode.SAME_STEP or not self._ended.any():
@@ -141,13 +162,18 @@ class _VectorRecorder(VectorWrapper):
         if self._obs is None:
             raise StateError(_NOT_RESET)
         taken = self._action_field.arrays(actions, self.num_envs)
-        result = seen, rewards, terminated, truncated, info = self.env.step(actions)
+        result = self.env.step(actions)
+        seen, rewards, terminated, truncated, info = result
         is_reset = self._ended & (self._mode == AutoresetMode.NEXT_STEP)
-        obs, first = self._obs, self._first
+        obs = self._obs
+        first = self._first
         self._obs = self._obs_field.arrays(seen, self.num_envs)
         self._ended = np.logical_or(as_array(terminated, "terminated"), as_array(truncated, "truncated"))
         self._first = np.ones(self.num_envs, bool)  # Stays so if these steps are not stored.
-        step = obs, taken, as_array(rewards, "reward").astype(np.float64), self._true_next_obs(self._obs, info)
-        self._buffer.add_batch(*step, terminated, truncated, envs=self._numbers, where=~is_reset, first=first)
+        rewards = as_array(rewards, "reward").astype(np.float64)
+        next_obs = self._true_next_obs(self._obs, info)
+        self._buffer.add_batch(
+            obs, taken, rewards, next_obs, terminated, truncated, envs=self._numbers, where=~is_reset, first=first
+        )
         self._first = self._ended | is_reset
         return result

@@ -80,7 +80,10 @@ class Writer:
     """
 
     def __init__(self, actor: Any) -> None:
-        self._actor, self._name, self._calls, self._lock = actor, secrets.token_hex(8), 0, threading.Lock()
+        self._actor = actor
+        self._name = secrets.token_hex(8)  # By this and a call's number, the actor knows a call that Ray repeats.
+        self._calls = 0
+        self._lock = threading.Lock()
 
     def _write(self, method: str, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         with self._lock:
@@ -127,8 +130,11 @@ class ReplayBuffer:
         actor_options: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         **options: Any,
     ) -> None:
-        self._paths, capacity = _absolute(paths), None if capacity is None else checks.whole("capacity", capacity, 1)
-        self._shares, self._rng = checked_shares(shares, len(paths)), checks.generator(seed)
+        self._paths = _absolute(paths)
+        if capacity is not None:
+            capacity = checks.whole("capacity", capacity, 1)
+        self._shares = checked_shares(shares, len(paths))
+        self._rng = checks.generator(seed)
         each = actor_options if isinstance(actor_options, Sequence) else [actor_options or {}] * len(paths)
         if len(each) != len(paths) or not all(isinstance(item, Mapping) for item in each):
             raise ArgumentError(f"actor_options: got {actor_options!r:.80}, expected a dict, or {len(paths)} of them")
@@ -136,14 +142,16 @@ class ReplayBuffer:
             raise StateError("Ray is not running in this process. Call ray.init first")
         self._prioritized = options.get("alpha") is not None
         self._schemas: dict[int, Schema] = {}
-        self._likeness, self._closed = Likeness(), False
+        self._likeness = Likeness()
+        self._closed = False
         self._actors: list[Any] = []
         try:
             actor_class: Any = ray.remote(StoreActor)
             for path, own in zip(self._paths, each, strict=True):
                 seeded = {**options, "seed": int(self._rng.integers(2**63))}
-                self._actors.append(actor_class.options(**{**_ACTOR_DEFAULTS, **own}).remote(path, capacity, seeded))
-            self._sizes()
+                placed = actor_class.options(**{**_ACTOR_DEFAULTS, **own})
+                self._actors.append(placed.remote(path, capacity, seeded))
+            self._sizes()  # Waits for the stores to open, and raises what that raised.
         except MMReplayError:
             self.close()
             raise
@@ -157,9 +165,14 @@ class ReplayBuffer:
         return self._actors
 
     def _sizes(self) -> list[int]:
-        replies = _results([actor.status.remote(n not in self._schemas) for n, actor in enumerate(self._live())])
-        self._schemas.update({n: schema for n, (_, schema) in enumerate(replies) if schema is not None})
-        return [size for size, _ in replies]
+        """The length of each store. Also learns the schemas that are not known yet."""
+        calls = [actor.status.remote(number not in self._schemas) for number, actor in enumerate(self._live())]
+        sizes = []
+        for number, (size, schema) in enumerate(_results(calls)):
+            sizes.append(size)
+            if schema is not None:
+                self._schemas[number] = schema
+        return sizes
 
     def __len__(self) -> int:
         return sum(self._sizes())
@@ -170,10 +183,12 @@ class ReplayBuffer:
 
     def _sample(self, method: str, batch_size: int, options: dict[str, Any]) -> Batch:
         def fetch(parts: list[tuple[int, int]]) -> list[Callable[[], Batch]]:
-            return [partial(_result, self._actors[n].sample.remote(method, count, options)) for n, count in parts]
+            calls = [self._actors[number].sample.remote(method, count, options) for number, count in parts]
+            return [partial(_result, call) for call in calls]
 
-        sizes, replace = drawable(self._sizes(), options), options.get("replace", True)
-        self._likeness.check([(self._paths[n], schema) for n, schema in self._schemas.items()], options)
+        sizes = drawable(self._sizes(), options)
+        replace = options.get("replace", True)
+        self._likeness.check([(self._paths[number], schema) for number, schema in self._schemas.items()], options)
         return join(*draw(self._rng, batch_size, sizes, self._shares, replace, fetch))
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
@@ -194,9 +209,13 @@ class ReplayBuffer:
         if not self._prioritized:
             raise ArgumentError("these stores are not prioritized. Make the buffer with alpha=0.6")
         numbers, ids = locate(facts_of(batch).get("anchors", batch.ids), len(self._live()))
-        values, openings = checked_priorities(priorities, ids.shape), as_array(facts_of(batch)[OPENINGS], "batch")
-        rows = {int(number): numbers == number for number in np.unique(numbers)}
-        _results([self._actors[n].update_priorities.remote(ids[r], openings[r], values[r]) for n, r in rows.items()])
+        values = checked_priorities(priorities, ids.shape)
+        openings = as_array(facts_of(batch)[OPENINGS], "batch")
+        calls = []
+        for number in np.unique(numbers).tolist():
+            mine = numbers == number
+            calls.append(self._actors[number].update_priorities.remote(ids[mine], openings[mine], values[mine]))
+        _results(calls)
 
     def update(self, batch: Batch, values: Mapping[Any, Any]) -> None:
         """Give the steps of a ``batch`` that was sampled here new ``values``, as a buffer's ``update`` takes them.
@@ -205,8 +224,9 @@ class ReplayBuffer:
         """
         _check_own(batch)
         numbers, ids = locate(batch.ids, len(self._live()))
-        numbers, openings = numbers.reshape(len(ids), -1).max(axis=1), as_array(facts_of(batch)[OPENINGS], "batch")
-        schema = _result(self._actors[numbers[0]].status.remote(True))[1]  # Another copy may have added a field.
+        numbers = numbers.reshape(len(ids), -1).max(axis=1)  # A window is of one store, but its padding has -1.
+        openings = as_array(facts_of(batch)[OPENINGS], "batch")
+        _, schema = _result(self._actors[numbers[0]].status.remote(True))  # Another copy may have added a field.
         checked = conformed_update(schema, values, ids.shape)
         calls = []
         for number in np.unique(numbers).tolist():

@@ -32,15 +32,24 @@ from mmreplay.integrations import _tensordicts
 
 __all__ = ["Storage"]
 
-_POINTER = "storage.json"
-_REQUIRED: Any = object()
+_POINTER = "storage.json"  # In the folder of ``dumps``: names the current snapshot.
+_REQUIRED: Any = object()  # As a default: raise if the key is missing.
+
+
+def _is_key(index: Any) -> bool:
+    """Whether this names an entry of a tensordict, and not some of its steps."""
+    if isinstance(index, tuple):
+        return len(index) > 0 and all(isinstance(part, str) for part in index)
+    return isinstance(index, str)
 
 
 class _Selection:
     """``storage[:]`` and the like, read one key at a time: the slice samplers use it to look at a flag of each step."""
 
     def __init__(self, buffer: mmreplay.ReplayBuffer, layout: _tensordicts.Layout, ids: np.ndarray) -> None:
-        self._buffer, self._layout, self._ids = buffer, layout, ids
+        self._buffer = buffer
+        self._layout = layout
+        self._ids = ids
 
     def to_tensordict(self) -> TensorDict:
         """A copy, locked because writing to it would not reach the store."""
@@ -56,7 +65,7 @@ class _Selection:
         return default
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str) or (isinstance(key, tuple) and key and all(isinstance(part, str) for part in key)):
+        if _is_key(key):
             return self.get(key, _REQUIRED)
         return self.to_tensordict()[key]
 
@@ -72,7 +81,8 @@ class _Selection:
 
 
 def _collate(then: Callable[[Any], Any] | None, data: Any) -> Any:
-    data = data.to_tensordict() if isinstance(data, _Selection) else data
+    if isinstance(data, _Selection):
+        data = data.to_tensordict()
     return data if then is None else then(data)
 
 
@@ -96,10 +106,12 @@ class Storage(BaseStorage):
 
     def _changed(self) -> None:
         """Tell the samplers and the writers where the ring now stands."""
-        self._set_last_cursor((self._slots.cursor - 1) % self.max_size if len(self) else None)
+        last_slot = (self._slots.cursor - 1) % self.max_size
+        self._set_last_cursor(last_slot if len(self) else None)
         self._bump_mutation_revision()
         for entity in self._attached_entities:
-            if isinstance(writer := getattr(entity, "_writer", None), RoundRobinWriter):
+            writer = getattr(entity, "_writer", None)
+            if isinstance(writer, RoundRobinWriter):
                 writer._cursor = self._slots.cursor
 
     @property
@@ -114,9 +126,11 @@ class Storage(BaseStorage):
         has only for its own storages.
         """
         if getattr(buffer, "_writer", None) is None and hasattr(buffer, "_init_writer"):
-            writer = buffer._init_writer = buffer._maybe_make_writer(buffer._init_writer)
+            writer = buffer._maybe_make_writer(buffer._init_writer)
+            buffer._init_writer = writer
             if isinstance(writer, RoundRobinWriter):
-                writer._cursor, writer._write_count = self._slots.cursor, self._slots.written
+                writer._cursor = self._slots.cursor
+                writer._write_count = self._slots.written
             buffer._init_collate_fn = partial(_collate, buffer._init_collate_fn)
         super().attach(buffer)
 
@@ -139,14 +153,19 @@ class Storage(BaseStorage):
         if not set_cursor and self._are_stored(cursor):
             return self._update(cursor, data)
         try:
-            self._append(np.arange(self.max_size)[cursor] if isinstance(cursor, slice) else as_ids(cursor), data)
+            slots = np.arange(self.max_size)[cursor] if isinstance(cursor, slice) else as_ids(cursor)
+            self._append(slots, data)
         finally:  # The writer has moved on already, so it must be moved back if the steps were refused.
             self._changed()
 
     def _are_stored(self, index: Any) -> bool:
+        size = len(self)
+        if not size:
+            return False
         if isinstance(index, slice):
-            return (index.stop or 0) <= len(self) > 0
-        return len(self) > 0 and ((slots := as_array(index, "index")).dtype == bool or bool((slots < len(self)).all()))
+            return index.stop is None or index.stop <= size
+        slots = as_array(index, "index")
+        return slots.dtype == bool or bool((slots < size).all())
 
     def _update(self, index: Any, data: Any) -> None:
         if not isinstance(data, TensorDictBase):
@@ -165,7 +184,8 @@ class Storage(BaseStorage):
                 f"got a tensordict of batch size {tuple(data.batch_size)}, expected {slots.shape}. "
                 "Pass one step to add, and data.reshape(-1) to extend"
             )
-        if not np.array_equal(slots.reshape(-1), (self._slots.cursor + np.arange(slots.size)) % self.max_size):
+        next_slots = (self._slots.cursor + np.arange(slots.size)) % self.max_size
+        if not np.array_equal(slots.reshape(-1), next_slots):
             raise StateError(
                 f"got a write to slot {slots.flat[0]}, but the next is {self._slots.cursor}, and a store only appends. "
                 "Use a round-robin writer"
@@ -178,14 +198,16 @@ class Storage(BaseStorage):
     def _keys(self) -> _tensordicts.Layout:
         schema = store_of(self.buffer).schema
         if schema is not None and schema is not self._schema:
-            self._schema, self._layout = schema, _tensordicts.layout(schema)
+            self._layout = _tensordicts.layout(schema)
+            self._schema = schema
         return self._layout
 
     def _select(self, index: Any) -> _Selection:
         return _Selection(self.buffer, self._keys(), self._ids(index))
 
     def _ids(self, index: Any) -> np.ndarray:
-        if not (size := len(self)):
+        size = len(self)
+        if not size:
             raise EmptyError(f"{self.buffer.path} is empty. Add steps first")
         if isinstance(index, tuple):
             if len(index) != 1:
@@ -193,11 +215,12 @@ class Storage(BaseStorage):
             index = index[0]
         if isinstance(index, slice):
             slots = np.arange(*index.indices(size))
-        elif (mask := as_array(index, "index")).dtype == bool and mask.shape == (size,):
-            slots = np.flatnonzero(mask)
         else:
-            slots = as_ids(index)
-        if (outside := (slots < -size) | (slots >= size)).any():
+            array = as_array(index, "index")
+            is_mask = array.dtype == bool and array.shape == (size,)
+            slots = np.flatnonzero(array) if is_mask else as_ids(index)
+        outside = (slots < -size) | (slots >= size)
+        if outside.any():
             raise IdError(f"index: got {slots[outside].flat[0]}, but the storage has {size:,} steps")
         return np.asarray(self._slots.ids(slots % size))
 
@@ -212,7 +235,9 @@ class Storage(BaseStorage):
         """Whether the slot ``item``, or each of an array of slots, holds a step."""
         slots = as_ids(item)
         inside = (slots >= -len(self)) & (slots < len(self))
-        return torch.as_tensor(inside) if slots.ndim or isinstance(item, torch.Tensor) else bool(inside)
+        if slots.ndim or isinstance(item, torch.Tensor):
+            return torch.as_tensor(inside)
+        return bool(inside)
 
     def _empty(self) -> None:
         self._slots.empty()
@@ -237,7 +262,8 @@ class Storage(BaseStorage):
 
     def dumps(self, path: Any) -> None:
         """Put a snapshot in the folder ``path``. One that is there already is replaced, atomically."""
-        folder, name = Path(path), f"snapshot-{secrets.token_hex(4)}"
+        folder = Path(path)
+        name = f"snapshot-{secrets.token_hex(4)}"
         self.buffer.snapshot(folder / name)
         with fs.reporting("write", folder / _POINTER):
             fs.write_new(folder / f"{name}.json", [json.dumps({"snapshot": name}).encode()])
@@ -253,7 +279,8 @@ class Storage(BaseStorage):
             snapshot = Path(path) / json.loads((Path(path) / _POINTER).read_text())["snapshot"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise StoreNotFoundError(f"{path} holds nothing that this storage's dumps wrote ({error})") from error
-        if (saved := manifest.read(snapshot).capacity) != self.max_size:
+        saved = manifest.read(snapshot).capacity
+        if saved != self.max_size:
             raise ArgumentError(f"max_size: got {self.max_size:,}, but {path} was saved with {saved:,}. Pass that")
         store_of(self.buffer).check_writable()
         root = self.buffer.path

@@ -40,7 +40,9 @@ from mmreplay.values import casting, checks, trees
 from mmreplay.values.schema import STANDARD
 from mmreplay.view import store_of
 
-_FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
+_FLOAT = np.dtype(np.float32)
+_BOOL = np.dtype(bool)
+# The buffer of this process that last began to write to each store.
 _writers: weakref.WeakValueDictionary[Path, ReplayBuffer] = weakref.WeakValueDictionary()
 
 
@@ -48,8 +50,19 @@ def _guess_stacking(obs: Any, next_obs: Any) -> tuple[Any, Any]:
     """frame_stack and stack_axis, judged by one step. A wrong guess costs space, never correctness."""
     if not isinstance(obs, dict):
         return find_stacking(obs, next_obs) or (1, 0)
-    found = {key: stacking for key in obs if (stacking := find_stacking(obs[key], next_obs[key]))}
-    return {key: k for key, (k, _) in found.items()} or 1, {key: axis for key, (_, axis) in found.items()} or 0
+    frame_stack = {}
+    stack_axis = {}
+    for key in obs:
+        stacking = find_stacking(obs[key], next_obs[key])
+        if stacking:
+            frame_stack[key], stack_axis[key] = stacking
+    return (frame_stack, stack_axis) if frame_stack else (1, 0)
+
+
+def _close_writer_of(root: Path) -> None:
+    writer = _writers.get(root)
+    if writer is not None:
+        writer.close()
 
 
 def _once_unlocked(call: Callable[[], Any]) -> Any:
@@ -82,7 +95,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     # A buffer that an earlier version saved has none of these.
     _codecs: Any = None
     _snapshots = False
-    _quick: Callable[[list[Any]], bool] | None = None
+    _quick: Callable[[list[Any]], bool] | None = None  # adds arrays that need no conversion, and says if it did
     _no_timeouts: np.ndarray  # for ``_quick``
     _pending: Path | None = None  # a snapshot that is read in the store's place, until the first add goes back to it
     _bookmark: _saving.Bookmark | None = None
@@ -115,7 +128,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             )
         if path is None:
             raise ArgumentError('path: got None, expected a folder. Pass replay_buffer_kwargs={"path": ...}')
-        self._obs_field, self._action_field = Field("obs", observation_space), Field("action", action_space)
+        self._obs_field = Field("obs", observation_space)
+        self._action_field = Field("action", action_space)
         parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
         for space in (*parts, action_space):
             if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -124,7 +138,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_envs = checks.whole("n_envs", n_envs, 1, limits.ENVS)
         rows = max(self._size_asked // n_envs, 1)
         buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
-        self.optimize_memory_usage, self.handle_timeout_termination = optimize_memory_usage, handle_timeout_termination
+        self.optimize_memory_usage = optimize_memory_usage
+        self.handle_timeout_termination = handle_timeout_termination
         if optimize_memory_usage:
             # In this mode learn() marks the last step in ``dones`` before it resets. Here, add notices the reset.
             self.dones: Any = {}
@@ -135,13 +150,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if frame_stack is None and stack_axis is not None:
             raise ArgumentError("stack_axis: got one without frame_stack. Pass both, or neither to have them detected")
         self._stacking = None if frame_stack is None else Settings.checked(frame_stack, stack_axis or 0)
-        self._bookmark, self._snapshots = _saving.bookmark_for(path), checks.flag("snapshots", snapshots)
-        self._root, self._resume, self._commit_interval = self._bookmark.root, resume, checks.interval(commit_interval)
+        self._bookmark = _saving.bookmark_for(path)
+        self._root = self._bookmark.root
+        self._snapshots = checks.flag("snapshots", snapshots)
+        self._resume = resume
+        self._commit_interval = checks.interval(commit_interval)
         self._codecs = choices.checked(codecs)
         choices.require(self._codecs)
         self._slots: Slots | None = None
-        self._writing = self._was_loaded = False
-        self._stored()
+        self._writing = False
+        self._was_loaded = False  # from a pickle, and not yet added to
+        self._stored()  # Refuses a store of other spaces now, and not at the first step.
 
     def _stored(self) -> manifest.Manifest | None:
         """The store's last commit, if it has steps. Refuses one that does not fit the spaces."""
@@ -150,7 +169,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             return None
         for field in (self._obs_field, self._action_field):
             field.check_stored(self._root, stored.schema)
-        if missing := [name for name in STANDARD if name not in stored.schema.fields]:
+        missing = [name for name in STANDARD if name not in stored.schema.fields]
+        if missing:
             raise FieldError(f"{self._root} has no {' or '.join(missing)}, which SB3 needs. Choose another path")
         return stored
 
@@ -163,22 +183,27 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 f"this model's folder was copied or moved, but its store is not at {self._root}. Put it there, or "
                 'name another: load(..., replay_buffer_kwargs={"path": ...})'
             )
-        warnings.warn(f"this model's store {self._root} is gone, so it starts an empty one", MMReplayWarning, 4)
+        warnings.warn(f"this model's store {self._root} is gone, so it starts an empty one", MMReplayWarning, 5)
 
     def _start_writing(self, first_step: tuple[Any, Any] | None = None) -> Slots:
-        if self._was_loaded and (saver := _writers.get(self._root)) is not None:
-            saver.close()
+        if self._was_loaded:
+            _close_writer_of(self._root)
         self._check_found()
         if self._pending is not None:
             self.close()
             _once_unlocked(partial(mmreplay.restore, self._pending, self._root))
-            self._pending, self._resume = None, True
-        capacity, stored, stacking = self.buffer_size * self.n_envs, self._stored(), self._stacking
+            self._pending = None
+            self._resume = True
+        capacity = self.buffer_size * self.n_envs
+        stacking = self._stacking
+        stored = self._stored()
         if stored is not None:
             if stored.capacity <= self._size_asked:  # It was rounded down for another number of environments.
                 capacity = max(capacity, stored.capacity)
             stacking = stacking or stored.settings
-        stacking = stacking or Settings.checked(*(_guess_stacking(*first_step) if first_step else ()))
+        if stacking is None:
+            frame_stack, stack_axis = _guess_stacking(*first_step) if first_step else (1, 0)
+            stacking = Settings.checked(frame_stack, stack_axis)
 
         def open_writer() -> mmreplay.ReplayBuffer:
             return mmreplay.ReplayBuffer(
@@ -193,9 +218,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
             )
 
         self._slots = Slots(_once_unlocked(open_writer))
-        self._writing, self._resume, self._was_loaded, self._bookmark = True, True, False, None
+        self._writing = True
+        self._resume = True  # After ``close``, the store is this buffer's own.
+        self._was_loaded = False
+        self._bookmark = None
         _writers[self._root] = self
         return self._slots
+
+    def _writable(self, first_step: tuple[Any, Any] | None = None) -> Slots:
+        if self._writing and self._slots is not None:
+            return self._slots
+        return self._start_writing(first_step)
 
     def _readable(self) -> Slots | None:
         if self._slots is None and self._resume and self._stored() is not None:
@@ -218,7 +251,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def size(self) -> int:
         """The number of steps for each environment."""
-        return len(self._readable() or ()) // self.n_envs
+        slots = self._readable()
+        return 0 if slots is None else len(slots) // self.n_envs
 
     @property
     def pos(self) -> int:
@@ -270,33 +304,37 @@ class ReplayBuffer(buffers.ReplayBuffer):
             obs, next_obs, action, reward, done: Each has a row for each environment.
             infos: A dict for each environment, whose ``"TimeLimit.truncated"`` says that its episode was cut off.
         """
-        if (quick := self._quick) is not None and type(infos) is list and len(infos) == self.n_envs:
-            for info in infos if self.handle_timeout_termination else ():
-                if info.get("TimeLimit.truncated"):
-                    break
-            else:
-                if quick([obs, action, reward, next_obs, done, self._no_timeouts]):
-                    return
-        envs, observed = self.n_envs, self._obs_field.as_they_are
-        obs, next_obs = observed(obs, envs), observed(next_obs, envs)
-        action = self._action_field.as_they_are(action, envs)
-        reward, flags = self._per_env("reward", reward, _FLOAT), self._flags(self._per_env("done", done, _BOOL), infos)
-        slots = self._slots if self._writing and self._slots is not None else self._start_writing((obs, next_obs))
-        slots.buffer.add_batch(obs, action, reward, next_obs, *flags)
+        quick = self._quick
+        if quick is not None and type(infos) is list and len(infos) == self.n_envs:
+            timed_out = False
+            if self.handle_timeout_termination:
+                for info in infos:  # A plain loop, since any() over a generator would be slow here.
+                    if info.get("TimeLimit.truncated"):
+                        timed_out = True
+            if not timed_out and quick([obs, action, reward, next_obs, done, self._no_timeouts]):
+                return
+        obs = self._obs_field.as_they_are(obs, self.n_envs)
+        next_obs = self._obs_field.as_they_are(next_obs, self.n_envs)
+        action = self._action_field.as_they_are(action, self.n_envs)
+        reward = self._per_env("reward", reward, _FLOAT)
+        terminated, truncated = self._flags(self._per_env("done", done, _BOOL), infos)
+        slots = self._writable((obs, next_obs))
+        slots.buffer.add_batch(obs, action, reward, next_obs, terminated, truncated)
         if quick is None and type(obs) is np.ndarray:
             # If the store holds just the spaces' dtypes, its own check of a step is enough.
-            dtypes = [value.dtype for value in (obs, action, reward, next_obs, *flags)]
+            dtypes = [value.dtype for value in (obs, action, reward, next_obs, terminated, truncated)]
             self._no_timeouts = np.zeros(self.n_envs, _BOOL)
             self._quick = store_of(slots.buffer).writer().adder.quick_add_batch(self.n_envs, dtypes)
 
     def reset(self) -> None:
         """Sample none of the steps so far, also after a resume. They stay on disk until new ones evict them."""
         if self._writing or self._stored() is not None:
-            (self._slots if self._writing and self._slots is not None else self._start_writing()).empty()
+            self._writable().empty()
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Draw ``batch_size`` steps as SB3's buffers return them, normalized by the VecNormalize ``env`` if given."""
-        count, slots = checks.whole("batch_size", batch_size, 1), self._stocked()
+        count = checks.whole("batch_size", batch_size, 1)
+        slots = self._stocked()
         rows, odd = divmod(len(slots), self.n_envs)
         if odd:  # The store was begun with another number of environments.
             return self._read(slots, np.random.randint(0, len(slots), size=count), env)
@@ -304,25 +342,30 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _places(self, rows: np.ndarray) -> np.ndarray:
         """Of a random environment in each row. For one environment, SB3's draw takes nothing from the generator."""
-        return rows if self.n_envs == 1 else rows * self.n_envs + np.random.randint(0, self.n_envs, size=len(rows))
+        if self.n_envs == 1:
+            return rows
+        return rows * self.n_envs + np.random.randint(0, self.n_envs, size=len(rows))
 
     def _get_samples(self, batch_inds: np.ndarray, env: Any = None) -> Any:
         return self._read(self._stocked(), self._places(batch_inds), env)
 
     def _read(self, slots: Slots, places: np.ndarray, env: Any) -> Any:
-        buffer, ids, discounts = slots.buffer, slots.ids(places), None
+        buffer = slots.buffer
+        ids = slots.ids(places)
         if self.gamma is None:
-            first = last = buffer.get(ids, fields=STANDARD)
-            rewards = self._normalize_reward(first.reward.astype(np.float32).reshape(-1, 1), env)
-        else:
-            # VecNormalize clips each reward, so they are summed here, after it, and not by the store.
-            length = min(self.n_steps, slots.capacity)
-            window = buffer.get_sequences(ids, length, fields=["reward"])
-            each = self._normalize_reward(window.reward.astype(np.float32).reshape(-1, length), env)
-            rewards = (each * self.gamma ** np.arange(length, dtype=np.float32) * window.valid).sum(1, keepdims=True)
-            discounts = self._tensor(self.gamma ** window.valid.sum(1, keepdims=True).astype(np.float32))
-            first = buffer.get(ids, fields=["obs", "action"])
-            last = buffer.get(window.ids.max(1), fields=["next_obs", "terminated"])
+            batch = buffer.get(ids, fields=STANDARD)
+            rewards = self._normalize_reward(batch.reward.astype(np.float32).reshape(-1, 1), env)
+            return self._samples(batch, batch, rewards, None, env)
+        # VecNormalize clips each reward, so they are summed here, after it, and not by the store.
+        length = min(self.n_steps, slots.capacity)
+        window = buffer.get_sequences(ids, length, fields=["reward"])
+        each = self._normalize_reward(window.reward.astype(np.float32).reshape(-1, length), env)
+        powers = self.gamma ** np.arange(length, dtype=np.float32)
+        rewards = (each * powers * window.valid).sum(1, keepdims=True)
+        steps_summed = window.valid.sum(1, keepdims=True).astype(np.float32)
+        discounts = self._tensor(self.gamma**steps_summed)
+        first = buffer.get(ids, fields=["obs", "action"])
+        last = buffer.get(window.ids.max(1), fields=["next_obs", "terminated"])
         return self._samples(first, last, rewards, discounts, env)
 
     def _samples(self, first: Batch, last: Batch, rewards: np.ndarray, discounts: Any, env: Any) -> Any:
@@ -348,12 +391,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """Commit, and let go of the store. A later call opens it again."""
         if self._slots is not None:
             self._slots.buffer.close()
-        self._slots, self._writing, self._quick = None, False, None
+        self._slots = None
+        self._writing = False
+        self._quick = None
 
     def _take_snapshot(self) -> None:
-        if (file := _saving.file_being_saved()) is None:
+        file = _saving.file_being_saved()
+        if file is None:
             raise ArgumentError("snapshots=True needs a file to put one beside. Call save_replay_buffer with a path")
-        if (slots := self._readable()) is not None:
+        slots = self._readable()
+        if slots is not None:
             return _saving.take_snapshot(slots.buffer, _saving.snapshot_of(file))
         _saving.take_snapshot(self._start_writing().buffer, _saving.snapshot_of(file))
         self.close()  # The first step will tell how its frames are stacked.
@@ -365,15 +412,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
         elif self._writing:
             self.buffer.commit()
         slots = self._readable()
-        saved = {"stop": 0 if slots is None else slots.buffer.ids.stop, "at": (*_saving.Whereabouts.of(self._root),)}
+        stop = 0 if slots is None else slots.buffer.ids.stop
+        saved = {"stop": stop, "at": tuple(_saving.Whereabouts.of(self._root))}
         unopened = {"_slots": None, "_writing": False, "_quick": None, "_was_loaded": True, "_bookmark": None}
         return self.__dict__ | unopened | saved
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The first ``add`` takes the store over from any buffer of this process that is writing to it."""
-        stop, at = state.pop("stop"), state.pop("at", None)
+        stop = state.pop("stop")
+        whereabouts = state.pop("at", None)  # Version 1.0 saved none.
         self.__dict__.update(state)
-        self._root = self._root if at is None else _saving.Whereabouts(*at).now()
+        if whereabouts is not None:
+            self._root = _saving.Whereabouts(*whereabouts).now()
         if self._snapshots:
             self._pending = self._snapshot_to_load(stop)
         elif stop or manifest.is_store(self._root):
@@ -381,9 +431,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
         _saving.follow(self._root)
 
     def _snapshot_to_load(self, stop: int) -> Path:
-        if (file := _saving.file_being_loaded()) is None:
+        file = _saving.file_being_loaded()
+        if file is None:
             raise ArgumentError("this buffer has a snapshot beside its file. Call load_replay_buffer with the path")
-        if (stored := _saving.stored_at(snapshot := _saving.snapshot_of(file))) is None:
+        snapshot = _saving.snapshot_of(file)
+        stored = _saving.stored_at(snapshot)
+        if stored is None:
             raise StoreNotFoundError(f"the steps of {file} are in {snapshot}, which is gone. Keep the two together")
         if stored.stop != stop:
             raise StateError(f"{file} was saved after {stop:,} steps, but {snapshot} after {stored.stop:,}")

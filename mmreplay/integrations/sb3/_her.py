@@ -52,24 +52,31 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
             raise ArgumentError(f"got the space {observation_space!r:.80}, but HER needs a Dict with {_GOALS}")
         if copy_info_dict:
             raise ArgumentError("copy_info_dict: infos are not stored. Put what compute_reward needs into the goals")
-        if unsupported := sorted({"n_steps", "gamma"} & options.keys()):
-            raise ArgumentError(f"{unsupported[0]}: HerReplayBuffer has no n-step returns, as SB3's has none")
+        for name in ("gamma", "n_steps"):
+            if name in options:
+                raise ArgumentError(f"{name}: HerReplayBuffer has no n-step returns, as SB3's has none")
         strategy = getattr(goal_selection_strategy, "name", goal_selection_strategy)
-        strategy = strategy.lower() if isinstance(strategy, str) else strategy
+        if isinstance(strategy, str):
+            strategy = strategy.lower()
         checks.one_of("goal_selection_strategy", strategy, "future", "final", "episode")
         self.goal_selection_strategy = her.GoalSelectionStrategy[strategy.upper()]
         self.n_sampled_goal = checks.whole("n_sampled_goal", n_sampled_goal, 0, limits.CAPACITY)
-        self.env, self.copy_info_dict, self.her_ratio = env, False, 1 - 1 / (self.n_sampled_goal + 1)
+        self.her_ratio = 1 - 1 / (self.n_sampled_goal + 1)
+        self.env = env
+        self.copy_info_dict = False
         common = device, n_envs, optimize_memory_usage, handle_timeout_termination
         super().__init__(buffer_size, observation_space, action_space, *common, **options)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Draw ``batch_size`` steps, the last with new goals, normalized by the VecNormalize ``env`` if given."""
-        count, slots = checks.whole("batch_size", batch_size, 1), self._stocked()
+        count = checks.whole("batch_size", batch_size, 1)
+        slots = self._stocked()
         if self.env is None:
             raise StateError("a loaded HerReplayBuffer needs its environment, for compute_reward. Call set_env")
-        reader = StepReader(store_of(slots.buffer), np.random.default_rng(np.random.randint(2**31 - 1)))
-        kept, strategy = count - int(self.her_ratio * count), self.goal_selection_strategy.name.lower()
+        seed = np.random.randint(2**31 - 1)  # From the global generator, which the model seeds.
+        reader = StepReader(store_of(slots.buffer), np.random.default_rng(seed))
+        kept = count - int(self.her_ratio * count)  # The first steps of the batch keep their own goals.
+        strategy = self.goal_selection_strategy.name.lower()
         try:
             ids, sources = reader.draw_with_goals(count, count - kept, strategy, len(slots))
         except EmptyError:
@@ -78,11 +85,14 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         rewards = batch.reward.astype(np.float32)
         if len(sources):
             goals = slots.buffer.get(sources, fields="next_obs/achieved_goal").next_obs["achieved_goal"]
-            batch.obs["desired_goal"][kept:] = batch.next_obs["desired_goal"][kept:] = goals
+            batch.obs["desired_goal"][kept:] = goals
+            batch.next_obs["desired_goal"][kept:] = goals
             shapes: Any = self.obs_shape
-            pair = [batch.next_obs[key][kept:].reshape(-1, *shapes[key]) for key in _GOALS]
-            (scores,) = self.env.env_method("compute_reward", *pair, [{} for _ in sources], indices=[0])
-            if (scores := casting.as_array(scores, "compute_reward")).size != len(sources):
+            achieved, desired = (batch.next_obs[key][kept:].reshape(-1, *shapes[key]) for key in _GOALS)
+            infos: list[dict[str, Any]] = [{} for _ in sources]
+            (answer,) = self.env.env_method("compute_reward", achieved, desired, infos, indices=[0])
+            scores = casting.as_array(answer, "compute_reward")
+            if scores.size != len(sources):
                 raise ArgumentError(f"compute_reward gave {scores.size} rewards for {len(sources)} goals. Vectorize it")
             rewards[kept:] = scores.reshape(-1)
         return self._samples(batch, batch, self._normalize_reward(rewards.reshape(-1, 1), env), None, env)

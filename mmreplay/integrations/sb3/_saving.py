@@ -28,10 +28,11 @@ def _local(function: Callable[..., Any], name: str) -> Any:
     frame: Any = sys._getframe()
     while frame is not None and frame.f_code is not function.__code__:
         frame = frame.f_back
-    return frame and frame.f_locals.get(name)
+    return None if frame is None else frame.f_locals.get(name)
 
 
 def _file(function: Callable[..., Any], name: str) -> Path | None:
+    """The path that such a variable holds, or that of the open file in it."""
     found = _local(function, name)
     path = found if isinstance(found, str | os.PathLike) else getattr(found, "name", None)
     return Path(os.path.realpath(path)) if isinstance(path, str | os.PathLike) else None
@@ -58,20 +59,25 @@ class Whereabouts(NamedTuple):
 
     @classmethod
     def of(cls, root: Path) -> Whereabouts:
-        stored, file = stored_at(root), file_being_saved()
-        return cls(os.fspath(root), stored.store_id if stored else None, os.fspath(file.parent) if file else None)
+        stored = stored_at(root)
+        file = file_being_saved()
+        store_id = None if stored is None else stored.store_id
+        folder = None if file is None else os.fspath(file.parent)
+        return cls(os.fspath(root), store_id, folder)
 
     def now(self) -> Path:
         """Where to look for the store, given the file that is being loaded."""
-        root, file = Path(self.root), file_being_loaded()
+        root = Path(self.root)
+        file = file_being_loaded()
         if file is None or self.folder is None:
             return root
-        old, new = Path(self.folder), file.parent
+        old = Path(self.folder)
+        new = file.parent
         beside = as_root(os.path.normpath(new / os.path.relpath(root, old)))
         with suppress(mmreplay.MMReplayError):
             if self.store_id is not None and manifest.read(beside).store_id == self.store_id:
                 return beside
-        while old.name == new.name != "":  # up to the folder that was moved
+        while old.name and old.name == new.name:  # up to the folder that was moved
             old, new = old.parent, new.parent
         was_inside = root.is_relative_to(old) and not new.is_relative_to(old)
         return new / root.relative_to(old) if was_inside else root
@@ -81,21 +87,26 @@ class Bookmark:
     """Kept on a model, and so saved with it: ``model.save`` leaves the buffer out. Saved files name this class."""
 
     def __init__(self, asked: str, root: Path) -> None:
-        self.asked, self.root = asked, root  # the ``path`` that the model has, and the store that this has come to mean
-        self.had_store = self.moved = False
+        self.asked = asked  # the ``path`` that the model has
+        self.root = root  # the store that this has come to mean
+        self.had_store = False  # whether there was one when the model was saved
+        self.moved = False  # whether the model's folder has been copied or moved since
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.asked, *Whereabouts.of(self.root)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.asked, saved = state[0], Whereabouts(*state[1:])
+        self.asked, *whereabouts = state
+        saved = Whereabouts(*whereabouts)
         self.root = saved.now()
-        self.had_store, self.moved = saved.store_id is not None, self.root != Path(saved.root)
+        self.had_store = saved.store_id is not None
+        self.moved = self.root != Path(saved.root)
 
 
 def bookmark_for(path: Any) -> Bookmark:
     """That of the model which is building a buffer at ``path``. A loaded model has one, unless given another path."""
-    root, model = as_root(path), _local(OffPolicyAlgorithm._setup_model, "self")
+    root = as_root(path)
+    model = _local(OffPolicyAlgorithm._setup_model, "self")
     bookmark = getattr(model, _ATTRIBUTE, None)
     if not isinstance(bookmark, Bookmark) or bookmark.asked != os.fspath(path):
         bookmark = Bookmark(os.fspath(path), root)
@@ -122,6 +133,7 @@ def take_snapshot(buffer: mmreplay.ReplayBuffer, target: Path) -> None:
     if target == buffer.path:  # The buffer was loaded from this file, and has not been added to.
         return
     if manifest.is_store(target):
-        fs.rename(target, old := target.with_name(f".{target.name[:48]}.{fs.TEMPORARY}{secrets.token_hex(4)}"))
+        old = target.with_name(f".{target.name[:48]}.{fs.TEMPORARY}{secrets.token_hex(4)}")
+        fs.rename(target, old)  # So that a kill leaves no half of a store under its name.
         fs.remove(old)
     buffer.snapshot(target)
