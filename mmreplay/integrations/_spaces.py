@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import ArgumentError, FieldError
 from mmreplay.values import casting, trees
-from mmreplay.values.schema import Schema
+from mmreplay.values.schema import STANDARD, Schema
+from mmreplay.view import store_of
 
+NOT_RESET = "step was called before reset. Reset the environment that record returned, so that it sees the first obs"
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -50,6 +53,11 @@ class Field:
         lead = () if envs is None else (envs,)
         return self._convert((self._name,), self._space, value, lead)
 
+    def zeros(self, envs: int) -> Any:
+        """Room for a value of each of ``envs`` environments."""
+        arrays = [(path, np.zeros((envs, *shape), dtype)) for path, (dtype, shape) in self.leaves.items()]
+        return trees.build(arrays)[self._name]
+
     def as_they_are(self, value: Any, envs: int) -> Any:
         """As ``arrays``, with no copy of an array that needs no change."""
         dtype, shape = self.leaves.get((self._name,), (None, ()))
@@ -86,6 +94,34 @@ class Field:
                     f"{trees.label(path)}: the environment's space has {_described(wanted)}, but {root} has "
                     f"{_described(found)}. Choose another path, or the environment that the store was made with"
                 )
+
+
+def recorded_fields(buffer: ReplayBuffer, observation_space: Any, action_space: Any) -> tuple[Field, Field]:
+    """Those of the observations and the actions. Refuses a store that does not take the steps that are recorded."""
+    fields = Field("obs", observation_space), Field("action", action_space)
+    schema = store_of(buffer).schema
+    if schema is None:
+        return fields
+    for field in fields:
+        field.check_stored(buffer.path, schema)
+    without_default = {leaf.path[0] for leaf in schema.leaves if leaf.default is None}
+    if not without_default <= set(STANDARD) <= set(schema.fields):
+        raise FieldError(f"record adds {', '.join(STANDARD)}, but {buffer.path} has {', '.join(schema.fields)}")
+    return fields
+
+
+def rows_of(tree: Any, rows: Any) -> Any:
+    """These rows of an array, or of each array of a nested dict."""
+    return trees.apply(lambda array: array[rows], tree)
+
+
+def set_rows(tree: Any, rows: Any, values: Any) -> None:
+    """Write ``values`` into these rows of an array, or of each array of a nested dict."""
+
+    def write(array: np.ndarray, value: np.ndarray) -> None:
+        array[rows] = value
+
+    trees.apply(write, tree, values)
 
 
 def _are_alike(one: _Form | None, other: _Form | None) -> bool:

@@ -1,34 +1,36 @@
 """Recording the steps of a Gymnasium environment."""
 
 # ruff: noqa: E402
-from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from mmreplay.buffer import ReplayBuffer
-from mmreplay.errors import ArgumentError, FieldError, StateError
+from mmreplay.errors import ArgumentError, StateError
 from mmreplay.runtime import limits
-from mmreplay.values import checks, trees
+from mmreplay.values import checks
 from mmreplay.values.casting import as_array
-from mmreplay.values.schema import STANDARD
 from mmreplay.view import store_of
 
 checks.require("gymnasium", "gymnasium")
 
 import gymnasium as gym
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv
 
-from mmreplay.integrations._spaces import Field
+from mmreplay.integrations._batched import SimulatorRecorder, VectorRecorder, is_pool, is_simulator
+from mmreplay.integrations._envpool import EarlyPoolRecorder, PoolRecorder
+from mmreplay.integrations._spaces import NOT_RESET, recorded_fields
 
 __all__ = ["record"]
 
-_NOT_RESET = "step was called before reset. Reset the environment that record returned, so that it sees the first obs"
-
 
 def record(env: Any, buffer: ReplayBuffer, *, first_env: int = 0) -> Any:
-    """Wrap ``env``, an ``Env`` or a ``VectorEnv``, so that each of its transitions is added to ``buffer``.
+    """Wrap ``env`` so that each of its transitions is added to ``buffer``.
+
+    It may be an ``Env``, a ``VectorEnv``, an EnvPool, or an ``Env`` that steps a batch of tensors, as Isaac Lab's do.
+    If one resets in the step that ends an episode and gives no final observation, a terminal step keeps its own obs as
+    next_obs, and a step that timed out is left out: the one before it is marked as truncated. Its steps are then added
+    one call late, and the last by ``reset`` or ``close``.
 
     Observations and actions are stored in their spaces' dtypes, and the parts of a Tuple under "0", "1" and so on.
     The environments are numbered from ``first_env``: give wrappers that share a buffer numbers of their own.
@@ -41,25 +43,20 @@ def record(env: Any, buffer: ReplayBuffer, *, first_env: int = 0) -> Any:
     if not isinstance(buffer, ReplayBuffer):
         raise ArgumentError(f"buffer: got {type(buffer).__name__}, expected an mmreplay.ReplayBuffer")
     store_of(buffer).check_writable()
-    count = env.num_envs if isinstance(env, VectorEnv) else 1
-    first_env = checks.whole("first_env", first_env, 0, limits.ENVS - count)
+    recorder, count = _recorder_for(env)
+    return recorder(env, buffer, checks.whole("first_env", first_env, 0, limits.ENVS - count))
+
+
+def _recorder_for(env: Any) -> tuple[type, int]:
+    """The class of its wrapper, and how many environments it steps."""
+    if is_pool(env):
+        recorder = PoolRecorder if isinstance(env, VectorEnv) else EarlyPoolRecorder
+        return recorder, len(env.all_env_ids)
     if isinstance(env, VectorEnv):
-        return _VectorRecorder(env, buffer, first_env)
-    return _Recorder(env, buffer, first_env)
-
-
-def _fields(buffer: ReplayBuffer, observation_space: Any, action_space: Any) -> tuple[Field, Field]:
-    """Those of the observations and the actions. Refuses a store that does not take the steps that are recorded."""
-    fields = Field("obs", observation_space), Field("action", action_space)
-    schema = store_of(buffer).schema
-    if schema is None:
-        return fields
-    for field in fields:
-        field.check_stored(buffer.path, schema)
-    without_default = {leaf.path[0] for leaf in schema.leaves if leaf.default is None}
-    if not without_default <= set(STANDARD) <= set(schema.fields):
-        raise FieldError(f"record adds {', '.join(STANDARD)}, but {buffer.path} has {', '.join(schema.fields)}")
-    return fields
+        return VectorRecorder, env.num_envs
+    if is_simulator(env):
+        return SimulatorRecorder, env.get_wrapper_attr("num_envs")
+    return _Recorder, 1
 
 
 def _resets_itself(env: Any) -> bool:
@@ -73,7 +70,7 @@ def _resets_itself(env: Any) -> bool:
 class _Recorder(gym.Wrapper):
     def __init__(self, env: gym.Env, buffer: ReplayBuffer, number: int) -> None:
         super().__init__(env)
-        self._obs_field, self._action_field = _fields(buffer, env.observation_space, env.action_space)
+        self._obs_field, self._action_field = recorded_fields(buffer, env.observation_space, env.action_space)
         self._buffer = buffer
         self._number = number
         self._autoresets = _resets_itself(env)
@@ -90,11 +87,16 @@ class _Recorder(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         if self._obs is None:
-            raise StateError(_NOT_RESET)
+            raise StateError(NOT_RESET)
         is_reset = self._ended and self._autoresets
         taken = None if is_reset else self._action_field.arrays(action)  # An environment may clip it in place.
         result = self.env.step(action)
         seen, reward, terminated, truncated, _ = result
+        if type(terminated) is not bool and as_array(terminated, "terminated").size > 1:
+            raise ArgumentError(
+                "env: its step gave many flags, expected one. An environment that steps a batch needs "
+                "the attributes num_envs, single_observation_space and single_action_space"
+            )
         obs = self._obs
         first = self._first
         self._obs = self._obs_field.arrays(seen)
@@ -104,76 +106,4 @@ class _Recorder(gym.Wrapper):
             stored_reward = np.asarray(reward, np.float64)
             self._buffer.add(obs, taken, stored_reward, self._obs, terminated, truncated, env=self._number, first=first)
             self._first = self._ended
-        return result
-
-
-def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
-    # The attribute comes first: some vector environments write their mode into metadata that their class shares.
-    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-    try:
-        return AutoresetMode(mode)
-    except ValueError:
-        raise ArgumentError(
-            f"env.metadata['autoreset_mode']: got {mode!r}, expected a gymnasium.vector.AutoresetMode. "
-            "Without it, a reset cannot be told from a step"
-        ) from None
-
-
-def _set_row(row: Any, array: np.ndarray, value: np.ndarray) -> None:
-    array[row] = value
-
-
-class _VectorRecorder(VectorWrapper):
-    def __init__(self, env: VectorEnv, buffer: ReplayBuffer, first_env: int) -> None:
-        super().__init__(env)
-        self._obs_field, self._action_field = _fields(buffer, env.single_observation_space, env.single_action_space)
-        self._buffer = buffer
-        self._mode = _autoreset_mode(env)
-        self._numbers = np.arange(env.num_envs) + first_env if first_env else None
-        self._obs: Any = None
-        self._first = np.ones(env.num_envs, bool)
-        self._ended = np.zeros(env.num_envs, bool)
-
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        mask = (options or {}).get("reset_mask", slice(None))  # The environment pops it.
-        seen, info = self.env.reset(seed=seed, options=options)
-        obs = self._obs_field.arrays(seen, self.num_envs)
-        if self._obs is None:
-            self._obs = obs
-        else:  # A wrapper that normalizes may report another value for an environment that was left alone.
-            trees.apply(lambda old, new: _set_row(mask, old, new[mask]), self._obs, obs)
-        self._first[mask] = True
-        self._ended[mask] = False
-        return seen, info
-
-    def _true_next_obs(self, obs: Any, info: dict[str, Any] | list[dict[str, Any]]) -> Any:
-        if self._mode != AutoresetMode.SAME_STEP or not self._ended.any():
-            return obs
-        next_obs = trees.apply(np.copy, obs)
-        for row in np.flatnonzero(self._ended):
-            found = info[row] if isinstance(info, list) else info  # DictInfoToList gives one for each environment.
-            if "final_obs" not in found:
-                raise FieldError("next_obs: an episode ended in SAME_STEP mode, but info has no 'final_obs'")
-            final = found["final_obs"] if isinstance(info, list) else trees.apply(itemgetter(row), found["final_obs"])
-            trees.apply(partial(_set_row, row), next_obs, self._obs_field.arrays(final))
-        return next_obs
-
-    def step(self, actions: Any) -> Any:
-        if self._obs is None:
-            raise StateError(_NOT_RESET)
-        taken = self._action_field.arrays(actions, self.num_envs)
-        result = self.env.step(actions)
-        seen, rewards, terminated, truncated, info = result
-        is_reset = self._ended & (self._mode == AutoresetMode.NEXT_STEP)
-        obs = self._obs
-        first = self._first
-        self._obs = self._obs_field.arrays(seen, self.num_envs)
-        self._ended = np.logical_or(as_array(terminated, "terminated"), as_array(truncated, "truncated"))
-        self._first = np.ones(self.num_envs, bool)  # Stays so if these steps are not stored.
-        rewards = as_array(rewards, "reward").astype(np.float64)
-        next_obs = self._true_next_obs(self._obs, info)
-        self._buffer.add_batch(
-            obs, taken, rewards, next_obs, terminated, truncated, envs=self._numbers, where=~is_reset, first=first
-        )
-        self._first = self._ended | is_reset
         return result
