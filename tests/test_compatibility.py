@@ -10,6 +10,9 @@ from mmreplay import kernel
 from tests import surface
 
 RELEASES = sorted((Path(__file__).parent / "data").glob("surface-*.json"))
+# A default that is spelled otherwise now: (call, parameter, what it was) and what it is. None still resumes, as True
+# did, but lets a new model warn of steps that it was not told to expect. test_sb3_sweeps.py checks both.
+RESPELLED = {("sb3.ReplayBuffer.__init__", "resume", "True"): "None"}
 
 
 @pytest.fixture(scope="module")
@@ -41,10 +44,16 @@ def test_the_comparison_tells_a_break_from_an_addition():
         assert not accepts_every_call([a, b], broken)
 
 
+def respelled(call, parameter):
+    name, kind, *default = parameter
+    return [name, kind, *(RESPELLED.get((call, name, value), value) for value in default)]
+
+
 def test_signatures(released, now):
     assert released["library"].keys() - now["library"].keys() == set()
     for name, old in released["library"].items():
-        assert old is None or accepts_every_call(old, now["library"][name]), name
+        if old is not None:
+            assert accepts_every_call([respelled(name, parameter) for parameter in old], now["library"][name]), name
 
 
 @pytest.mark.parametrize("part", ["command line", "json"])

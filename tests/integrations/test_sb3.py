@@ -54,9 +54,9 @@ def assert_same_samples(ours, theirs, env=None):
     assert (ours.size(), ours.pos, ours.full) == (theirs.size(), theirs.pos, theirs.full)
 
 
-def pair(path, env, size, kind=buffers.ReplayBuffer, **options):
+def pair(path, env, size, kind=buffers.ReplayBuffer, resume=None, **options):
     arguments = size, env.observation_space, env.action_space, "cpu", env.num_envs
-    return ReplayBuffer(*arguments, path=path, **options), kind(*arguments, **options)
+    return ReplayBuffer(*arguments, path=path, resume=resume, **options), kind(*arguments, **options)
 
 
 @pytest.mark.parametrize("space", SPACES)
@@ -194,7 +194,7 @@ def test_resume_and_reset_match_a_buffer_that_stayed_in_ram(path):
     env = vec_env(2)
     _, theirs = pair(path, env, 20)
     for steps, reset in [(7, False), (9, False), (3, True), (2, False), (11, False)]:
-        ours, _ = pair(path, env, 20)
+        ours, _ = pair(path, env, 20, resume=True)
         if reset:
             ours.reset()
             theirs.reset()
@@ -210,7 +210,7 @@ def test_resume_with_other_envs_or_size_draws_every_step(path, envs, size):
     first, _ = pair(path, vec_env(2), 20)
     feed(vec_env(2), [first], 13)
     first.close()
-    second, _ = pair(path, vec_env(envs), size)
+    second, _ = pair(path, vec_env(envs), size, resume=True)
     feed(DummyVecEnv([partial(Counting, 9 + number) for number in range(envs)]), [second], 1)
     np.random.seed(0)
     stored = second.buffer.get(second.buffer.ids).obs
@@ -223,7 +223,8 @@ def test_trains_on_a_recorded_store(path):
         env = record(Counting(), buffer)
         env.reset()
         env.step(1)
-    agent = model(DQN, vec_env(), path)
+    kwargs = {"path": path, "resume": True}
+    agent = model(DQN, vec_env(), replay_buffer_class=ReplayBuffer, replay_buffer_kwargs=kwargs)
     assert agent.replay_buffer.sample(2).rewards.tolist() == [[np.float32(1.1)]] * 2
     assert agent.learn(20).replay_buffer.size() == 21
 

@@ -127,7 +127,7 @@ def test_snapshots_need_their_files(path, tmp_path):
 def test_a_file_of_the_first_release_loads(path):
     ours, _ = pair(path, vec_env(), 100)
     feed(vec_env(), [ours], 5)
-    later = ("at", "_codecs", "_snapshots", "_bookmark")
+    later = ("at", "_codecs", "_snapshots", "_bookmark", "_expects_no_steps")
     state = {key: value for key, value in ours.__getstate__().items() if key not in later}
     (loaded := object.__new__(ReplayBuffer)).__setstate__(state)
     feed(vec_env(), [loaded], 5)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import warnings
 import weakref
@@ -87,7 +88,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_steps, gamma: For n-step returns. SB3 does not pass on the model's own.
         frame_stack, stack_axis: As for ``mmreplay.ReplayBuffer``. By default they are the store's, or for a new store
             are detected from the images of the first step.
-        codecs, resume, commit_interval: As for ``mmreplay.ReplayBuffer``.
+        codecs, commit_interval: As for ``mmreplay.ReplayBuffer``.
+        resume: What a new model does with steps that it finds at ``path``. By default it trains on them too, with a
+            warning. True leaves out the warning, and False refuses the store.
+        per_run: ``path`` is a folder in which each new model gets a store of its own. A loaded model keeps its store.
         snapshots: ``save_replay_buffer`` takes a snapshot beside its file, and ``load_replay_buffer`` goes back to it.
         unknown: Any other argument is refused.
     """
@@ -95,6 +99,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     # A buffer that an earlier version saved has none of these.
     _codecs: Any = None
     _snapshots = False
+    _expects_no_steps = False  # Any steps that the store has before this buffer adds one are another run's.
     _quick: Callable[[list[Any]], bool] | None = None  # adds arrays that need no conversion, and says if it did
     _no_timeouts: np.ndarray  # for ``_quick``
     _pending: Path | None = None  # a snapshot that is read in the store's place, until the first add goes back to it
@@ -116,9 +121,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         frame_stack: int | Mapping[str, int] | None = None,
         stack_axis: int | Mapping[str, int] | None = None,
         codecs: str | Mapping[str, Any] | None = None,
-        resume: bool = True,
+        resume: bool | None = None,
         commit_interval: float | None = 30.0,
         snapshots: bool = False,
+        per_run: bool = False,
         **unknown: Any,
     ) -> None:
         if unknown:
@@ -150,10 +156,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if frame_stack is None and stack_axis is not None:
             raise ArgumentError("stack_axis: got one without frame_stack. Pass both, or neither to have them detected")
         self._stacking = None if frame_stack is None else Settings.checked(frame_stack, stack_axis or 0)
-        self._bookmark = _saving.bookmark_for(path)
+        self._bookmark, is_own_store = _saving.bookmark_for(path, checks.flag("per_run", per_run))
         self._root = self._bookmark.root
         self._snapshots = checks.flag("snapshots", snapshots)
-        self._resume = resume
+        self._resume = resume is None or resume
+        self._expects_no_steps = resume is None and not is_own_store
         self._commit_interval = checks.interval(commit_interval)
         self._codecs = choices.checked(codecs)
         choices.require(self._codecs)
@@ -176,7 +183,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _check_found(self) -> None:
         """For a model that was saved with a store, and is about to train on."""
-        if self._bookmark is None or not self._bookmark.had_store or manifest.is_store(self._root):
+        if self._bookmark is None or self._bookmark.saved_id is None or manifest.is_store(self._root):
             return
         if self._bookmark.moved:
             raise StoreNotFoundError(
@@ -184,6 +191,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 'name another: load(..., replay_buffer_kwargs={"path": ...})'
             )
         warnings.warn(f"this model's store {self._root} is gone, so it starts an empty one", MMReplayWarning, 5)
+
+    def _warn_of_found_steps(self, slots: Slots, stacklevel: int) -> None:
+        if len(slots):
+            warnings.warn(
+                f"{self._root} already has {len(slots):,} steps, and this run will train on them too. If that is "
+                "meant, pass resume=True to the buffer, as in replay_buffer_kwargs. To give each run a store of its "
+                "own, choose another path, and pass per_run=True",
+                MMReplayWarning,
+                stacklevel,
+            )
+        self._expects_no_steps = False
 
     def _start_writing(self, first_step: tuple[Any, Any] | None = None) -> Slots:
         if self._was_loaded:
@@ -239,6 +257,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         slots = self._readable()
         if slots is None or not len(slots):
             raise EmptyError(f"{self._root} has no steps to sample. Add some first")
+        if self._expects_no_steps:
+            self._warn_of_found_steps(slots, stacklevel=4)
         return slots
 
     @property
@@ -319,6 +339,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         reward = self._per_env("reward", reward, _FLOAT)
         terminated, truncated = self._flags(self._per_env("done", done, _BOOL), infos)
         slots = self._writable((obs, next_obs))
+        if self._expects_no_steps:
+            self._warn_of_found_steps(slots, stacklevel=3)
         slots.buffer.add_batch(obs, action, reward, next_obs, terminated, truncated)
         if quick is None and type(obs) is np.ndarray:
             # If the store holds just the spaces' dtypes, its own check of a step is enough.
@@ -405,6 +427,21 @@ class ReplayBuffer(buffers.ReplayBuffer):
         _saving.take_snapshot(self._start_writing().buffer, _saving.snapshot_of(file))
         self.close()  # The first step will tell how its frames are stacked.
 
+    def _unopened_state(self) -> dict[str, Any]:
+        """The attributes of a copy of this buffer, which opens the store for itself."""
+        unopened = {"_slots": None, "_writing": False, "_quick": None}
+        return self.__dict__ | unopened | {"_was_loaded": True, "_bookmark": None, "_expects_no_steps": False}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ReplayBuffer:
+        """Commits, and gives a reader of that commit, as rl-zoo's parallel training needs. It takes no snapshot."""
+        if self._writing:
+            self.buffer.commit()
+        twin = object.__new__(type(self))
+        memo[id(self)] = twin
+        twin.__dict__.update(copy.deepcopy(self._unopened_state(), memo))
+        twin.size()  # Opens the store now, so that later commits do not show.
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         """``save_replay_buffer`` commits, and saves a reference to the store: the steps are not copied."""
         if self._snapshots:
@@ -414,8 +451,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         slots = self._readable()
         stop = 0 if slots is None else slots.buffer.ids.stop
         saved = {"stop": stop, "at": tuple(_saving.Whereabouts.of(self._root))}
-        unopened = {"_slots": None, "_writing": False, "_quick": None, "_was_loaded": True, "_bookmark": None}
-        return self.__dict__ | unopened | saved
+        return self._unopened_state() | saved
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The first ``add`` takes the store over from any buffer of this process that is writing to it."""

@@ -100,5 +100,5 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
     def truncate_last_trajectory(self) -> None:
         """Does nothing: a loaded buffer always starts new episodes."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "env": None}
+    def _unopened_state(self) -> dict[str, Any]:
+        return {**super()._unopened_state(), "env": None}

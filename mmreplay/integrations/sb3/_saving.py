@@ -8,9 +8,11 @@ from __future__ import annotations
 import os
 import secrets
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 from stable_baselines3.common import save_util
@@ -18,17 +20,47 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 import mmreplay
 from mmreplay.disk import fs
+from mmreplay.errors import ArgumentError
 from mmreplay.store import as_root, manifest
 
 _ATTRIBUTE = "_mmreplay_store"  # of a model
 
 
+def _calls() -> Iterator[FrameType]:
+    """Those that are under way, the innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def _local(function: Callable[..., Any], name: str) -> Any:
     """A variable of the innermost call of this function that is under way, or None."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not function.__code__:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals.get(name)
+    for frame in _calls():
+        if frame.f_code is function.__code__:
+            return frame.f_locals.get(name)
+    return None
+
+
+def _model_in(method: str) -> OffPolicyAlgorithm | None:
+    """The model whose method of this name is under way. It goes by name, since SBX and others override SB3's."""
+    for frame in _calls():
+        if frame.f_code.co_name == method:
+            model = frame.f_locals.get("self")
+            if isinstance(model, OffPolicyAlgorithm):
+                return model
+    return None
+
+
+def _model_building(path: Any) -> OffPolicyAlgorithm | None:
+    """The model that is building its ``replay_buffer`` at ``path``, and not a second one, as for demonstrations."""
+    model = _local(OffPolicyAlgorithm._setup_model, "self")
+    if model is not None:
+        return model
+    model = _model_in("_setup_model")
+    if model is not None and model.replay_buffer_kwargs.get("path", path) == path:
+        return model
+    return None
 
 
 def _file(function: Callable[..., Any], name: str) -> Path | None:
@@ -89,7 +121,7 @@ class Bookmark:
     def __init__(self, asked: str, root: Path) -> None:
         self.asked = asked  # the ``path`` that the model has
         self.root = root  # the store that this has come to mean
-        self.had_store = False  # whether there was one when the model was saved
+        self.saved_id: str | None = None  # of that store when the model was saved, if there was one
         self.moved = False  # whether the model's folder has been copied or moved since
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -99,27 +131,44 @@ class Bookmark:
         self.asked, *whereabouts = state
         saved = Whereabouts(*whereabouts)
         self.root = saved.now()
-        self.had_store = saved.store_id is not None
+        self.saved_id = saved.store_id
         self.moved = self.root != Path(saved.root)
 
 
-def bookmark_for(path: Any) -> Bookmark:
-    """That of the model which is building a buffer at ``path``. A loaded model has one, unless given another path."""
+def _new_root(path: Any, per_run: bool) -> Path:
     root = as_root(path)
-    model = _local(OffPolicyAlgorithm._setup_model, "self")
-    bookmark = getattr(model, _ATTRIBUTE, None)
-    if not isinstance(bookmark, Bookmark) or bookmark.asked != os.fspath(path):
-        bookmark = Bookmark(os.fspath(path), root)
-    elif not bookmark.moved and not manifest.is_store(bookmark.root):  # A relative path may lead to it from here.
-        bookmark.root = root
-    if model is not None:
-        setattr(model, _ATTRIBUTE, bookmark)
-    return bookmark
+    if not per_run:
+        return root
+    if manifest.is_store(root):
+        raise ArgumentError(f"per_run: {root} is a store, expected a folder to put stores in. Choose another path")
+    return root / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+
+
+def bookmark_for(path: Any, per_run: bool) -> tuple[Bookmark, bool]:
+    """That of the model which is building a buffer at ``path``, and whether that model has used the store before.
+
+    A loaded model has a bookmark already, and keeps it unless it is given another path.
+    """
+    asked = as_root(path)
+    model = _model_building(path)
+    earlier = getattr(model, _ATTRIBUTE, None)
+    if isinstance(earlier, Bookmark) and earlier.asked == os.fspath(path):
+        if not earlier.moved and not manifest.is_store(earlier.root):  # A relative path may lead to it from here.
+            earlier.root = asked / earlier.root.name if per_run else asked
+        return earlier, True
+    bookmark = Bookmark(os.fspath(path), _new_root(path, per_run))
+    if model is None:
+        return bookmark, False
+    setattr(model, _ATTRIBUTE, bookmark)
+    if not isinstance(earlier, Bookmark):
+        return bookmark, model.num_timesteps > 0  # Version 1.0 saved models with no bookmark.
+    stored = stored_at(bookmark.root)
+    return bookmark, stored is not None and stored.store_id == earlier.saved_id  # The store itself has been moved.
 
 
 def follow(root: Path) -> None:
     """Have the model that is loading a buffer refer to this store from now on."""
-    bookmark = getattr(_local(OffPolicyAlgorithm.load_replay_buffer, "self"), _ATTRIBUTE, None)
+    bookmark = getattr(_model_in("load_replay_buffer"), _ATTRIBUTE, None)
     if isinstance(bookmark, Bookmark):
         bookmark.root = root
 
