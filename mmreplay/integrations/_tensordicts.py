@@ -16,6 +16,7 @@ from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import FieldError
 from mmreplay.values import bfloat16, casting, trees
 from mmreplay.values.schema import FIXED, FLAGS, Schema
+from mmreplay.view import store_of
 
 _REST = "tensordict"
 _PLAIN_OBS = "observation"
@@ -27,11 +28,17 @@ _OF_A_SAMPLE = {("index",), ("index_generation",), ("_weight",), ("priority_weig
 Layout = dict[trees.Path, list[trees.Path]]  # from a key to its field, or for "done", to the flags that make it
 
 
-def to_fields(data: TensorDictBase) -> dict[str, Any]:
-    """The arguments of ``extend`` for a tensordict of steps."""
-    rest = {path: casting.as_values(value, trees.label(path)) for path, value in _leaves(data)}
-    if not rest:
+def arrays_of(data: TensorDictBase) -> dict[trees.Path, np.ndarray]:
+    return {path: casting.as_values(value, trees.label(path)) for path, value in _leaves(data)}
+
+
+def to_fields(arrays: dict[trees.Path, np.ndarray], keys: Layout) -> dict[str, Any]:
+    """The fields of some steps, for a store that has these ``keys``, or none yet."""
+    if not arrays:
         raise FieldError("got a tensordict with no keys, expected at least one tensor")
+    # Only a store's first step says what is an observation or an outcome. A key that came later is neither.
+    extra = {key: array for key, array in arrays.items() if keys and _is_extra(key, keys)}
+    rest = {key: array for key, array in arrays.items() if key not in extra}
     fields: dict[str, Any] = {}
     for name in _OUTCOMES:
         if _is_standard(name, rest.get(("next", name))):
@@ -42,13 +49,32 @@ def to_fields(data: TensorDictBase) -> dict[str, Any]:
     if observed:
         fields["next_obs"] = _observation({path: rest.pop(("next", *path)) for path in observed})
     elif not rest:
-        raise FieldError(f"got a tensordict of only {', '.join(fields)}, expected an observation too")
+        found = ", ".join([*fields, *map(trees.label, extra)])
+        raise FieldError(f"got a tensordict of only {found}, expected an observation too")
     else:  # A store needs an obs, and that is the field that it compresses best.
         observed = [max(sorted(rest), key=lambda path: rest[path].nbytes)]
     fields["obs"] = _observation({path: rest.pop(path) for path in observed})
-    if rest:
-        fields["extras"] = {_REST: trees.build(rest.items())}
+    if rest or extra:
+        fields[_REST] = trees.build((rest | extra).items())
     return fields
+
+
+def _is_extra(key: trees.Path, keys: Layout) -> bool:
+    return key not in keys or keys[key] == [(_REST, *key)]
+
+
+def append(buffer: ReplayBuffer, keys: Layout, arrays: dict[trees.Path, np.ndarray], first: Any) -> None:
+    """Add steps. A tensor under a new key, as a policy's outputs after a warm-up are, is zero in the earlier steps."""
+    new_keys = [key for key, array in arrays.items() if keys and key not in keys and not array.dtype.hasobject]
+    schema = store_of(buffer).schema
+    if new_keys and schema is not None:
+        known = {key: array for key, array in arrays.items() if key not in new_keys}
+        count = len(arrays[new_keys[0]])
+        schema.conform(to_fields(known, keys), count)  # Steps that will be refused must not leave their keys behind.
+        buffer.add_field(_REST, trees.build((key, np.zeros_like(arrays[key][0])) for key in new_keys))
+    fields = to_fields(arrays, keys)
+    extras = {_REST: fields.pop(_REST)} if _REST in fields else None
+    buffer.extend(**fields, extras=extras, first=first)
 
 
 def _is_standard(name: str, values: np.ndarray | None) -> bool:

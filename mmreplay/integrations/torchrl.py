@@ -90,11 +90,24 @@ class Storage(BaseStorage):
     """Keeps the tensordicts of a TorchRL replay buffer in the store at ``path``, which it creates or resumes.
 
     It takes flat batches of steps from a round-robin writer, and puts that writer's cursor where the store left off.
-    ``max_size`` is the capacity. ``options`` are those of ``mmreplay.ReplayBuffer``, with ``frame_stack`` by key.
+
+    Args:
+        max_size: The capacity.
+        episode_key: A key, such as a ``SliceSampler``'s ``traj_key``, whose value changes where an episode starts.
+            By default episodes follow from the flags and the observations under ``"next"``.
+        options: Those of ``mmreplay.ReplayBuffer``, with ``frame_stack`` by key.
     """
 
-    def __init__(self, path: Any, max_size: int, **options: Any) -> None:
+    _episode_key: trees.Path | None = None  # A storage that an earlier version pickled has none.
+
+    def __init__(
+        self, path: Any, max_size: int, *, episode_key: str | tuple[str, ...] | None = None, **options: Any
+    ) -> None:
         super().__init__(checks.whole("max_size", max_size, 1))
+        if episode_key is not None:
+            if not _is_key(episode_key):
+                raise ArgumentError(f"episode_key: got {episode_key!r:.80}, expected a str, or a tuple of them")
+            self._episode_key = (episode_key,) if isinstance(episode_key, str) else episode_key
         self._options = {**options, "resume": True}
         self._use(mmreplay.ReplayBuffer(path, max_size, **options))
 
@@ -102,6 +115,7 @@ class Storage(BaseStorage):
         self._slots = Slots(buffer)
         self._layout: _tensordicts.Layout = {}
         self._schema: Any = None
+        self._last_episode: np.ndarray | None = None  # The last step's value of the episode key, since the opening.
         self._changed()
 
     def _changed(self) -> None:
@@ -192,8 +206,25 @@ class Storage(BaseStorage):
             )
         if not slots.size:
             return
-        fields = _tensordicts.to_fields(data if slots.ndim else data.unsqueeze(0))
-        self.buffer.extend(**fields, first=None if len(self) else True)  # An episode does not outlast ``empty``.
+        arrays = _tensordicts.arrays_of(data if slots.ndim else data.unsqueeze(0))
+        if self._episode_key is None:
+            first = None if len(self) else True  # An episode does not outlast ``empty``.
+            _tensordicts.append(self.buffer, self._keys(), arrays, first)
+            return
+        if self._episode_key not in arrays:
+            found = ", ".join(map(trees.label, arrays))
+            raise FieldError(f"episode_key: the steps have no {trees.label(self._episode_key)}. They have {found}")
+        episodes = arrays[self._episode_key].reshape(slots.size, -1)
+        _tensordicts.append(self.buffer, self._keys(), arrays, self._starts(episodes))
+        self._last_episode = episodes[-1].copy()
+
+    def _starts(self, episodes: np.ndarray) -> np.ndarray:
+        """Which steps start an episode, given a row of the episode key's values for each."""
+        starts = np.ones(len(episodes), bool)
+        starts[1:] = (episodes[1:] != episodes[:-1]).any(axis=1)
+        if len(self) and self._last_episode is not None:
+            starts[0] = not np.array_equal(episodes[0], self._last_episode)
+        return starts
 
     def _keys(self) -> _tensordicts.Layout:
         schema = store_of(self.buffer).schema

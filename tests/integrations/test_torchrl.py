@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
+from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector
 from torchrl.data import (
+    Composite,
     LazyTensorStorage,
     PrioritizedSampler,
     PrioritizedSliceSampler,
@@ -200,6 +202,74 @@ def test_a_collectors_batches(path):
     assert_equal(ours[:], theirs[:])
     for episode in ours.storage.buffer.episodes():
         assert len(set(episode.read()["tensordict"]["collector"]["traj_ids"])) == 1
+
+
+@pytest.mark.parametrize("extend_buffer", [False, True])
+def test_a_policys_keys_arrive_after_the_warm_up(path, extend_buffer):
+    env = GymEnv("Pendulum-v1")
+    policy = TensorDictModule(lambda obs: (obs[..., :1], obs * 2), ["observation"], ["action", "hidden"])
+    policy.spec = Composite(action=env.action_spec)
+    ours = replay(Storage(path, 50))
+    frames = {"frames_per_batch": 4, "init_random_frames": 4, "total_frames": 12}
+    for _ in Collector(env, policy, replay_buffer=ours, extend_buffer=extend_buffer, **frames):
+        pass
+    assert len(ours) == 12 and not ours[:4]["hidden"].any()
+    assert torch.equal(ours[4:]["hidden"], ours[4:]["observation"] * 2)
+
+
+def test_keys_that_come_late_may_be_left_out_again(path):
+    def with_memory(start, stop):
+        data = steps(start, stop)
+        data["memory"], data["next", "memory"] = torch.ones(len(data), 9000), torch.full((len(data), 9000), 2.0)
+        return data
+
+    ours = replay(storage(path))
+    ours.extend(steps(0, 3))
+    with pytest.raises(mmreplay.FieldError, match="action is missing"):
+        ours.extend(with_memory(3, 5).exclude("action"))
+    assert "memory" not in ours[0]
+    ours.extend(with_memory(3, 5))
+    ours.extend(with_memory(5, 6))
+    ours.storage.buffer.close()
+    ours = replay(storage(path))
+    ours.extend(steps(6, 8))  # as in the warm-up of a run that resumes
+    assert ours[:]["memory"][:, -1].tolist() == [0, 0, 0, 1, 1, 1, 0, 0]
+    assert ours[:]["next", "memory"][:, 0].tolist() == [0, 0, 0, 2, 2, 2, 0, 0]
+    assert_equal(ours[:].to_tensordict().exclude("memory", ("next", "memory"), "index"), steps(0, 8))
+
+
+def numbered(*episodes):
+    """As TD-MPC2 keeps its steps: with nothing under "next", and the number of each one's episode."""
+    count = len(episodes)
+    data = {"obs": torch.rand(count, 5), "action": torch.rand(count, 2), "reward": torch.rand(count)}
+    return TensorDict({**data, "episode": torch.tensor(episodes)}, [count])
+
+
+@pytest.mark.parametrize("key", ["episode", ("collector", "traj_ids")])
+def test_episodes_that_a_key_marks(path, key):
+    def opened():
+        return ReplayBuffer(storage=Storage(path, 50, episode_key=key))
+
+    def marked(*episodes):
+        return numbered(*episodes).rename_key_("episode", key)
+
+    ours = opened()
+    ours.extend(marked(0, 0, 0))
+    ours.extend(marked(1, 1, 2, 2))
+    ours.extend(marked(2, 3))
+    with pytest.raises(mmreplay.FieldError, match="episode_key: the steps have no"):
+        ours.extend(marked(3).exclude(key))
+    with pytest.raises(mmreplay.FieldError, match="action is missing"):
+        ours.extend(marked(4).exclude("action"))
+    ours.add(marked(3)[0])
+    ours.empty()
+    ours.extend(marked(3, 3, 3, 3))
+    ours.storage.buffer.close()
+    ours = opened()
+    ours.extend(marked(3))  # A new run counts its episodes anew.
+    assert [len(episode) for episode in ours.storage.buffer.episodes()] == [3, 2, 3, 2, 4, 1]
+    with pytest.raises(mmreplay.ArgumentError, match="episode_key: got 0"):
+        Storage(path, 50, episode_key=0)
 
 
 def test_data_that_is_not_steps(path):
