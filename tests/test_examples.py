@@ -1,5 +1,6 @@
 """Runs each example briefly."""
 
+import multiprocessing
 import re
 import runpy
 import signal
@@ -122,6 +123,28 @@ def test_apex(tmp_path):
     stores = [mmreplay.open(tmp_path / f"store-{number}") for number in range(2)]
     assert [len(store) for store in stores] == [400, 400]
     assert all(len(set(store.priorities(store.ids))) > 300 for store in stores)
+
+
+def send_images(count, pipe):
+    for number in range(count):
+        pipe.send(bytes([number]) * 2**21)  # Far more than a pipe holds, so it waits in the middle of the message.
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_learner_outlives_an_actor_that_is_killed_within_a_message(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example, context = runpy.run_path(str(EXAMPLES / "local_actors.py")), multiprocessing.get_context("fork")
+    (doomed, spoiled), (survivor, sound) = (example["start"](context, send_images, 3) for _ in range(2))
+    assert spoiled.poll(60)
+    doomed.kill()
+    doomed.join()
+    rollouts = example["receive"]([spoiled, sound])
+    for number in range(3):
+        assert next(rollouts) == (1, bytes([number]) * 2**21)
+    assert capsys.readouterr().out == "actor 0 has died\n"
+    with pytest.raises(RuntimeError, match="every actor has died"):
+        next(rollouts)
+    survivor.join()
 
 
 def brief_actors(folder):
