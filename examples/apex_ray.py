@@ -20,7 +20,7 @@ from mmreplay.integrations.ray import ReplayBuffer
 GAMMA, ROLLOUT, UPDATES = 0.995, 200, 50
 
 
-@ray.remote(num_cpus=1)
+@ray.remote(num_cpus=1, max_task_retries=0)  # An explore that Ray ran again might add its rollout a second time.
 class Explorer:
     def __init__(self, writer, epsilon, seed):
         torch.set_num_threads(1)

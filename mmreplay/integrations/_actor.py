@@ -18,6 +18,7 @@ from mmreplay.view import store_of
 
 OPENINGS = "openings"  # A fact of each batch: for each row, the token of the opening that it was sampled from.
 _CALLS = "ray_calls"  # In the store's notes: the number of each writer's last call.
+_SNAPSHOT = "snapshot"  # Among those writers: the number of the last call of ``snapshot``.
 _MOST_WRITERS = 1024  # The notes remember this many writers: those that wrote last.
 _LOCK_WAIT = 30.0  # Seconds that a restarted actor waits for its old process to let go of the store.
 
@@ -41,6 +42,10 @@ def _open(path: str, capacity: int | None, options: dict[str, Any]) -> ReplayBuf
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.1)
+
+
+def _calls_in(commit: manifest.Manifest) -> dict[str, int]:
+    return commit.notes.get(_CALLS, {})
 
 
 class StoreActor:
@@ -67,13 +72,18 @@ class StoreActor:
     def write(self, writer: str, call: int, method: str, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         store = store_of(self._buffer)
         with store.writer().without_timed_commits():  # A commit has both the steps and the call's number, or neither.
-            calls = dict(store.manifest.notes.get(_CALLS, {}))
-            last_call = calls.pop(writer, -1)
+            last_call = _calls_in(store.manifest).get(writer, -1)
             if last_call >= call:  # Ray is repeating a call whose steps were committed.
                 return
             getattr(self._buffer, method)(*args, **options)
-            other_writers = dict(islice(calls.items(), _MOST_WRITERS - 1))
-            store.writer().note({_CALLS: {writer: call, **other_writers}})
+            self._note_call(writer, call)
+
+    def _note_call(self, writer: str, call: int) -> None:
+        store = store_of(self._buffer)
+        calls = dict(_calls_in(store.manifest))
+        calls.pop(writer, None)
+        other_writers = dict(islice(calls.items(), _MOST_WRITERS - 1))
+        store.writer().note({_CALLS: {writer: call, **other_writers}})
 
     def sample(self, method: str, count: int, options: dict[str, Any]) -> Batch:
         batch = getattr(self._buffer, method)(count, **options)
@@ -97,7 +107,12 @@ class StoreActor:
     def commit(self) -> None:
         self._buffer.commit()
 
-    def snapshot(self, path: str) -> None:
+    def snapshot(self, path: str, call: int) -> None:
+        """A snapshot carries the number of the call that made it, which is how a repeat of that call knows it."""
+        target = as_root(path)
+        if manifest.is_store(target) and _calls_in(manifest.read(target)).get(_SNAPSHOT) == call:
+            return
+        self._note_call(_SNAPSHOT, call)
         self._buffer.snapshot(path)
 
     def close(self) -> None:

@@ -77,6 +77,7 @@ class Writer:
     """Adds steps to one store, from any process of the cluster. Made by ``ReplayBuffer.writer``.
 
     Each call is a round trip, so send many steps at a time. It waits out a restart, and never adds its steps twice.
+    But a task that Ray runs again makes new calls, so give a task that adds steps ``max_retries=0``.
     """
 
     def __init__(self, actor: Any) -> None:
@@ -253,7 +254,10 @@ class ReplayBuffer:
         targets = _absolute(paths)
         if len(targets) != len(self._actors):
             raise ArgumentError(f"paths: got {len(targets)}, expected {len(self._actors)}, one for each store")
-        _results([actor.snapshot.remote(path) for actor, path in zip(self._live(), targets, strict=True)])
+        calls = []
+        for actor, path in zip(self._live(), targets, strict=True):
+            calls.append(actor.snapshot.remote(path, secrets.randbits(53)))  # As many bits as JSON keeps exactly.
+        _results(calls)
 
     def _kill(self) -> None:
         self._closed = True
