@@ -118,6 +118,28 @@ def test_priorities_and_a_killed_actor(paths):
     assert mmreplay.open(paths[0]).get(range(3)).obs.tolist() == [10, 11, 99]
 
 
+def test_a_snapshot_that_ray_repeats(paths, tmp_path):
+    def die_before_replying(actor):
+        snapshot = mmreplay.ReplayBuffer.snapshot
+
+        def doomed(store, path):
+            snapshot(store, path)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        mmreplay.ReplayBuffer.snapshot = doomed  # in the actor's process
+        return os.getpid()
+
+    with ReplayBuffer(paths[:1], 10) as buffer:
+        buffer.writer(0).extend(np.arange(3))
+        first_process = ray.get(buffer._actors[0].__ray_call__.remote(die_before_replying))
+        buffer.snapshot([tmp_path / "copy"])
+        assert ray.get(buffer._actors[0].__ray_call__.remote(lambda actor: os.getpid())) != first_process
+        with pytest.raises(mmreplay.StoreExistsError):  # Another call is no repeat.
+            buffer.snapshot([tmp_path / "copy"])
+    copy = mmreplay.open(tmp_path / "copy")
+    assert copy.get(copy.ids).obs.tolist() == [0, 1, 2] and copy.meta == {}
+
+
 def test_stores_with_other_fields_are_refused_and_let_go(paths):
     for path, obs in zip(paths, [1, 1.5], strict=True):
         with mmreplay.ReplayBuffer(path, 10) as buffer:
@@ -141,7 +163,8 @@ def test_bad_arguments(paths, monkeypatch):
 def test_the_code_in_the_docs(tmp_path, monkeypatch):
     """The whole page runs here, because its last block needs a cluster."""
     monkeypatch.chdir(tmp_path)
-    page = run_page("integrations.md")
+    page = run_page("actors.md")
+    assert page["explore"]._max_retries == 0, "Ray would run it again after it had added its steps"
     assert page["batch"].obs.shape == (32, 4) and len(mmreplay.open("runs/ray-1")) == 50
 
 
