@@ -13,6 +13,7 @@ PARTS = (
     "damage",  # each file is damaged
     "interrupts",  # at each line of an add, a commit or a refresh
     "edits",  # the same, for each edit
+    "memory",  # it runs out, at each of many caps
     "fuzz",  # garbled chunks, indexes and manifests
     "stress",  # kills, readers and threads, in real time
     "training",  # the examples, and agents that must learn

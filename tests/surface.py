@@ -11,11 +11,11 @@ import tempfile
 from pathlib import Path
 
 import click
+import mmreplay_cli
 import numpy as np
 from click.testing import CliRunner
 
 import mmreplay
-import mmreplay_cli
 
 INTEGRATIONS = ("gymnasium", "jax", "ray", "sb3", "torch", "torchrl")
 

@@ -138,13 +138,18 @@ class Heap:
         """For the kernel to append to, until a block is added or the links grow."""
         return OpenHeap(self.numbers, self.links.data, self.staging.for_kernel())
 
+    def add_block(self, *, blank: bool) -> None:
+        """Make room for more rows. ``blank`` is as for ``Staging.add_block``."""
+        self.output.worker.reserve.check()
+        self.staging.add_block(blank=blank)
+
     def push(self, rows: np.ndarray) -> np.ndarray:
         """Append rows of bytes without the kernel, and return their numbers."""
         staging = self.staging
         start = self.head
         stop = start + len(rows)
         while staging.stop < stop:
-            staging.add_block(blank=False)
+            self.add_block(blank=False)
         at = start
         while at < stop:
             offset = at % staging.block_rows
@@ -188,7 +193,7 @@ class Heap:
         for number in self.staging.written_shards(worker):
             if number * self.spec.shard_rows >= self.floor:
                 full = StoredArray(self.spec, 0, self.head, {number: Stamp(self.output.opening, FULL)})
-                self.shards.use(self.shards.open(full, [number]), self.floor)
+                self.shards.use(self.shards.open(full, [number], lazily=worker.reserve.is_in_use), self.floor)
         self.staging.hand_over(final, self._writer, worker)
         floor = layout.round_down(live_start, self.spec.shard_rows)
         if floor > self.floor:
@@ -199,7 +204,10 @@ class Heap:
 
     def commit_memory(self) -> int:
         """Beyond what any commit may take."""
-        return _ENCODING_COPIES * max(0, self.staging.block_bytes - _USUAL_BLOCK_BYTES)
+        extra_bytes = max(0, self.staging.block_bytes - _USUAL_BLOCK_BYTES)
+        if self.spec.codec.lossy:  # Each block keeps its stored form, which can be the larger, beside the worker's.
+            extra_bytes += self.staging.bytes_with_worker()
+        return _ENCODING_COPIES * extra_bytes
 
     def checkpoint(self, live: range, whole: bool, *, final: int = 0, unwritten: np.ndarray = NO_ROWS) -> Checkpoint:
         """``unwritten`` is as for a ``Tail``. Blocks below the row ``final`` are written as if they were flushed."""

@@ -71,6 +71,9 @@ class Staging:
             self._encoding.append((start, task))
             self.queued = start + self.block_rows
 
+    def bytes_with_worker(self) -> int:
+        return len(self._encoding) * self.block_bytes
+
     def wait_for_worker(self, most_blocks: int) -> None:
         """Until it has no more than this many still to encode."""
         if len(self._encoding) > most_blocks:

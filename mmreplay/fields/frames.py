@@ -211,7 +211,7 @@ class FramesField(HeapField):
         self._positions = grown(self._positions, envs, _NO_POSITION)
         while staging.stop < rows_needed(heap.numbers) + staging.spare_rows:
             self._make_room_for_links(staging.stop, staging.stop + staging.block_rows)
-            staging.add_block(blank=heap.numbers[RESERVATION] > 1)
+            heap.add_block(blank=heap.numbers[RESERVATION] > 1)
 
     def commit_memory(self, more_steps: int) -> int:
         staged_links = 0 if self._links is None else self.heap.staging.stop - self._links.queued

@@ -96,7 +96,7 @@ class WideField(HeapField):
     def make_room(self, envs: int) -> None:
         staging = self.heap.staging
         while staging.stop < rows_needed(self.heap.numbers):
-            staging.add_block(blank=staging.stop < self.heap.head)  # Rows below a first id are never written.
+            self.heap.add_block(blank=staging.stop < self.heap.head)  # Rows below a first id are never written.
 
     def checkpoint(self, whole: bool) -> list[Checkpoint]:
         return [self.heap.checkpoint(range(self.steps.start, self.steps.stop), whole)]

@@ -2,13 +2,14 @@
 
 import math
 import os
+import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from mmreplay.errors import ArgumentError
 from mmreplay.runtime import resources
-from mmreplay.runtime.threads import Role, start
+from mmreplay.runtime.threads import Role, start_if_possible
 
 _BYTES_PER_THREAD = 512 << 10  # Less than this does not repay starting a thread.
 _DEFAULT_THREADS = 4  # Past this, a batch is bound by memory bandwidth.
@@ -36,7 +37,7 @@ threads: int = _threads()  # An upper bound: each call also keeps to the CPUs th
 
 
 def apply(function: Callable[[Any], Any], items: Sequence[Any], bytes_each: int) -> list[Any]:
-    """``function`` of each item, on the caller's thread and on helpers. No helper outlives the call.
+    """``function`` of each item, on the caller's thread and on helpers. No helper's work outlives the call.
 
     There is no pool, so there is nothing for a fork to inherit, and it also works while the interpreter exits.
     """
@@ -52,14 +53,19 @@ def apply(function: Callable[[Any], Any], items: Sequence[Any], bytes_each: int)
         except BaseException as error:
             errors.append(error)
 
+    def help_with(busy: threading.Lock) -> None:
+        with busy:
+            work()
+
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    helpers = []
-    with suppress(RuntimeError):  # No more threads can be started, so fewer do the work.
-        for _ in range(min(threads, cpus, len(items), len(items) * bytes_each // _BYTES_PER_THREAD) - 1):
-            helpers.append(start(Role.HELPER, work))
+    helper_count = min(threads, cpus, len(items), len(items) * bytes_each // _BYTES_PER_THREAD) - 1
+    helper_locks = [threading.Lock() for _ in range(helper_count)]
+    for busy in helper_locks:
+        start_if_possible(Role.HELPER, partial(help_with, busy))
     work()
-    for helper in helpers:
-        helper.join()
+    for busy in helper_locks:
+        with busy:  # A helper that has not begun by now will find no item left.
+            pass
     if errors:
         raise errors[0]
     return results

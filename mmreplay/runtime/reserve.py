@@ -21,6 +21,7 @@ def _claim(size: int) -> mmap.mmap:
 class Reserve:
     def __init__(self) -> None:
         self._regions: list[mmap.mmap] = []
+        self.is_in_use = False  # It has been given up, so the memory that is free is for the next commit alone.
 
     @property
     def is_held(self) -> bool:
@@ -31,8 +32,15 @@ class Reserve:
         lacking = _BASE_BYTES + more_bytes - sum(map(len, self._regions))
         if lacking > 0:
             self._regions.append(_claim(lacking + max(_LEAST_GROWTH, more_bytes // 4)))
+        self.is_in_use = False
+
+    def check(self) -> None:
+        """Before taking more memory in a call that began with ``keep``, since the worker may have run out meanwhile."""
+        if self.is_in_use:
+            raise MemoryError
 
     def give_up(self) -> None:
+        self.is_in_use = True
         self._regions = []
 
     def give_up_if_needed(self) -> None:

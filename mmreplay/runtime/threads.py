@@ -1,7 +1,9 @@
 """The library's own threads. What one may wait for depends on its role, and never on its name, which anyone can set."""
 
+import _thread
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum
 
 
@@ -14,10 +16,19 @@ class Role(Enum):
     CLOSER = "closer"  # closes a store for a thread that must not wait for that
 
 
+_this_thread = threading.local()
+
+
+def _run_as(role: Role, work: Callable[[], object]) -> None:
+    _this_thread.role = role
+    work()
+
+
 class _OwnThread(threading.Thread):
     def __init__(self, role: Role, work: Callable[[], object]) -> None:
         # Only a closer keeps the process from exiting, since it has steps to commit.
-        super().__init__(target=work, name=f"mmreplay {role.value}", daemon=role is not Role.CLOSER)
+        is_daemon = role is not Role.CLOSER
+        super().__init__(target=_run_as, args=(role, work), name=f"mmreplay {role.value}", daemon=is_daemon)
         self.role = role
 
 
@@ -27,17 +38,23 @@ def start(role: Role, work: Callable[[], object]) -> threading.Thread:
     return thread
 
 
-def _role_of(thread: threading.Thread) -> Role | None:
-    return thread.role if isinstance(thread, _OwnThread) else None
+def start_if_possible(role: Role, work: Callable[[], object]) -> None:
+    """For work that the caller can also do itself, and that may come up when memory is short. It may never begin.
+
+    ``Thread.start`` would wait for ever for a thread that runs out of memory before its first line.
+    """
+    with suppress(RuntimeError, MemoryError):
+        _thread.start_new_thread(_run_as, (role, work))
 
 
 def current_role() -> Role | None:
     """None on a thread that the library did not start. Its own run a caller's code only when the collector does."""
-    return _role_of(threading.current_thread())
+    return getattr(_this_thread, "role", None)
 
 
 def wait_for_closers() -> None:
     """A buffer that was just dropped may still be letting go of its store."""
     for thread in threading.enumerate():
-        if _role_of(thread) is Role.CLOSER and thread.is_alive() and thread is not threading.current_thread():
+        is_closer = isinstance(thread, _OwnThread) and thread.role is Role.CLOSER
+        if is_closer and thread.is_alive() and thread is not threading.current_thread():
             thread.join()

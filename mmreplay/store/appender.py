@@ -118,6 +118,7 @@ class Appender:
         self.flush()
         self._envs = grown(self._envs, min(limits.ENVS, 1 << env.bit_length()))
         for holder in contents.holders:
+            self._committer.worker.reserve.check()
             holder.make_room(len(self._envs))
         self.counters[ALARM] = 1
         self._append = kernel.active.appender(self._destination())

@@ -55,10 +55,7 @@ class Cleaner:
         if not self._waiting.empty():
             return
         if not self._has_thread:
-            try:
-                threads.start(threads.Role.CLEANER, self._run)
-            except RuntimeError:  # There is no memory for a thread. The caller does the work once it is urgent.
-                return
+            threads.start_if_possible(threads.Role.CLEANER, self._run)  # Otherwise the caller does what is urgent.
             self._has_thread = True
         self._waiting.put(work)
 

@@ -108,7 +108,10 @@ class StoreCore:
         def make() -> None:
             self._unfinished = edit
             self.recent_edits.note(ids)
-            edit()
+            if self.committer is None:
+                edit()
+            else:
+                self.committer.worker.reserve.run(edit)  # Once it has begun, no commit can do without it.
             self._unfinished = None
 
         try:

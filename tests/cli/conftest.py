@@ -1,10 +1,10 @@
 from typing import NamedTuple
 
+import mmreplay_cli
 import numpy as np
 import pytest
 
 import mmreplay
-import mmreplay_cli
 from tests.formats.samples import flat
 from tests.model import ATARI
 

@@ -12,13 +12,13 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import mmreplay_cli
 import numpy as np
 import pytest
+from mmreplay_cli import import_export
 
 import mmreplay
-import mmreplay_cli
 from mmreplay.formats import catalog
-from mmreplay_cli import import_export
 from tests.formats.samples import assert_holds, contents, files
 from tests.snippets import run_page
 

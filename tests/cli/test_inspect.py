@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from mmreplay_cli import episode_filters
 
 import mmreplay
 from mmreplay.reports import summary
-from mmreplay_cli import episode_filters
 from tests.formats.samples import episodes, flat
 from tests.model import ATARI
 from tests.snippets import DOCS

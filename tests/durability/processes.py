@@ -65,12 +65,13 @@ def in_child(work):
         return child.result()
 
 
-def cap_memory(megabytes):
-    """Allow this process only so much more address space. Linux alone enforces that."""
+def cap_memory(megabytes, limit=resource.RLIMIT_AS):
+    """Allow this process only so much more address space, or data. Linux alone enforces that."""
     if sys.platform == "linux":
         with open("/proc/self/statm") as status:
-            size = int(status.read().split()[0]) * resource.getpagesize() + megabytes * 2**20
-        resource.setrlimit(resource.RLIMIT_AS, (size, size))
+            pages = int(status.read().split()[0 if limit == resource.RLIMIT_AS else 5])
+        size = pages * resource.getpagesize() + megabytes * 2**20
+        resource.setrlimit(limit, (size, size))
 
 
 def share_out(check, items, folder):

@@ -12,12 +12,13 @@ import mmreplay
 from mmreplay import kernel
 from mmreplay.disk import fs
 from mmreplay.disk.stored import FULL
-from mmreplay.fields.updatable import garbage
-from mmreplay.store import cleaner
+from mmreplay.fields.updatable import garbage, uncommitted
+from mmreplay.store import cleaner, folder
 from mmreplay.store.core import core_of
 from tests.durability.processes import Child, share_out
 from tests.durability.test_interrupts import Trap
 from tests.durability.workloads import some
+from tests.sampling.test_costs import counting
 
 pytestmark = [
     pytest.mark.skipif(kernel.active is kernel.reference, reason="the C kernel is not built"),
@@ -85,6 +86,43 @@ def test_rows_are_overwritten_until_a_commit_has_them(run, path, tmp_path):
     assert turns_in(reader) == turns_in(mmreplay.open(tmp_path / "snapshot")) == saved
     run.buffer.close()
     assert turns_in(mmreplay.open(path)) == run.turns.tolist() and mmreplay.verify(path) == []
+
+
+def test_a_field_of_any_size_is_held_in_a_bounded_number_of_files(path, monkeypatch):
+    monkeypatch.setattr(cleaner.Cleaner, "in_background", lambda *arguments: None)
+    monkeypatch.setattr(uncommitted, "_MOST_MAPS", 2)
+    files = counting(monkeypatch, uncommitted, "ScratchMap", id)
+    run = Run(path).until_held()
+    run.update(100)
+    held_blocks = (run.field.log.uncommitted.spilled - run.field.heap.floor) // run.field.heap.staging.block_rows
+    assert held_blocks > 12 and len(files) <= 4 and turns_in(run.buffer) == run.turns.tolist()
+    run.buffer.close()
+    assert turns_in(mmreplay.open(path)) == run.turns.tolist()
+
+
+def test_no_rows_are_held_while_the_disk_has_two_commits(run, path, monkeypatch):
+    """Scratch files would be a third copy of the field."""
+    switch, is_written, may_switch = folder.switch, threading.Event(), threading.Event()
+
+    def slow_switch(*arguments):
+        is_written.set()
+        may_switch.wait()
+        switch(*arguments)
+
+    monkeypatch.setattr(folder, "switch", slow_switch)
+    committing = threading.Thread(target=run.buffer.commit)
+    committing.start()
+    is_written.wait()
+    files = counting(monkeypatch, uncommitted, "ScratchMap", id)
+    try:
+        run.field.log.uncommitted.hold()
+        run.update(2)
+        assert not files
+    finally:
+        may_switch.set()
+        committing.join()
+    run.until_held()
+    assert files and turns_in(run.buffer) == run.turns.tolist()
 
 
 def test_steps_come_and_go_meanwhile(run, path):

@@ -1,12 +1,13 @@
-"""An edit is wholly made or not at all, whichever of its lines an interrupt, or a signal handler's commit, comes at."""
+"""An edit is wholly made or not at all, at whichever line an interrupt comes, or a handler reads or commits."""
 
 import shutil
 
+import numpy as np
 import pytest
 
 import mmreplay
 from tests.durability.processes import share_out
-from tests.durability.test_interrupts import Trap
+from tests.durability.test_interrupts import Trap, interrupt
 from tests.durability.workloads import some
 from tests.model import ADDED, EDITABLE, ListBuffer, World, both, new_values, play
 
@@ -30,7 +31,7 @@ def which(buffer, models):
     return models[0]
 
 
-def run(root, name, trap_for):
+def run(root, name, how, place=()):
     shutil.rmtree(root, ignore_errors=True)
     model, world = ListBuffer(32), World(wide=True, text=True)
     with mmreplay.ReplayBuffer(root, 32, alpha=1.0, commit_interval=None) as buffer:
@@ -46,7 +47,8 @@ def run(root, name, trap_for):
             with mmreplay.open(root) as reader:
                 which(reader, models)
 
-        (trap := trap_for(commit)).run(getattr(buffer, call), *arguments)
+        actions = {"interrupt": interrupt, "commit": commit, "read": lambda: which(buffer, models)}
+        (trap := Trap(*place, action=actions[how])).run(getattr(buffer, call), *arguments)
         model = which(buffer, models)
         assert set(buffer.sample(999).ids) == set(model.ids)
         play(buffer, model, world, 5, envs=2)
@@ -56,15 +58,57 @@ def run(root, name, trap_for):
     return trap, model is models[1]
 
 
-@pytest.mark.parametrize("how", ["interrupt", "commit"])
+@pytest.mark.parametrize("how", ["interrupt", "commit", "read"])
 @pytest.mark.parametrize("name", CALLS)
 def test_at_each_line(name, how, tmp_path, path, depth):
-    places = run(path, name, lambda commit: Trap())[0].places(depth(1, 3))
+    places = run(path, name, how)[0].places(depth(1, 1 if how == "read" else 3))
 
     def check(folder, place):
-        trap_for = (lambda commit: Trap(*place)) if how == "interrupt" else (lambda commit: Trap(*place, commit))
-        _, made = run(folder / "store", name, trap_for)
+        _, made = run(folder / "store", name, how, place)
         assert made or how == "interrupt"
 
     share_out(check, some(places, depth(8, None)), tmp_path)
     depth.report(f"{name}, with a {how} inside", places=len(places))
+
+
+def test_a_handler_reads_whole_steps_at_each_line_of_an_update(path):
+    def values(turn):
+        return {"reward": np.full(8, turn), "latent": np.full((8, 40), turn), "task": [str(turn)] * 8}
+
+    def read():
+        batch = buffer.get(range(8))
+        seen.append({*batch.reward, *batch["latent"].ravel(), *map(int, batch["task"])})
+
+    with mmreplay.ReplayBuffer(path, 8, commit_interval=None) as buffer:
+        first = values(0)
+        buffer.extend(np.zeros(8), reward=first.pop("reward"), extras=first)
+        buffer.update(range(8), values(0))
+        (survey := Trap()).run(buffer.update, range(8), values(0))
+        seen = []
+        for turn, place in enumerate(survey.places_under_a_lock(), 1):
+            Trap(*place, read).run(buffer.update, range(8), values(turn))
+    assert len(seen) > 100 and all(len(turns) == 1 for turns in seen)
+
+
+def test_a_handler_reads_one_commit_at_each_line_of_a_refresh(path, tmp_path, depth):
+    def refresh(root, place=()):
+        shutil.rmtree(root, ignore_errors=True)
+        model, world = ListBuffer(32), World(wide=True, text=True)
+        with mmreplay.ReplayBuffer(root, 32, alpha=1.0, commit_interval=None) as buffer:
+            play(buffer, model, world, 40, envs=2)
+            both(buffer, model, *CALLS["first update"](model))
+            buffer.commit()
+            with mmreplay.open(root) as reader:
+                models = model.copy(), model
+                for name in ("later update", "label", "drop"):
+                    both(buffer, model, *CALLS[name](model))
+                play(buffer, model, world, 9, envs=2)
+                buffer.commit()
+                (trap := Trap(*place, action=lambda: which(reader, models))).run(reader.refresh)
+                model.check(reader)
+        return trap
+
+    places = refresh(path).places_under_a_lock()
+    sprung = share_out(lambda own, place: refresh(own / "store", place).sprung, some(places, depth(16, None)), tmp_path)
+    assert all(sprung)
+    depth.report("refresh, with a read inside", places=len(places))

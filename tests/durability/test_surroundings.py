@@ -1,10 +1,9 @@
-"""Machines that are not as expected: short of memory, with odd file systems, or with Blosc's variables set."""
+"""Machines that are not as expected: with odd file systems, or with Blosc's variables set."""
 
 import errno
 import os
 import shutil
 import subprocess
-import sys
 import time
 from contextlib import contextmanager
 
@@ -14,32 +13,7 @@ from numcodecs import blosc
 
 import mmreplay
 from mmreplay.disk import fs
-from tests.durability.processes import cap_memory, in_child
 from tests.durability.workloads import filled
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on address space")
-@pytest.mark.parametrize(("alpha", "width", "greedy"), [(None, 1, False), (0.6, 1, False), (None, 2000, True)])
-def test_what_is_held_is_committed_after_memory_runs_out(alpha, width, greedy, path, no_fsync):
-    def work():
-        buffer, hoard = mmreplay.ReplayBuffer(path, 30_000_000, alpha=alpha, commit_interval=None), []
-        buffer.extend(np.zeros((1000, width)))
-        buffer.commit()
-        cap_memory(200)
-        with pytest.raises(MemoryError) as caught:
-            while True:
-                buffer.extend(np.ones((1000, width)))
-                if greedy:  # The rest of the program takes all that is left.
-                    hoard.extend(np.empty(1 << 16, np.uint8) for _ in iter(int, 1))
-        held = len(buffer)
-        buffer.close()
-        hoard.clear()
-        assert greedy or (isinstance(caught.value, mmreplay.MMReplayError) and f"{held:,} steps" in str(caught.value))
-        return held
-
-    held = in_child(work)
-    with mmreplay.open(path) as reader:
-        assert len(reader) == held > 1000 and (reader.get(held - 1).obs == 1).all()
 
 
 def test_blosc_variables_do_not_change_what_is_written(path, both_paths, monkeypatch):

@@ -1,8 +1,11 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 import mmreplay
+from mmreplay.runtime.threads import Role
 from tests.model import ATARI, World
 
 
@@ -28,3 +31,22 @@ def test_threads_add_sample_update_and_commit_at_once(path, both_paths, tiny_chu
                 learner.result()
     assert sorted(ids) == list(range(1, 901))
     assert mmreplay.verify(path) == []
+
+
+@pytest.mark.parametrize("role", Role)
+def test_the_name_of_a_callers_thread_means_nothing(role, path):
+    seen = []
+
+    def work():
+        buffer = mmreplay.ReplayBuffer(path, 10)
+        buffer.add(1.0)
+        buffer.commit()
+        seen.append(len(mmreplay.open(path)))
+        buffer.add(2.0)
+        buffer.close()
+        seen.append(len(mmreplay.open(path)))
+
+    thread = threading.Thread(target=work, name=f"mmreplay {role.value}")
+    thread.start()
+    thread.join()
+    assert seen == [1, 2]
