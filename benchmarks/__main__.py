@@ -26,10 +26,11 @@ def _saved(suite: str) -> list[Race | Figure]:
 @click.argument("suites", nargs=-1, type=click.Choice(list(MODULES)), metavar="[SUITE]...")
 @click.option("--publish", is_flag=True, help="Then put the latest results of every suite into docs/.")
 @click.option("--video", type=click.Path(exists=True, dir_okay=False), help="A camera's clip, for the camera suites.")
-@click.option("--baseline", metavar="COMMIT", help="What the suite unedited compares with. By default, version 1.0.")
+@click.option("--baseline", metavar="COMMIT", help="Compare with that commit's code, in place of running every suite.")
 def main(suites: tuple[str, ...], publish: bool, video: str | None, baseline: str | None) -> None:
     if baseline is not None:
         os.environ[BASELINE] = baseline
+        suites = (*suites, "baseline")
     if video is not None:
         os.environ[VIDEO] = os.path.abspath(video)  # Each suite has a process of its own.
     for suite in suites or MODULES:

@@ -1,14 +1,9 @@
-"""Edits: what a commit writes, updates against TorchRL, relabelling, and the cost to stores that have no edits."""
+"""Edits: what a commit writes, updates against TorchRL, and relabelling."""
 
 from __future__ import annotations
 
-import importlib
-import io
 import os
 import re
-import subprocess
-import sys
-import tarfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,15 +17,13 @@ import numpy as np
 
 import mmreplay
 from benchmarks.results import Figure
-from benchmarks.runner import BASELINE
-from benchmarks.timing import counter, in_turns, repeated, warm
+from benchmarks.timing import counter, in_turns, repeated
 from benchmarks.workloads import MS_PACMAN, VECTOR, Workload
 
 MILLION = 1_000_000
-RELEASE = "2432677"  # version 1.0
 
 
-def _filled(workload: Workload, path: Path, steps: int, library: Any = mmreplay, **options: Any) -> Any:
+def filled(workload: Workload, path: Path, steps: int, library: Any = mmreplay, **options: Any) -> Any:
     buffer = library.ReplayBuffer(path, steps, frame_stack=workload.stack, commit_interval=None, **options)
     for episode in workload.episodes(steps):
         buffer.extend(*episode)
@@ -75,7 +68,7 @@ def commits(scratch: Path) -> Iterator[Figure]:
         buffer.update_priorities(ids, values) if what == "priorities" else buffer.update(ids, {"reward": values})
 
     for size in (MILLION, 10 * MILLION):
-        with _filled(VECTOR, scratch / str(size), size, alpha=0.6) as buffer:
+        with filled(VECTOR, scratch / str(size), size, alpha=0.6) as buffer:
             buffer.update_priorities(buffer.ids, rng.random(size))
             for what in ("priorities", "rewards"):
                 written[size, what] = _bytes_a_commit(buffer, partial(change, buffer, what))
@@ -191,7 +184,7 @@ def latents(scratch: Path) -> Iterator[Figure]:
 
 
 def relabelling(scratch: Path) -> Iterator[Figure]:
-    _filled(MS_PACMAN, path := scratch / "store", MILLION).close()
+    filled(MS_PACMAN, path := scratch / "store", MILLION).close()
     rng, times = np.random.default_rng(0), []
     for _ in range(5):
         frames = {file: file.stat().st_ino for file in path.glob("*/frames_obs/*")}
@@ -204,50 +197,4 @@ def relabelling(scratch: Path) -> Iterator[Figure]:
     yield Figure("Editing: relabelling the rewards of 1M MsPacman steps, and the commit", median(times), "s", 1)
 
 
-def _earlier_version(scratch: Path) -> Any:
-    """The package as of another commit, built in the scratch folder under another name."""
-    archive = ["git", "archive", os.environ.get(BASELINE, RELEASE)]
-    content = subprocess.run(archive, cwd=Path(__file__).parent.parent, capture_output=True, check=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(content)) as files:
-        files.extractall(source := scratch / "source", filter="data")
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", scratch / "built", source]
-    subprocess.run(install, check=True)
-    package = (scratch / "built" / "mmreplay").rename(scratch / "built" / "earlier")
-    for file in package.rglob("*.py"):
-        file.write_text(re.sub(r"\b(from|import) mmreplay\b", r"\1 earlier", file.read_text()))
-    sys.path.append(os.fspath(package.parent))
-    assert any(package.rglob("_native*.so")), "the earlier version was built without its kernel"
-    return importlib.import_module("earlier")
-
-
-def unedited(scratch: Path) -> Iterator[Figure]:
-    libraries = {"now": mmreplay, "earlier": _earlier_version(scratch)}
-    priorities = np.random.default_rng(0).random(256)
-    draws: dict[tuple[Workload, float | None], dict[str, Callable[[Any], Any]]] = {
-        (MS_PACMAN, None): {"`sample(32)`": lambda b: b.sample(32), "`sample(256)`": lambda b: b.sample(256)},
-        (VECTOR, None): {
-            "`sample(32)`": lambda b: b.sample(32),
-            "`sample(256)`": lambda b: b.sample(256),
-            "`sample(256, n_step=3)`": lambda b: b.sample(256, n_step=3, gamma=0.99),
-            "16 sequences of 64": lambda b: b.sample_sequences(16, 64),
-        },
-        (VECTOR, 0.6): {
-            "prioritized `sample(256)` and update": lambda b: b.update_priorities(b.sample(256).ids, priorities)
-        },
-    }
-    for number, ((workload, alpha), calls) in enumerate(draws.items()):
-        steps = MILLION if workload is VECTOR else 200_000
-        stores = {
-            n: _filled(workload, scratch / f"{n}{number}", steps, lib, alpha=alpha) for n, lib in libraries.items()
-        }
-        for buffer in stores.values():
-            warm(buffer)
-        for title, call in calls.items():
-            times = in_turns({name: repeated(partial(call, buffer), 0.1) for name, buffer in stores.items()}, 45)
-            ratio = times["now"]["wall"] / times["earlier"]["wall"]
-            yield Figure(f"No editing: {workload.title} {title}, over version 1.0", ratio, "×", 1.05)
-        for buffer in stores.values():
-            buffer.close()
-
-
-SUITES = {"commits": commits, "latents": latents, "relabelling": relabelling, "unedited": unedited}
+SUITES = {"commits": commits, "latents": latents, "relabelling": relabelling}

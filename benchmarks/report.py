@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from benchmarks.results import Figure, Race
-from benchmarks.timing import ONE_THREAD, OURS
+from benchmarks.timing import ONE_THREAD, OURS, RAW, RAW_SUFFIX, Times
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -26,32 +26,30 @@ def past_their_targets(results: list[Race | Figure]) -> list[str]:
 
 
 def _ratios(races: list[Race]) -> str:
-    rows = [
-        [
-            race.title,
-            _number(race.times[OURS]["wall"]),
-            f"{_number(race.times[race.fastest]['wall'])} ({race.fastest})",
-            f"**{_number(race.ratio())}×**",
-            f"{_number(race.ratio(ONE_THREAD))}×" if ONE_THREAD in race.times else "",
-            f"{_number(race.times[OURS]['wall'] / race.times['SB3']['wall'])}×" if "SB3" in race.times else "",
-        ]
-        for race in races
-    ]
-    return _table(["Workload", "mmreplay, µs", "Peer, µs", "Ratio", "With 1 thread", "Over SB3"], rows)
+    rows = []
+    for race in races:
+        one_thread = f"{_number(race.ratio(ONE_THREAD))}×" if ONE_THREAD in race.times else ""
+        over_sb3 = f"{_number(race.times[OURS]['wall'] / race.times['SB3']['wall'])}×" if "SB3" in race.times else ""
+        rows.append([race.title, race.fastest, f"**{_number(race.ratio())}×**", one_thread, over_sb3])
+    return _table(["Workload", "Peer", "Ratio", "With 1 thread", "Over SB3"], rows)
 
 
 def _everyone(races: list[Race]) -> str:
+    """The race of an uncompressed store has the same peers as the one before it, so it only adds a column to that."""
+    workloads: dict[str, Times] = {}
+    for race in races:
+        if race.title.endswith(RAW_SUFFIX):
+            workloads[race.title.removesuffix(RAW_SUFFIX)][RAW] = race.times[OURS]
+        else:
+            workloads[race.title] = dict(race.times)
     names = sorted(
-        {name for race in races for name in race.times},
-        key=lambda n: (not n.startswith(OURS), n.startswith("floor"), n.lower()),
+        {name for times in workloads.values() for name in times},
+        key=lambda name: (not name.startswith(OURS), name.startswith("floor"), name.lower()),
     )
-    rows = [
-        [
-            race.title,
-            *(" / ".join(map(_number, race.times[name].values())) if name in race.times else "" for name in names),
-        ]
-        for race in races
-    ]
+    rows = []
+    for title, times in workloads.items():
+        cells = [" / ".join(map(_number, times[name].values())) if name in times else "" for name in names]
+        rows.append([title, *cells])
     return _table(["Wall / CPU, µs", *names], rows)
 
 

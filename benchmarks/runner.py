@@ -16,7 +16,7 @@ MODULES = {
     **dict.fromkeys(["footprint", "10m-atari", "10m-vector", "envs", "report"], "scale"),
     **dict.fromkeys(["growth-short", "growth-long", "growth-uneven"], "growth"),
     **dict.fromkeys(["cameras", "recording"], "cameras"),
-    **dict.fromkeys(["commits", "latents", "relabelling", "unedited"], "editing"),
+    **dict.fromkeys(["commits", "latents", "relabelling"], "editing"),
     "formats": "formats",
 }
 
@@ -24,5 +24,6 @@ MODULES = {
 def run(suite: str) -> None:
     CACHE.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:  # Not in /tmp, which may be RAM.
-        results = list(importlib.import_module(f"benchmarks.{MODULES[suite]}").SUITES[suite](Path(scratch)))
+        module = importlib.import_module(f"benchmarks.{MODULES.get(suite, suite)}")
+        results = list(module.SUITES[suite](Path(scratch)))
     (CACHE / f"{suite}.json").write_text(json.dumps([result._asdict() for result in results]))

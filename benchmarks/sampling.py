@@ -17,11 +17,10 @@ from torchrl.data import SliceSampler
 from benchmarks import buffers, workloads
 from benchmarks.buffers import SB3, BareRing, Cpprb, MMReplay, TorchRL
 from benchmarks.results import Race
-from benchmarks.timing import ONE_THREAD, OURS, Times, compare, in_turns, medians, warm
+from benchmarks.timing import ONE_THREAD, OURS, RAW, RAW_SUFFIX, Times, compare, in_turns, medians, warm
 from benchmarks.workloads import VECTOR, Workload
 
 MILLION = 1_000_000
-RAW = "mmreplay, raw"
 _MATRIX = torch.rand(256, 256)
 
 
@@ -77,7 +76,7 @@ def images(workload: Workload, steps: int, peer_steps: int, targets: dict[int, A
         times, title = _times(ours, peers, size, **more), f"{workload.title} `sample({size})`"
         uncompressed = {OURS: times.pop(RAW)} | {name: times[name] for name in times if name.startswith("cpprb")}
         yield Race(title, times, target)
-        yield Race(f"{title}, `raw`", uncompressed, 0.7)
+        yield Race(title + RAW_SUFFIX, uncompressed, 0.7)
     if 32 in targets:
         yield _prefetching(workload.title, ours, peers)
     ours.buffer.close()

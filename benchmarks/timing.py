@@ -15,7 +15,8 @@ import mmreplay
 from mmreplay.runtime import parallel
 
 Times = dict[str, dict[str, float]]  # by contestant: microseconds of "wall" and of "cpu", over all threads
-OURS, ONE_THREAD = "mmreplay", "mmreplay, 1 thread"
+OURS, ONE_THREAD, RAW = "mmreplay", "mmreplay, 1 thread", "mmreplay, raw"
+RAW_SUFFIX = ", `raw`"  # ends the title of a race in which mmreplay stores frames uncompressed
 
 
 @contextmanager

@@ -72,6 +72,8 @@ def _run(arguments: Sequence[str] | None) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 on success, 1 on failure or damage, 2 on bad usage, and 128 plus the number of a signal."""
+    if sys.platform == "win32":  # which has no SIGHUP, and where the package refuses to be imported
+        sys.exit("error: mmreplay runs on Linux and macOS, not on Windows itself. Install it inside WSL 2")
     caught = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
     for number in caught:
         signal.signal(number, _stop)

@@ -1,5 +1,9 @@
+import signal
 import subprocess
 import sys
+
+import pytest
+from mmreplay_cli import main
 
 AS_ON_WINDOWS = """
 import os, sys
@@ -17,3 +21,10 @@ def test_importing_on_windows_says_in_one_line_what_is_supported():
     last_line = result.stderr.splitlines()[-1]
     assert last_line.startswith("ImportError: mmreplay runs on Linux and macOS")
     assert "WSL" in last_line
+
+
+def test_the_command_says_the_same(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.delattr(signal, "SIGHUP")
+    with pytest.raises(SystemExit, match=r"error: mmreplay runs on Linux and macOS.*WSL"):
+        main(["inspect", "store"])

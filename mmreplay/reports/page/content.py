@@ -4,7 +4,7 @@ import json
 import math
 import posixpath
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,12 +17,27 @@ from mmreplay.values import casting
 from mmreplay.values.schema import Leaf
 from mmreplay.values.wording import counted, listed
 
-_MOST_POINTS, _MOST_ROWS, _MOST_PLAYED, _MOST_FIELDS = 2000, 5000, 24, 64
-_FIELD_NUMBERS, _IMAGE_NUMBERS = 1 << 26, 1 << 28  # Past these, a field is judged by evenly spaced steps.
-_LABEL_CHARACTERS, _MOST_LABELS = 80, 8
+_MOST_POINTS = 2000
+_MOST_ROWS = 5000
+_MOST_PLAYED = 24
+_MOST_FIELDS = 64
+# Past these, a field is judged by evenly spaced steps.
+_FIELD_NUMBERS = 1 << 26
+_IMAGE_NUMBERS = 1 << 28
+_LABEL_CHARACTERS = 80
+_MOST_LABELS = 8
 _MOST_LABEL_BYTES = 2 << 20
+_META_CHARACTERS = 200
+_MOST_META = 40
+_DEFAULT_FPS = 30
 
 Run = tuple[np.ndarray, int]  # consecutive steps, and the id of their episode
+
+
+class _Played(NamedTuple):
+    number: int  # of the episode
+    why: str
+    ids: np.ndarray
 
 
 def _text(value: Any) -> str:
@@ -51,142 +66,176 @@ class Report:
         self._progress = progress
         self.notes: list[str] = []
         survey = source.survey()
-        self._ledger = survey.table
+        self._table = survey.table
         self._labels = survey.labels
         self._ids = source.ids()
-        self._flagged = survey.table.flagged
+        self._has_obs = any(leaf.path[0] == "obs" for leaf in leaves)
         self.steps = len(self._ids)
         self.episodes = len(survey.table.id)
 
     def _ranked(self) -> np.ndarray:
         """The numbers of the complete episodes with finite returns, or of any if there are none, worst first."""
-        book = self._ledger
-        finite = np.isfinite(book.total) & book.has_totals
-        numbers = np.flatnonzero(finite & book.complete if (finite & book.complete).any() else finite)
-        return numbers[np.argsort(book.total[numbers], kind="stable")]
+        table = self._table
+        is_finite = np.isfinite(table.total) & table.has_totals
+        numbers = np.flatnonzero(is_finite & table.complete)
+        if not len(numbers):
+            numbers = np.flatnonzero(is_finite)
+        return numbers[np.argsort(table.total[numbers], kind="stable")]
 
-    def _played(self) -> list[tuple[int, str, np.ndarray]]:
-        """Each episode's number, why it is played, and its steps."""
-        if self._runs is not None:
-            if len(self._runs) > _MOST_PLAYED:
-                self.notes.append(
-                    f"Plays the first {_MOST_PLAYED} of the {len(self._runs):,} episodes that were chosen"
-                )
-            return [(int(self._ledger.id.searchsorted(id)), "", ids) for ids, id in self._runs[:_MOST_PLAYED]]
-        ranked, reasons = self._ranked().tolist(), dict[int, list[str]]()
+    def _chosen_to_play(self, runs: list[Run]) -> list[_Played]:
+        if len(runs) > _MOST_PLAYED:
+            self.notes.append(f"Plays the first {_MOST_PLAYED} of the {len(runs):,} episodes that were chosen")
+        return [_Played(int(self._table.id.searchsorted(episode)), "", ids) for ids, episode in runs[:_MOST_PLAYED]]
+
+    def _played_by_default(self) -> list[_Played]:
+        ranked = self._ranked().tolist()
         picks = {"best": ranked[-1:], "worst": ranked[:1], "newest": range(self.episodes)[-1:]}
+        reasons: dict[int, list[str]] = {}
         for reason, numbers in picks.items():
             for number in numbers:
                 reasons.setdefault(number, []).append(reason)
         if len(reasons) < self.episodes:
             self.notes.append(f"Plays {len(reasons)} of the episodes. Choose others with --episodes or --where")
-        steps = {number: self._source.of_episodes(self._ledger.id[number : number + 1]).ids() for number in reasons}
-        return [(number, ", ".join(why), steps[number]) for number, why in reasons.items() if len(steps[number])]
+        played = []
+        for number, why in reasons.items():
+            ids = self._source.of_episodes(self._table.id[number : number + 1]).ids()
+            if len(ids):
+                played.append(_Played(number, ", ".join(why), ids))
+        return played
 
     def _curves(self) -> dict[str, Any]:
         """Of the complete episodes, in the order that they began."""
-        book = self._ledger
-        numbers = np.flatnonzero(book.complete)
+        table = self._table
+        numbers = np.flatnonzero(table.complete)
         if len(numbers) < self.episodes:
             left = counted(self.episodes - len(numbers), "episode")
             self.notes.append(f"The returns and lengths leave out {left} whose start or end is not stored")
         if len(numbers) > _MOST_POINTS:
             each = len(numbers) / _MOST_POINTS
             self.notes.append(f"Each point of the returns and lengths is the mean of about {each:,.1f} episodes")
-        columns = {"lengths": book.length, **({"returns": book.total} if book.has_totals else {})}
-        curves = {name: summary.trend(column[numbers], _MOST_POINTS) for name, column in columns.items()}
-        return {"episodes": summary.trend(numbers, _MOST_POINTS), **curves}
+        columns = {"episodes": numbers, "lengths": table.length[numbers]}
+        if table.has_totals:
+            columns["returns"] = table.total[numbers]
+        return {name: summary.trend(column, _MOST_POINTS) for name, column in columns.items()}
 
-    def _table(self, played: list[int]) -> list[list[Any]]:
-        book, ranked, share = self._ledger, self._ranked(), _MOST_ROWS // 5
+    def _listed(self, played: list[int]) -> np.ndarray:
+        """The numbers of the episodes that get a row."""
         numbers = np.arange(self.episodes)
-        if self.episodes > _MOST_ROWS:
-            odd, labelled = (
-                np.flatnonzero(~np.isfinite(book.total)),
-                np.flatnonzero(np.isin(book.id, list(self._labels))),
-            )
-            parts = [numbers[-share:], ranked[:share], ranked[-share:], odd[:share], labelled[-share:], numbers[played]]
-            numbers = np.unique(np.concatenate(parts))
-            self.notes.append(
-                f"The table has {len(numbers):,} of the {self.episodes:,} episodes: up to {share:,} each of the "
-                "newest, best, worst, labelled and not finite. For all of them, run: mmreplay inspect --episodes"
-            )
-        rows, room, is_cut = [], _MOST_LABEL_BYTES, False
-        for number in numbers.tolist():
-            labels = [[name, _text(value)] for name, value in self._labels.get(int(book.id[number]), {}).items()]
-            shown = [list(map(_shortened, pair)) for pair in labels[: _MOST_LABELS if room > 0 else 0]]
-            room, is_cut = room - len(json.dumps(shown)), is_cut or shown != labels
-            total = f"{book.total[number]:.6g}" if book.has_totals else ""
-            rows.append(
-                [number, book.id[number], book.env[number], book.length[number], total, self._end(number), shown]
-            )
+        if self.episodes <= _MOST_ROWS:
+            return numbers
+        share = _MOST_ROWS // 5
+        ranked = self._ranked()
+        not_finite = np.flatnonzero(~np.isfinite(self._table.total))
+        labelled = np.flatnonzero(np.isin(self._table.id, list(self._labels)))
+        parts = [numbers[-share:], ranked[:share], ranked[-share:], not_finite[:share], labelled[-share:]]
+        numbers = np.unique(np.concatenate([*parts, numbers[played]]))
+        self.notes.append(
+            f"The table has {len(numbers):,} of the {self.episodes:,} episodes: up to {share:,} each of the "
+            "newest, best, worst, labelled and not finite. For all of them, run: mmreplay inspect --episodes"
+        )
+        return numbers
+
+    def _rows(self, played: list[int]) -> list[list[Any]]:
+        table = self._table
+        rows = []
+        room = _MOST_LABEL_BYTES
+        is_cut = False
+        for number in self._listed(played).tolist():
+            episode = int(table.id[number])
+            labels = [[name, _text(value)] for name, value in self._labels.get(episode, {}).items()]
+            shown = [[_shortened(name), _shortened(text)] for name, text in labels[:_MOST_LABELS]] if room > 0 else []
+            room -= len(json.dumps(shown))
+            is_cut = is_cut or shown != labels
+            total = f"{table.total[number]:.6g}" if table.has_totals else ""
+            rows.append([number, episode, table.env[number], table.length[number], total, self._end(number), shown])
         if is_cut:
             self.notes.append("Some labels are cut short or left out. For all, run: mmreplay inspect --episodes --json")
         return rows
 
     def _end(self, number: int) -> str:
-        book = self._ledger
-        unmarked = "unfinished" if self._flagged else "unflagged"
-        end = "terminated" if book.terminated[number] else "truncated" if book.truncated[number] else unmarked
-        return end + f", first {book.offset[number]:,} evicted" * bool(book.offset[number])
+        table = self._table
+        if table.terminated[number]:
+            end = "terminated"
+        elif table.truncated[number]:
+            end = "truncated"
+        else:
+            end = "unfinished" if table.flagged else "unflagged"
+        evicted = table.offset[number]
+        return f"{end}, first {evicted:,} evicted" if evicted else end
+
+    def _repeats_obs(self, leaf: Leaf) -> bool:
+        return self._has_obs and leaf.path[0] == "next_obs"
 
     def _scans(self) -> list[scanning.Scan]:
-        has_obs = any(leaf.path[0] == "obs" for leaf in self._leaves)
-        leaves = [
-            leaf for leaf in self._leaves if not (has_obs and leaf.path[0] == "next_obs" and images.is_image(leaf))
-        ]
-        if others := ["/".join(leaf.path) for leaf in leaves if not scanning.is_numeric(leaf) or not leaf.nbytes]:
+        leaves = []
+        others = []
+        for leaf in self._leaves:
+            if self._repeats_obs(leaf) and images.is_image(leaf):
+                continue
+            if scanning.is_numeric(leaf) and leaf.nbytes:
+                leaves.append(leaf)
+            else:
+                others.append("/".join(leaf.path))
+        if others:
             self.notes.append(f"Only real numbers have statistics, so there are none of {listed(others)}")
-        leaves = [leaf for leaf in leaves if scanning.is_numeric(leaf) and leaf.nbytes]
         if len(leaves) > _MOST_FIELDS:
             self.notes.append(f"Shows {_MOST_FIELDS} of the {len(leaves):,} fields. Choose others with --fields")
         scans = []
         for leaf in leaves[:_MOST_FIELDS]:
             most = _IMAGE_NUMBERS if leaf.dtype == np.uint8 and images.is_image(leaf) else _FIELD_NUMBERS
-            scans.append(scan := scanning.Scan(leaf, self._ids, self._source.sweep).thinned(most))
+            scan = scanning.Scan(leaf, self._ids, self._source.sweep).thinned(most)
             if len(scan.ids) < self.steps:
                 self.notes.append(f"{'/'.join(leaf.path)!r} is judged by {len(scan.ids):,} evenly spaced steps")
+            scans.append(scan)
         return scans
 
-    def _field(self, leaf: Leaf, shape: tuple[int, ...], review: FieldReview) -> dict[str, Any]:
+    def _field(self, scan: scanning.Scan, review: FieldReview) -> dict[str, Any]:
+        leaf = scan.leaf
         figures = np.stack([np.ravel(review.statistics[name]) for name in scanning.FIGURES], axis=1)
-        names = [f"[{', '.join(map(str, at))}]" if at else "" for at in np.ndindex(shape)]
-        if math.prod(shape) > MOST_LINES:
+        names = [f"[{', '.join(map(str, at))}]" if at else "" for at in np.ndindex(scan.shape)]
+        if math.prod(scan.shape) > MOST_LINES:
             self.notes.append(
                 f"{review.key!r} drifts as one line, and {MOST_LINES} of its {len(names):,} elements are listed"
             )
+        description = f"{casting.name_of(leaf.dtype)} {leaf.shape}"
         return {
             "key": review.key,
-            "type": f"{casting.name_of(leaf.dtype)} {leaf.shape}" + ", by channel" * images.is_image(leaf),
+            "type": f"{description}, by channel" if images.is_image(leaf) else description,
             "elements": names[:MOST_LINES],
             "figures": figures[:MOST_LINES],
             "drift": review.drift,
         }
 
+    def _frame_rate(self, meta: dict[str, Any]) -> float:
+        fps = self._fps or meta.get("fps")
+        if isinstance(fps, int | float) and not isinstance(fps, bool) and 0.01 <= fps <= 1000:
+            return fps
+        return _DEFAULT_FPS
+
     def content(self) -> dict[str, Any]:
-        played, scans = self._played(), self._scans() if self.steps else []
-        players = Players(self._source.sweep, self._leaves, [ids for *_, ids in played], self.notes)
+        played = self._played_by_default() if self._runs is None else self._chosen_to_play(self._runs)
+        scans = self._scans() if self.steps else []
+        players = Players(self._source.sweep, self._leaves, [episode.ids for episode in played], self.notes)
         advance = scanning.advancing([*scans, *players.scans], self._progress)
         reviews = [FieldReview(scan, advance) for scan in scans]
-        state, has_obs = self._source.store.manifest, any(leaf.path[0] == "obs" for leaf in self._leaves)
         shown = [
-            (scan, r) for scan, r in zip(scans, reviews, strict=True) if not has_obs or scan.leaf.path[0] != "next_obs"
+            (scan, review) for scan, review in zip(scans, reviews, strict=True) if not self._repeats_obs(scan.leaf)
         ]
-        fps = self._fps or state.meta.get("fps")
+        store = self._source.store
+        meta = store.manifest.meta
+        shown_meta = list(meta.items())[:_MOST_META]
         return {
-            "name": posixpath.basename(self._source.store.location),
-            "path": self._source.store.location,
+            "name": posixpath.basename(store.location),
+            "path": store.location,
             "steps": self.steps,
-            "envs": len(np.unique(self._ledger.env)),
-            "fps": fps if type(fps) in (int, float) and 0.01 <= fps <= 1000 else 30,  # type: ignore[operator]
-            **summary.of_episodes(self._ledger),
-            "meta": [
-                [_shortened(name), _shortened(_text(value), 200)] for name, value in list(state.meta.items())[:40]
-            ],
+            "envs": len(np.unique(self._table.env)),
+            "fps": self._frame_rate(meta),
+            **summary.of_episodes(self._table),
+            "meta": [[_shortened(name), _shortened(_text(value), _META_CHARACTERS)] for name, value in shown_meta],
             "findings": [finding.text for finding in findings_of(reviews)],
             "curves": self._curves(),
-            "table": self._table([number for number, *_ in played]),
-            "fields": [self._field(scan.leaf, scan.shape, review) for scan, review in shown],
-            "players": [{"number": n, "why": why, **players.of(ids, advance)} for n, why, ids in played],
+            "table": self._rows([episode.number for episode in played]),
+            "fields": [self._field(scan, review) for scan, review in shown],
+            "players": [{"number": number, "why": why, **players.of(ids, advance)} for number, why, ids in played],
             "notes": self.notes,
         }
