@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from operator import getitem, itemgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from mmreplay.errors import AbsentError, ArgumentError, NoFieldError
 from mmreplay.values import bfloat16, checks, trees
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 _NUMPY = (np.ndarray, np.generic)
 _OF_SEQUENCES = ("valid", "is_first", "anchors")
 _FACTS = ("ids", "weights", "discounts", *_OF_SEQUENCES)
+
+_torch_pytrees: set[type] = set()  # the classes that PyTorch has been told of
+_registering = threading.Lock()
 
 
 def is_text(value: Any) -> bool:
@@ -68,6 +76,8 @@ class _Fact(_Field):
         return batch._facts[self._name]
 
 
+# Lightning casts the tensors of a dataclass where they are. Any other mapping it makes anew, from the items alone.
+@dataclass(init=False, repr=False, eq=False)
 class Batch(Mapping[str, Any]):
     """A mapping from field names to arrays (or to dicts of arrays), which owns its memory.
 
@@ -80,6 +90,9 @@ class Batch(Mapping[str, Any]):
     """
 
     __slots__ = ("_facts", "_fields", "_weight_scale")
+
+    _fields: dict[str, Any]
+    _facts: dict[str, Any]
 
     obs = _Field()
     action = _Field()
@@ -163,9 +176,9 @@ class Batch(Mapping[str, Any]):
             device: Where the tensors go.
             dtypes: Torch dtypes by field name, or by nested key, to cast to on the device, after the transfer. The
                 entry for ``"obs"`` covers ``"next_obs"`` too.
-            float64: Keep float64, which otherwise becomes float32.
+            float64: Keep float64, which otherwise becomes float32. That is too coarse for timestamps.
         """
-        torch = sys.modules.get("torch") or checks.require("torch", "torch")
+        torch = _torch()
         moves = str(device) != "cpu"
 
         def convert(value: Any, dtype: Any = None) -> Any:
@@ -197,6 +210,74 @@ class Batch(Mapping[str, Any]):
         facts = convert({**self._facts, "weights": self.weights})
         return Batch(fields, facts)
 
+    def _with_tensors(self, change: Callable[[Any], Any]) -> Self:
+        """A batch with ``change`` made to every tensor. NumPy arrays first become tensors, as in ``to_torch``."""
+        torch = _torch()
+
+        def convert(value: Any) -> Any:
+            if isinstance(value, _NUMPY) and not is_text(value):
+                value = as_tensor(np.asarray(value))
+                if value.dtype is torch.float64:
+                    value = value.float()
+            return change(value) if isinstance(value, torch.Tensor) else value
+
+        return type(self)(trees.apply(convert, self._fields), trees.apply(convert, all_facts(self)))
+
+    def to(self, device: Any, non_blocking: bool = False) -> Self:
+        """A batch of tensors on a device, with ``ids``, ``weights`` and the like. Lightning and Accelerate call this.
+
+        Tensors keep their dtypes, and arrays become tensors as in ``to_torch``.
+
+        Args:
+            device, non_blocking: As for a tensor's ``to``.
+        """
+        if isinstance(device, _torch().dtype):
+            raise ArgumentError(f"device: got {device}, expected a device. To cast fields, use to_torch(dtypes=...)")
+        return self._with_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        """A batch of tensors in pinned memory, with ``ids``, ``weights`` and the like. A DataLoader calls this."""
+        return self._with_tensors(lambda tensor: tensor.pin_memory())
+
+
+def _torch() -> Any:
+    """PyTorch, once it knows a batch as a pytree."""
+    torch = sys.modules.get("torch") or checks.require("torch", "torch")
+    if Batch not in _torch_pytrees:
+        register_torch_pytree(Batch)
+    return torch
+
+
+def register_torch_pytree(kind: type[Batch]) -> None:
+    """Its leaves are the fields, text included, and then the facts. PyTorch must have been imported."""
+    pytree = sys.modules["torch.utils._pytree"]
+
+    def flatten(batch: Batch) -> tuple[list[Any], Any]:
+        facts = all_facts(batch)
+        names = (tuple(batch._fields), tuple(facts))
+        return [*batch._fields.values(), *facts.values()], names
+
+    def flatten_with_keys(batch: Batch) -> tuple[list[tuple[Any, Any]], Any]:
+        values, names = flatten(batch)
+        field_names, fact_names = names
+        keys = [*map(pytree.MappingKey, field_names), *map(pytree.GetAttrKey, fact_names)]
+        return list(zip(keys, values, strict=True)), names
+
+    def unflatten(children: Iterable[Any], names: Any) -> Batch:
+        field_names, fact_names = names
+        values = list(children)
+        fields = dict(zip(field_names, values[: len(field_names)], strict=True))
+        facts = dict(zip(fact_names, values[len(field_names) :], strict=True))
+        return kind(fields, facts)
+
+    with _registering:
+        if kind not in _torch_pytrees:
+            name = f"{kind.__module__}.{kind.__name__}"
+            pytree.register_pytree_node(
+                kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys
+            )
+            _torch_pytrees.add(kind)
+
 
 class Weights(NamedTuple):
     scaled: np.ndarray  # so that the largest is 1
@@ -208,14 +289,22 @@ def facts_of(batch: Batch) -> dict[str, Any]:
     return batch._facts
 
 
+def all_facts(batch: Batch) -> dict[str, Any]:
+    """A new dict of them, with the weights even if nothing has asked for those yet, and in order of name."""
+    facts = {**batch._facts, "weights": batch.weights}
+    return {name: facts[name] for name in sorted(facts)}
+
+
 def set_weights(batch: Batch, weights: Weights) -> Batch:
     batch._facts["weights"] = weights.scaled
     batch._weight_scale = weights.log_largest
     return batch
 
 
-def first_row(batch: Batch) -> Batch:
-    return Batch(trees.apply(itemgetter(0), batch._fields), trees.apply(itemgetter(0), batch._facts))
+def take_rows(batch: Batch, rows: int | np.ndarray) -> Batch:
+    """One number alone gives a batch with no batch axis."""
+    take = itemgetter(rows)
+    return Batch(trees.apply(take, batch._fields), trees.apply(take, batch._facts))
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:

@@ -28,9 +28,12 @@ class Mix:
         self._stores = list(stores)
         self._shares = checked_shares(shares, len(stores))
         self._rng = checks.generator(seed)
-        self._readers = [reader_of(store.view(seed=int(self._rng.integers(2**63)))) for store in stores]
-        for reader in self._readers:
+        self._readers: list[StepReader] = []
+        for store in stores:
+            its_seed = int(self._rng.integers(2**63))
+            reader = reader_of(store.view(seed=its_seed))
             reader.in_mix = True
+            self._readers.append(reader)
         self._likeness = Likeness()
         interruptions.watch(self, Mix._after_fork)
 
@@ -45,16 +48,21 @@ class Mix:
             return [partial(self._readers[number].draw_ahead, count, **options) for number, count in pairs]
 
         sizes = drawable([reader.count() for reader in self._readers], options)
-        replace = options.get("replace", True)
-        schemas = [(reader.store.location, reader.store.schema) for reader in self._readers]
-        self._likeness.check([(location, schema) for location, schema in schemas if schema is not None], options)
-        numbers, drafts = draw(self._rng, batch_size, sizes, self._shares, checks.flag("replace", replace), start)
+        schemas = []
+        for reader in self._readers:
+            schema = reader.store.schema
+            if schema is not None:
+                schemas.append((reader.store.location, schema))
+        self._likeness.check(schemas, options)
+        replace = checks.flag("replace", options.get("replace", True))
+        numbers, drafts = draw(self._rng, batch_size, sizes, self._shares, replace, start)
         return drafts, partial(join, numbers)
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
         """Draw ``batch_size`` transitions over all the stores, with the ``options`` of ``ReplayBuffer.sample``."""
-        drafts, joined = self._plan(batch_size, drawing_options(options)())
-        return joined([draft.finish() for draft in drafts])
+        current = drawing_options(options)
+        drafts, join_parts = self._plan(batch_size, current())
+        return join_parts([draft.finish() for draft in drafts])
 
     def sample_sequences(self, batch_size: int, length: int, **options: Any) -> Batch:
         """Draw ``batch_size`` windows of ``length`` steps, with the ``options`` of a buffer's ``sample_sequences``."""
@@ -74,8 +82,10 @@ class Mix:
         """Send ``priorities`` to the stores of a batch's ``ids``. Stores without ``alpha`` are skipped."""
         numbers, local = self.locate(ids)
         values = checked_priorities(priorities, numbers.shape).reshape(numbers.shape)
-        stores = dict(enumerate(reader.store for reader in self._readers))
-        prioritized = {number: store for number, store in stores.items() if store.manifest.alpha is not None}
+        prioritized = {}
+        for number, reader in enumerate(self._readers):
+            if reader.store.manifest.alpha is not None:
+                prioritized[number] = reader.store
         if not prioritized:
             raise ArgumentError("no store in the mix is prioritized. Open them with ReplayBuffer(..., alpha=0.6)")
         updates = []
@@ -101,7 +111,8 @@ class Mix:
             is_its = numbers.reshape(-1) == number
             its_ids = local.reshape(-1)[is_its]
             editor.check_issued(its_ids)
-            updates.append(partial(editor.update, its_ids, {path: rows[is_its] for path, rows in conformed.items()}))
+            its_values = {path: rows[is_its] for path, rows in conformed.items()}
+            updates.append(partial(editor.update, its_ids, its_values))
         for update in updates:
             update()
 
@@ -116,6 +127,10 @@ class Mix:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mix, (self._stores, self._shares, None)
+
+
+def has_shares(mix: Mix) -> bool:
+    return mix._shares is not None  # noqa: SLF001
 
 
 def readers_of(sampled: View | Mix) -> list[StepReader]:

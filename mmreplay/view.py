@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -16,11 +16,15 @@ from mmreplay.sampling.drafts import chosen
 from mmreplay.sampling.hindsight import Hindsight
 from mmreplay.sampling.history import History
 from mmreplay.sampling.ids import as_ids
-from mmreplay.sampling.prefetch import Prefetcher
+from mmreplay.sampling.prefetch import Planned, Prefetcher
 from mmreplay.sampling.step_reader import Scope, StepReader
 from mmreplay.store import Progress, StoreReader
 from mmreplay.values import checks, trees
 from mmreplay.values.priorities import checked_priorities
+
+# The options of an epoch that only one kind of batch has.
+_OF_TRANSITIONS = ("n_step", "gamma", "history")
+_OF_WINDOWS = ("length", "before", "stride", "pad", "cross_episodes", "complete")
 
 
 class _Type(NamedTuple):
@@ -58,7 +62,8 @@ class View:
         found: dict[str, tuple[np.dtype, tuple[int, ...]]] = {}
         for leaf in sorted(leaves, key=lambda leaf: len(leaf.path)):  # A key with that very name comes first.
             found.setdefault("/".join(leaf.path), _Type(leaf.dtype, leaf.shape))
-        return {key: found[key] for key in ("/".join(leaf.path) for leaf in leaves)}
+        keys_in_order = ["/".join(leaf.path) for leaf in leaves]
+        return {key: found[key] for key in keys_in_order}
 
     def _repr_html_(self) -> str:
         return notebook.store_html(repr(self).strip("<>"), self._reader)
@@ -215,9 +220,10 @@ class View:
             progress: Called now and then with the work done, and all that there is.
         """
         self._store.check_open()
-        schema, ids = self._store.schema, self._reader.ids()
-        leaves = [leaf for leaf in chosen(schema, fields) if scanning.is_numeric(leaf)] if schema else []
-        scans = [scanning.Scan(leaf, ids, self._reader.sweep) for leaf in leaves]
+        schema = self._store.schema
+        ids = self._reader.ids()
+        leaves = chosen(schema, fields) if schema else ()
+        scans = [scanning.Scan(leaf, ids, self._reader.sweep) for leaf in leaves if scanning.is_numeric(leaf)]
         advance = scanning.advancing(scans, progress)
         return trees.build((scan.leaf.path, scanning.statistics(scan, advance)) for scan in scans)
 
@@ -267,23 +273,20 @@ class View:
         """
         size = checks.whole("batch_size", batch_size, 1)
         drop_last = checks.flag("drop_last", drop_last)
-        step: dict[str, Any] = {"n_step": n_step, "gamma": gamma, "history": history}
-        window: dict[str, Any] = {
+        options = {
+            "n_step": n_step,
+            "gamma": gamma,
+            "history": history,
+            "fields": fields,
+            "recent": recent,
+            "length": length,
             "before": before,
             "stride": stride,
             "pad": pad,
             "cross_episodes": cross_episodes,
             "complete": complete,
         }
-        if length is None:
-            used, unused, why = step, window, "without length"
-        else:
-            used, unused, why = {**window, "length": length}, step, "with length"
-        defaults = View.epoch.__kwdefaults__ or {}
-        for name, value in unused.items():
-            if not np.array_equal(value, defaults[name]):
-                raise ArgumentError(f"{name}: got {value!r}, which has no effect {why}")
-        return self._reader.epoch(size, drop_last, recent, fields=fields, **used)
+        return self._reader.epoch(size, drop_last, **epoch_options(options))
 
     def prefetch(self, batch_size: int, *, depth: int = 2, **options: Any) -> Prefetcher:
         """An endless iterator of batches, which a background thread decodes.
@@ -296,7 +299,12 @@ class View:
         """
         size = checks.whole("batch_size", batch_size, 1)
         current = drawing_options(options)
-        return Prefetcher(lambda: ([self._reader.draw_ahead(size, **current())], itemgetter(0)), depth)
+
+        def plan() -> Planned:
+            draft = self._reader.draw_ahead(size, **current())
+            return [draft], itemgetter(0)  # The one draft's batch is the whole batch.
+
+        return Prefetcher(plan, depth)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles as a view of a reader, with a fresh seed."""
@@ -320,11 +328,38 @@ def store_of(view: View) -> StoreReader:
     return reader_of(view).store
 
 
+def _check_names(options: Iterable[str], known: Collection[str]) -> None:
+    for name in options:
+        if name not in known:
+            raise ArgumentError(f"got the option {name!r}, expected some of {', '.join(known)}")
+
+
 def drawing_options(options: dict[str, Any]) -> Callable[[], dict[str, Any]]:
     """Check the names of the options of a draw, and return a function that gives all of them for the next batch."""
-    defaults = (View.sample_sequences if "length" in options else View.sample).__kwdefaults__ or {}
-    for name in options:
-        if name not in defaults and name != "length":
-            raise ArgumentError(f"got the option {name!r}, expected some of {', '.join(defaults)}")
+    method = View.sample_sequences if "length" in options else View.sample
+    defaults = method.__kwdefaults__ or {}
+    _check_names([name for name in options if name != "length"], defaults)
     full = defaults | options
-    return lambda: {**full, "beta": full["beta"]()} if callable(full["beta"]) else full
+
+    def for_next_batch() -> dict[str, Any]:
+        if callable(full["beta"]):
+            return {**full, "beta": full["beta"]()}
+        return full
+
+    return for_next_batch
+
+
+def epoch_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the options that choose and shape an epoch's steps: all those for transitions, or all those for windows."""
+    defaults = dict(View.epoch.__kwdefaults__ or {})
+    del defaults["drop_last"]
+    _check_names(options, defaults)
+    full = {**defaults, **options}
+    has_length = full["length"] is not None
+    unused = _OF_TRANSITIONS if has_length else _OF_WINDOWS
+    for name in unused:
+        value = full.pop(name)
+        if not np.array_equal(value, defaults[name]):
+            why = "with length" if has_length else "without length"
+            raise ArgumentError(f"{name}: got {value!r}, which has no effect {why}")
+    return full

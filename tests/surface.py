@@ -48,8 +48,8 @@ def public_objects():
 
 def is_made_by_callers(name):
     """Other classes come only from calls, so their constructors are not public."""
-    made = ("ReplayBuffer", "HerReplayBuffer", "History", "Hindsight", "ReplayDataset", "Storage", "DamageError")
-    return name.split(".")[-1] in made
+    made = ("ReplayBuffer", "HerReplayBuffer", "History", "Hindsight", "Storage", "DamageError")
+    return name.split(".")[-1] in (*made, "ReplayDataset", "StepDataset")
 
 
 def library(objects):

@@ -5,9 +5,9 @@ Its leaves are the numeric fields, and the facts of the draw such as ``weights``
 
 # ruff: noqa: E402
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from mmreplay.batch import Batch, facts_of, is_text
+from mmreplay.batch import Batch, all_facts, is_text
 from mmreplay.values import checks, trees
 
 checks.require("jax", "jax")
@@ -16,21 +16,31 @@ from jax import tree_util
 
 __all__: list[str] = []
 
-Names = tuple[tuple[trees.Path, ...], tuple[str, ...]]  # of the fields, and of the facts
+
+class _Names(NamedTuple):
+    """Of a batch's leaves: the fields come first, and then the facts."""
+
+    fields: tuple[trees.Path, ...]
+    facts: tuple[str, ...]
 
 
-def _flatten(batch: Batch) -> tuple[list[tuple[Any, Any]], Names]:
+def _flatten(batch: Batch) -> tuple[list[tuple[Any, Any]], _Names]:
     fields = {path: value for path, value in trees.walk(batch) if not is_text(value)}
-    facts = dict(sorted({**facts_of(batch), "weights": batch.weights}.items()))
-    leaves: list[tuple[Any, Any]] = [(tree_util.DictKey("/".join(path)), value) for path, value in fields.items()]
-    leaves += [(tree_util.GetAttrKey(name), value) for name, value in facts.items()]
-    return leaves, (tuple(fields), tuple(facts))
+    facts = all_facts(batch)
+    leaves: list[tuple[Any, Any]] = []
+    for path, value in fields.items():
+        leaves.append((tree_util.DictKey("/".join(path)), value))
+    for name, value in facts.items():
+        leaves.append((tree_util.GetAttrKey(name), value))
+    return leaves, _Names(tuple(fields), tuple(facts))
 
 
-def _unflatten(names: Names, leaves: Iterable[Any]) -> Batch:
-    (paths, facts), values = names, list(leaves)
-    fields = trees.build(zip(paths, values[: len(paths)], strict=True))
-    return Batch(fields, dict(zip(facts, values[len(paths) :], strict=True)))
+def _unflatten(names: _Names, leaves: Iterable[Any]) -> Batch:
+    values = list(leaves)
+    field_count = len(names.fields)
+    fields = trees.build(zip(names.fields, values[:field_count], strict=True))
+    facts = dict(zip(names.facts, values[field_count:], strict=True))
+    return Batch(fields, facts)
 
 
 tree_util.register_pytree_with_keys(Batch, _flatten, _unflatten)

@@ -36,6 +36,7 @@ class Sequences:
         self.total = self._before + self._length
         if self.total > capacity:
             raise ArgumentError(f"length: got {self.total:,} steps with the burn-in, over the capacity of {capacity:,}")
+        self._stop = window.get("stop")  # If given, no window reaches this id.
         self._pad = window["pad"]
         checks.one_of("pad", self._pad, "zero", "edge", None)
         self.reach = (self._before, self._length)  # how far back and ahead the test of an anchor looks
@@ -78,6 +79,8 @@ class Sequences:
     def _walk(self, bounds: np.ndarray | None, anchors: np.ndarray, length: int, *, backward: bool) -> np.ndarray:
         """The steps from each anchor on, with -1 from the first that is missing, out of bounds or dropped."""
         paths = self.contents.steps.walk(anchors, length, backward=backward, cross_episodes=self._cross)
+        if self._stop is not None:
+            paths[paths >= self._stop] = -1
         if bounds is not None:
             inside_so_far = np.logical_and.accumulate(contains(bounds, paths), axis=1)
             paths[~inside_so_far] = -1

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay.batch import Batch, first_row
+from mmreplay.batch import Batch, take_rows
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StateError
 from mmreplay.index.dropped import DroppedIds
 from mmreplay.kernel.interface import EPISODE
@@ -20,6 +20,7 @@ from mmreplay.runtime import interruptions
 from mmreplay.sampling.drafts import Draft
 from mmreplay.sampling.eligible import Eligible
 from mmreplay.sampling.episode_table import EpisodeTable, plan_episode_table
+from mmreplay.sampling.frozen import Frozen, freeze
 from mmreplay.sampling.hindsight import goal_steps
 from mmreplay.sampling.ids import as_ids, checked_recent, sorted_copy
 from mmreplay.sampling.samplers import Pool, Uniform, sampler_for
@@ -66,6 +67,13 @@ class Survey(NamedTuple):
     schema: Schema | None
     lineage: Lineage
     ids: np.ndarray | None  # if asked for: those of the steps, one episode after another
+
+
+def _check_pass(assembler: Assembler, pool: Pool, ids: np.ndarray) -> None:
+    if pool.test is not None and len(ids):
+        refused = ids[~pool.test(ids)]
+        if len(refused):
+            raise assembler.refusal(int(refused[0]))
 
 
 class StepReader:
@@ -240,12 +248,9 @@ class StepReader:
         checks.fits_memory("ids", len(flat), assembler.bytes_each)
         with self._core.lock:
             pool = assembler.pool(self._check_stored(assembler.contents, flat), self._bounds)
-            if pool.test is not None and len(flat):
-                refused = flat[~pool.test(flat)]
-                if len(refused):
-                    raise assembler.refusal(int(refused[0]))
+            _check_pass(assembler, pool, flat)
             draft = assembler.draft(pool, flat, self.rng)
-        return draft.finish() if array.ndim else first_row(draft.finish())
+        return draft.finish() if array.ndim else take_rows(draft.finish(), 0)
 
     def epoch(self, size: int, drop_last: bool, recent: Any, **options: Any) -> Iterator[Batch]:
         assembler = self._assembler(options)
@@ -277,6 +282,32 @@ class StepReader:
             ids = pool.keep(pool.steps.only_live(ids))
             self.check_meaning(lineage, ids)
             return assembler.draft(pool, ids, self.rng) if len(ids) >= least_size else None
+
+    def freeze(self, recent: Any, **options: Any) -> Frozen:
+        """The steps that ``epoch`` would visit now."""
+        assembler = self._assembler(options)
+        recent = checked_recent(recent)
+        with self._core.lock:
+            pool = assembler.pool(self._live_members(assembler.contents), self._bounds).newest(recent)
+            return freeze(pool, self._core.lineage, options.get("cross_episodes", False))
+
+    def get_frozen(self, frozen: Frozen, places: np.ndarray, **options: Any) -> Batch:
+        """Some of those, by the same options. No window or return gains a later step, or goes without a lost one."""
+        ids = frozen.ids_at(places)
+        assembler = self._assembler({**options, "stop": frozen.stored.stop})
+        checks.fits_memory("indices", len(ids), assembler.bytes_each)
+        with self._core.lock:
+            self._core.readable()
+            steps = assembler.contents.steps
+            frozen.check_same_store(self._core.location, steps, self._core.lineage)
+            steps.check_live(ids)
+            pool = assembler.pool(None, self._bounds)
+            if isinstance(assembler, Transitions):
+                _check_pass(assembler, pool, ids)
+            draft = assembler.draft(pool, ids, self.rng)
+            if isinstance(assembler, Sequences):
+                frozen.check_windows(pool, draft.ids, options["cross_episodes"])
+        return draft.finish()
 
     def sweep(self, leaf: Leaf, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For a pass over the store: those of these steps that are still stored, and their values to compute with."""

@@ -47,6 +47,7 @@ class Transitions:
         self._n_step = checks.whole("n_step", n_step, 1, contents.commit.capacity)
         self._gamma = None if gamma is None else checks.real("gamma", gamma, 0, 1)
         self._history = past.checked(more["history"])
+        self._stop = more.get("stop")  # If given, no return reaches this id.
         self._leaves = chosen(schema, fields)
         hindsight = more.get("hindsight")
         self._relabeller = None if hindsight is None else Relabeller(hindsight, contents, schema)
@@ -113,6 +114,8 @@ class Transitions:
         contents = self.contents
         relabeller = self._relabeller
         window = contents.steps.walk(ids, self._n_step)
+        if self._stop is not None:
+            window[window >= self._stop] = -1
         starts = np.arange(0, window.size, self._n_step)  # of each window, in all of them laid end to end
         found = dict(zip(self._of_window, contents.read(reading, self._of_window, window), strict=True))
         terminated = found[self._terminated] if self._terminated else np.zeros(window.shape, bool)

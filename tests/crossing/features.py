@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tests.crossing import events, internals, values
+from tests.crossing import datasets, events, internals, values
 from tests.crossing.internals import BLOCK_ROWS, CHUNK_ROWS, SHARD_ROWS
 
 
@@ -124,6 +124,7 @@ EVENTS = {
     "add a wide field": _added(values.wide),
     "add an image field": _added(values.image),
     "add a text field": _added(values.text),
+    "dataset": Event(datasets.make, lambda history: history.dataset is not None),
     "refresh": Event(events.refresh),
     "abandon": Event(events.abandon),
     "kill": Event(events.kill),

@@ -58,6 +58,7 @@ class History:
         self.updated = set()  # the ids of the steps that have been updated since
         self.snapshots = []
         self.restorable = []  # those of them that came from the present store
+        self.dataset = None  # the latest, until the store is rewritten
         self.path = self.new_path()
         self.model = Oracle(script.capacity, script.first_id)
         self.buffer = self._create()
@@ -197,6 +198,7 @@ class History:
         self.reader.close()
         self.path = path
         self.restorable = []
+        self.dataset = None
         self.note_rewrite()
         self.reader = mmreplay.open(path)
         self.seen = self.model.copy()
@@ -214,6 +216,10 @@ class History:
 
     def check(self):
         self.model.check_reads(self.buffer, self.rng)
+        if self.dataset is not None:
+            self.dataset.check_in_new_worker(self)
+            if self.dataset.rewrites != self.rewrites:
+                self.dataset = None
 
     def refresh(self):
         """The reader has kept the commit that it saw, and moves on to the newest."""
