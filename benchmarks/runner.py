@@ -18,6 +18,7 @@ MODULES = {
     **dict.fromkeys(["cameras", "recording"], "cameras"),
     **dict.fromkeys(["commits", "latents", "relabelling"], "editing"),
     "formats": "formats",
+    "loaders": "loaders",
 }
 
 

@@ -4,15 +4,20 @@ python examples/arm_cameras.py runs/arm
 """
 
 import argparse
-from itertools import pairwise
+from itertools import chain, islice, pairwise, repeat
 
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import mmreplay
+from mmreplay.integrations.torch import StepDataset
 
-SIZE, CHUNK, SPEED = 64, 8, 0.12
+SIZE = 64  # a frame's side, in pixels
+CHUNK = 8  # actions that the policy gives at once
+SPEED = 0.12  # the most that a joint turns in a step, in radians
+LEARNING_RATE = 3e-3
 
 
 class Arm:
@@ -24,31 +29,36 @@ class Arm:
 
     def reset(self):
         self.joints, self.pose = self.rng.uniform((-0.6, 0.5), (1.2, 2.2), (2, 2))
-        self.ball, self.steps = self.points(self.pose)[-1], 0
+        self.ball = self.points(self.pose)[-1]
+        self.steps = 0
         return self.observe()
 
     def points(self, joints):
+        """The base, the elbow and the tip."""
         angles = np.cumsum(joints)
-        return np.cumsum([[0, 0], *np.stack([np.cos(angles), np.sin(angles)], axis=1) / 2], axis=0)
+        links = np.stack([np.cos(angles), np.sin(angles)], axis=1) / 2
+        return np.cumsum([[0, 0], *links], axis=0)
 
     def camera(self, centre, reach):
-        world, points = centre + reach * self.pixels, self.points(self.joints)
+        world = centre + reach * self.pixels
         image = 90 + 25 * np.sin(6 * world[..., :1]) * np.sin(6 * world[..., 1:]) + np.zeros(3)
-        for start, end in pairwise(points):
+        for start, end in pairwise(self.points(self.joints)):
             along = np.clip((world - start) @ (end - start) * 4, 0, 1)[..., None]
             image[np.linalg.norm(world - start - along * (end - start), axis=-1) < 0.05] = 60, 110, 230
         image[np.linalg.norm(world - self.ball, axis=-1) < 0.09] = 240, 40, 40
         return (image + self.rng.normal(0, 3, image.shape)).clip(0, 255).astype(np.uint8)  # with sensor noise
 
     def observe(self):
-        top, wrist = self.camera(np.array([0.3, 0.3]), 0.9), self.camera(self.points(self.joints)[-1], 0.5)
+        top = self.camera(np.array([0.3, 0.3]), 0.9)
+        wrist = self.camera(self.points(self.joints)[-1], 0.5)
         return {"top": top, "wrist": wrist, "joints": self.joints.astype(np.float32)}
 
     def expert(self):
         return np.clip((self.pose - self.joints) / SPEED / 2, -1, 1).astype(np.float32)
 
     def step(self, action):
-        self.joints, self.steps = self.joints + SPEED * np.clip(action, -1, 1), self.steps + 1
+        self.joints = self.joints + SPEED * np.clip(action, -1, 1)
+        self.steps += 1
         touched = np.linalg.norm(self.points(self.joints)[-1] - self.ball) < 0.09
         return self.observe(), touched, self.steps == 40 and not touched
 
@@ -65,7 +75,8 @@ class Policy(nn.Module):
 
     def forward(self, obs):
         maps = self.eyes(torch.cat([obs["top"], obs["wrist"]], -1).permute(0, 3, 1, 2) / 32 - 3)
-        weights, axis = maps.flatten(2).softmax(-1).view(maps.shape), torch.linspace(-1, 1, maps.shape[-1])
+        weights = maps.flatten(2).softmax(-1).view(maps.shape)
+        axis = torch.linspace(-1, 1, maps.shape[-1])
         keypoints = [weights.sum(2) @ axis, weights.sum(3) @ axis]  # where each feature is strongest
         return self.head(torch.cat([*keypoints, obs["joints"]], 1)).view(-1, CHUNK, 2)
 
@@ -73,7 +84,8 @@ class Policy(nn.Module):
 def record(buffer, episodes):
     arm = Arm(seed=buffer.ids.stop)
     for _ in range(episodes - len(buffer.episodes())):
-        obs, touched, timed_out = arm.reset(), False, False
+        obs = arm.reset()
+        touched = timed_out = False
         while not (touched or timed_out):
             action = arm.expert()
             next_obs, touched, timed_out = arm.step(action + arm.rng.normal(0, 0.2, 2))  # so that it shows recoveries
@@ -83,28 +95,32 @@ def record(buffer, episodes):
 
 def train(buffer, updates):
     policy = Policy()
-    optimizer = torch.optim.Adam(policy.parameters(), 3e-3)
+    optimizer = torch.optim.Adam(policy.parameters(), LEARNING_RATE)
     fields = {"obs": slice(0, 1), "action": None}  # One frame of each camera is decoded, and all the actions are read.
-    with buffer.prefetch(64, length=CHUNK, fields=fields) as batches:
-        for update in range(updates):
-            batch = next(batches).to_torch()
-            errors = policy({key: value[:, 0] for key, value in batch.obs.items()}) - batch.action
-            optimizer.param_groups[0]["lr"] = 3e-3 * (1 - update / updates)
-            optimizer.zero_grad()
-            errors[batch.valid].square().mean().backward()
-            optimizer.step()
+    loader = DataLoader(StepDataset(buffer, length=CHUNK, fields=fields), batch_size=64, shuffle=True)
+    epochs = chain.from_iterable(repeat(loader))
+    for update, batch in enumerate(islice(epochs, updates)):
+        obs = {key: value[:, 0] for key, value in batch["obs"].items()}
+        errors = policy(obs) - batch["action"]
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - update / updates)
+        optimizer.zero_grad()
+        errors[batch["valid"]].square().mean().backward()
+        optimizer.step()
     return policy
 
 
 @torch.no_grad()
 def success_rate(policy, episodes=50):
-    arm, successes = Arm(seed=10**9), 0
+    arm = Arm(seed=10**9)
+    successes = 0
     for _ in range(episodes):
-        obs, touched, timed_out, plan = arm.reset(), False, False, []
+        obs = arm.reset()
+        touched = timed_out = False
+        plan = []
         while not (touched or timed_out):
-            plan = plan or list(
-                policy({key: torch.from_numpy(value)[None] for key, value in obs.items()})[0, :4].numpy()
-            )
+            if not plan:
+                (actions,) = policy({key: torch.from_numpy(value)[None] for key, value in obs.items()})
+                plan = list(actions[: CHUNK // 2].numpy())  # It looks again halfway through.
             obs, touched, timed_out = arm.step(plan.pop(0))
         successes += touched
     return successes / episodes
@@ -123,5 +139,6 @@ if __name__ == "__main__":
         buffer.commit()
         summary = mmreplay.inspect(buffer.path)
         print(f"{len(buffer):,} steps take {summary['disk_bytes'] / 1e6:.1f} MB, not {summary['raw_bytes'] / 1e6:.1f}")
-        before, after = success_rate(Policy()), success_rate(train(buffer, options.updates))
+        before = success_rate(Policy())
+        after = success_rate(train(buffer, options.updates))
     print(f"touches the ball in {after:.0%} of episodes; untrained, in {before:.0%}")
