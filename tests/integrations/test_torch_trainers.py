@@ -208,7 +208,7 @@ def fit_on_two_ranks(lightning, loader, meeting):
         torch.distributed.init_process_group = lambda *arguments, **options: start_group(
             *arguments, **options | ranks.meeting_at(meeting)
         )
-        lightning.seed_everything(0, workers=True)
+        lightning.seed_everything(0)
         seen = fit(lightning, loader, strategy="ddp", devices=ranks.RANKS)
         torch.distributed.barrier()
         return copy.deepcopy(seen)  # out of the workers' shared memory
