@@ -9,7 +9,8 @@ PARTS = (
     "crossing",  # random histories against the list model
     "cuts",  # a power cut at every point
     "recovery",  # a cut in the recovery from one, and each fsync removed
-    "calls",  # each system call fails
+    "calls",  # each system call of a writer fails
+    "tools",  # the same, for snapshots and the whole-store tools
     "damage",  # each file is damaged
     "interrupts",  # at each line of an add, a commit or a refresh
     "edits",  # the same, for each edit

@@ -169,7 +169,11 @@ def in_lock_step(monkeypatch):
     monkeypatch.setattr(Worker, "submit", submit_and_wait)
 
 
-@pytest.mark.parametrize("phase", PHASES)
+def in_its_soak_part(phase):
+    return pytest.param(phase, marks=pytest.mark.soak_part("calls" if phase in ("create", "add", "edit") else "tools"))
+
+
+@pytest.mark.parametrize("phase", [in_its_soak_part(phase) for phase in PHASES])
 def test_each_call_fails(phase, tmp_path, depth, in_lock_step):
     trial = Trial(tmp_path / "prepared", PHASES[phase])
     calls = trial.run(tmp_path)
