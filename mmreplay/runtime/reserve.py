@@ -18,6 +18,15 @@ def _claim(size: int) -> mmap.mmap:
         raise MemoryError from error
 
 
+def has_room(size: int) -> bool:
+    """Whether this many more bytes could be allocated now."""
+    try:
+        _claim(size).close()
+    except MemoryError:
+        return False
+    return True
+
+
 class Reserve:
     def __init__(self) -> None:
         self._regions: list[mmap.mmap] = []
@@ -45,11 +54,8 @@ class Reserve:
 
     def give_up_if_needed(self) -> None:
         """Before a commit. It is better not to run out at all, since compiled libraries may not survive that."""
-        if self.is_held:
-            try:
-                _claim(sum(map(len, self._regions))).close()
-            except MemoryError:
-                self.give_up()
+        if self.is_held and not has_room(sum(map(len, self._regions))):
+            self.give_up()
 
     def run(self, work: Callable[[], Result]) -> Result:
         """Do work that can be repeated. If memory runs out, give up the reserve and try once more."""

@@ -6,6 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 
+from mmreplay.runtime.reserve import has_room
+
+# glibc ends the process if a new thread finds no memory for a library's thread-local data. So this is ample.
+_ROOM_FOR_A_THREAD = 256 << 20
+
 
 class Role(Enum):
     WRITER = "writer"  # encodes, writes and deletes
@@ -44,7 +49,8 @@ def start_if_possible(role: Role, work: Callable[[], object]) -> None:
     ``Thread.start`` would wait for ever for a thread that runs out of memory before its first line.
     """
     with suppress(RuntimeError, MemoryError):
-        _thread.start_new_thread(_run_as, (role, work))
+        if has_room(_ROOM_FOR_A_THREAD):
+            _thread.start_new_thread(_run_as, (role, work))
 
 
 def current_role() -> Role | None:
