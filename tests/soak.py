@@ -13,7 +13,8 @@ PARTS = (
     "tools",  # the same, for snapshots and the whole-store tools
     "damage",  # each file is damaged
     "interrupts",  # at each line of an add, a commit or a refresh
-    "edits",  # the same, for each edit
+    "updates",  # the same, for an update
+    "edits",  # and for the other edits
     "memory",  # it runs out, at each of many caps
     "fuzz",  # garbled chunks, indexes and manifests
     "stress",  # kills, readers and threads, in real time

@@ -58,8 +58,12 @@ def run(root, name, how, place=()):
     return trap, model is models[1]
 
 
+def in_its_soak_part(name):
+    return pytest.param(name, marks=pytest.mark.soak_part("updates" if "update" in name else "edits"))
+
+
 @pytest.mark.parametrize("how", ["interrupt", "commit", "read"])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", [in_its_soak_part(name) for name in CALLS])
 def test_at_each_line(name, how, tmp_path, path, depth):
     places = run(path, name, how)[0].places(depth(1, 1 if how == "read" else 3))
 
