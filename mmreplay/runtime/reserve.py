@@ -30,18 +30,22 @@ def has_room(size: int) -> bool:
 class Reserve:
     def __init__(self) -> None:
         self._regions: list[mmap.mmap] = []
-        self.is_in_use = False  # It has been given up, so the memory that is free is for the next commit alone.
+        self._was_given_up = False
 
     @property
     def is_held(self) -> bool:
         return bool(self._regions)
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether the memory that is free is for the next commit alone, as it is not before the first ``keep``."""
+        return self._was_given_up and not self.is_held
 
     def keep(self, more_bytes: int) -> None:
         """Hold the usual amount and this much more. Raises MemoryError, and then still holds what it did."""
         lacking = _BASE_BYTES + more_bytes - sum(map(len, self._regions))
         if lacking > 0:
             self._regions.append(_claim(lacking + max(_LEAST_GROWTH, more_bytes // 4)))
-        self.is_in_use = False
 
     def check(self) -> None:
         """Before taking more memory in a call that began with ``keep``, since the worker may have run out meanwhile."""
@@ -49,7 +53,7 @@ class Reserve:
             raise MemoryError
 
     def give_up(self) -> None:
-        self.is_in_use = True
+        self._was_given_up = True
         self._regions = []
 
     def give_up_if_needed(self) -> None:

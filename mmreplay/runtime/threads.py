@@ -43,14 +43,17 @@ def start(role: Role, work: Callable[[], object]) -> threading.Thread:
     return thread
 
 
-def start_if_possible(role: Role, work: Callable[[], object]) -> None:
-    """For work that the caller can also do itself, and that may come up when memory is short. It may never begin.
+def start_if_possible(role: Role, work: Callable[[], object]) -> bool:
+    """For work that the caller can also do itself, and that may come up when memory is short.
 
+    Returns whether a thread was made. Even then the work may never begin.
     ``Thread.start`` would wait for ever for a thread that runs out of memory before its first line.
     """
     with suppress(RuntimeError, MemoryError):
         if has_room(_ROOM_FOR_A_THREAD):
             _thread.start_new_thread(_run_as, (role, work))
+            return True
+    return False
 
 
 def current_role() -> Role | None:

@@ -55,9 +55,9 @@ class Cleaner:
         if not self._waiting.empty():
             return
         if not self._has_thread:
-            threads.start_if_possible(threads.Role.CLEANER, self._run)  # Otherwise the caller does what is urgent.
-            self._has_thread = True
-        self._waiting.put(work)
+            self._has_thread = threads.start_if_possible(threads.Role.CLEANER, self._run)
+        if self._has_thread:  # Otherwise the caller does the work once it is urgent.
+            self._waiting.put(work)
 
     def _run(self) -> None:
         while (work := self._waiting.get()) is not None:

@@ -13,6 +13,7 @@ from mmreplay import kernel
 from mmreplay.disk import fs
 from mmreplay.disk.stored import FULL
 from mmreplay.fields.updatable import garbage, uncommitted
+from mmreplay.runtime import threads
 from mmreplay.store import cleaner, folder
 from mmreplay.store.core import core_of
 from tests.durability.processes import Child, share_out
@@ -123,6 +124,31 @@ def test_no_rows_are_held_while_the_disk_has_two_commits(run, path, monkeypatch)
         committing.join()
     run.until_held()
     assert files and turns_in(run.buffer) == run.turns.tolist()
+
+
+def test_updates_go_on_once_memory_is_back(path, monkeypatch):
+    """Each update finds that the reserve was given up, some with garbage to collect before they take it back."""
+    monkeypatch.setattr(garbage, "_LARGE_BYTES", 1 << 40)
+    run = Run(path)
+    for _ in range(30):
+        run.field.heap.output.worker.reserve.give_up()
+        run.update()
+    run.update(2)
+    assert run.field.log.space_amplification() < 1.5
+    run.buffer.close()
+    assert turns_in(mmreplay.open(path)) == run.turns.tolist()
+
+
+def test_the_cleaner_starts_once_there_is_room_for_it(path, monkeypatch):
+    run, has_run = Run(path), threading.Event()
+    host = cleaner.Cleaner(core_of(run.buffer._store))
+    with monkeypatch.context() as patch:
+        patch.setattr(threads, "has_room", lambda size: False)
+        host.in_background(has_run.set)
+    host.in_background(has_run.set)
+    assert has_run.wait(10)
+    host.stop()
+    run.buffer.close()
 
 
 def test_steps_come_and_go_meanwhile(run, path):

@@ -30,6 +30,8 @@ class GarbageCollector:
         amplification = log.space_amplification()
         if amplification <= _BACKGROUND_AMPLIFICATION:
             return
+        if log.heap.output.worker.reserve.is_in_use:  # No row can be moved until the change that follows has it back.
+            return
         is_large = self._leaf.nbytes * (log.steps.stop - log.steps.start) >= _LARGE_BYTES
         if is_large:
             host.in_background(partial(self._collect, host, _BACKGROUND_AMPLIFICATION))
